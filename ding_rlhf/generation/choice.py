@@ -60,7 +60,7 @@ class Chooser:
     def __init__(self, drafts: Sequence[Draft], params: SamplingParams, device: torch.device) -> None:
         self._params = params
         self._keys = torch.tensor([draft.key for draft in drafts], device=device)
-        self._positions = torch.tensor([len(draft.ids) for draft in drafts], device=device)
+        self._positions = torch.tensor([draft.offset + len(draft.ids) for draft in drafts], device=device)
         self._history: Tensor | None = None
         if params.repetition_penalty != 1:
             seen = [list({*draft.prompt, *draft.ids}) for draft in drafts]

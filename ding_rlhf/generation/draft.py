@@ -34,6 +34,7 @@ class Draft:
     prompt: Sequence[int]
     key: int
     rules: StopRules
+    offset: int = 0  # tokens of earlier turns and replies, which are the end of `prompt`
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -47,6 +48,10 @@ class Draft:
         self.ids.append(token)
         self.log_probs.append(log_prob)
         self.finish_reason = self.rules.reason(self.prompt, self.ids)
+
+    def next_turn(self, reply: Sequence[int]) -> Draft:
+        said = [*self.ids, *reply]
+        return Draft([*self.prompt, *said], self.key, self.rules, self.offset + len(said))
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None

@@ -2,7 +2,8 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from ding_rlhf.data.prompts import check_prompt
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
+from ding_rlhf.generation.dialogues import PlainDialogues
 from ding_rlhf.generation.draft import Draft, StopRules
 from ding_rlhf.generation.probe import choose_loop
-from ding_rlhf.generation.protocol import Completion, Request, SamplingParams
+from ding_rlhf.generation.protocol import Completion, Dialogues, Request, SamplingParams
 from ding_rlhf.generation.samples import Samples
 from ding_rlhf.model.causal import CausalLM, ComputePath
 from ding_rlhf.model.pairs import Pair, plan
@@ -101,6 +103,13 @@ class LocalSampler:
         if groups:
             self._loop(self.model, groups, params, self._max_rows)
         return [[draft.completion() for draft in group] for group in groups]
+
+    @contextmanager
+    def dialogues(self, params: SamplingParams) -> Iterator[Dialogues]:
+        rules = StopRules(
+            params.max_new_tokens, [*self.model.stop_ids, *params.stop_ids], params.stop_strings, self.chat
+        )
+        yield PlainDialogues(torch.no_grad()(lambda g: self._loop(self.model, g, params, self._max_rows)), rules)
 
     def on(self, model: CausalLM) -> LocalSampler:
         """The same sampler on a twin of its model, without a second start-up check."""

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -62,9 +63,34 @@ class Completion:
         return chat.decode(self.ids[:-1] if self.finish_reason == "stop" else self.ids, after)
 
 
+class Dialogues(Protocol):
+    """Answers of several turns, each at its own pace. A dialogue is known by the number that `begin` gave it."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether `advance` has anything to do. If not, every open dialogue waits for a `reply` or an `end`."""
+
+    def begin(self, request: Request) -> list[int]:
+        """Open `request.n` dialogues, and start the first turn of each."""
+
+    def advance(self) -> list[tuple[int, Completion]]:
+        """Sample for a moment, and return the turns that this finished."""
+
+    def reply(self, dialogue: int, ids: Sequence[int]) -> None:
+        """Put `ids` after the finished turn's tokens, and start the next turn. A whole turn must still fit."""
+
+    def end(self, dialogue: int) -> None:
+        """Close a dialogue whose turn has finished, so that a waiting one can have its memory."""
+
+
 class Sampler(Protocol):
     chat: ChatFormat
     context: int  # the most tokens in a prompt and its answer together
 
     def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
         """`n` completions for each request."""
+
+
+class DialogueSampler(Sampler, Protocol):
+    def dialogues(self, params: SamplingParams) -> AbstractContextManager[Dialogues]:
+        """Every rank enters together, and then holds dialogues of its own. A first turn is what `complete` gives."""

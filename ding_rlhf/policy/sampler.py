@@ -10,7 +10,7 @@ from ding_rlhf.distributed import ranks, shards
 from ding_rlhf.distributed.hardware import cast_parameters
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.local import LocalSampler
-from ding_rlhf.generation.protocol import Completion, Request, SamplingParams
+from ding_rlhf.generation.protocol import Completion, Dialogues, Request, SamplingParams
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.probe import objection
@@ -57,6 +57,11 @@ class PolicySampler:
         costs = [len(request.prompt_ids) + request.n * params.max_new_tokens for request in requests]
         with self._whole_weights():
             return ranks.divide(requests, costs, lambda mine: self._local.complete(mine, params), "sampling")
+
+    @contextmanager
+    def dialogues(self, params: SamplingParams) -> Iterator[Dialogues]:
+        with self._whole_weights(), self._local.dialogues(params) as dialogues:
+            yield dialogues
 
     @contextmanager
     def _whole_weights(self) -> Iterator[None]:
