@@ -104,11 +104,21 @@ def is_template_file(value: str) -> bool:
     return "{{" not in value and "{%" not in value
 
 
+def _rubric(value: str, base: Path) -> str:
+    return _absolute(value, base) if is_rubric_file(value) else value
+
+
+def is_rubric_file(value: str) -> bool:
+    return value.lower().endswith((".txt", ".md")) and "\n" not in value
+
+
 _PATHS: dict[str, Callable[[str, Path], str]] = {
     **dict.fromkeys(["model.actor", "model.base", "model.critic", "reward.model", "eval.reward.model"], _model),
     **dict.fromkeys(["data.train", "data.eval", "data.ptx"], _data),
     **dict.fromkeys(["reward.function", "eval.reward.function", "middleware.use"], _code),
     **dict.fromkeys(["algorithm", "learn.estimator", "learn.loss", "learn.aggregation"], _code),
+    **dict.fromkeys(["reward.judge", "eval.reward.judge"], _model),
+    **dict.fromkeys(["reward.rubric", "eval.reward.rubric"], _rubric),
     "chat_template": _template,
     "distributed.deepspeed_config": _absolute,
 }
@@ -120,5 +130,7 @@ def resolve_paths(value: Any, base: Path, key: str = "") -> Any:
     if isinstance(value, list):
         return [resolve_paths(item, base, key) for item in value]
     if isinstance(value, dict) and key not in _PATHS:
-        return {name: resolve_paths(item, base, f"{key}.{name}" if key else str(name)) for name, item in value.items()}
+        found = {name: resolve_paths(item, base, f"{key}.{name}" if key else str(name)) for name, item in value.items()}
+        is_served = value.get("url") and "judge" in value  # its name is then the server's for it, not a path here
+        return found | {"judge": value["judge"]} if is_served else found
     return value

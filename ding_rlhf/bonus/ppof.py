@@ -4,15 +4,17 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
 from ding_rlhf.bonus.config import as_dict, as_layer, merged
+from ding_rlhf.bonus.eval_schema import eval_options
 from ding_rlhf.bonus.presets import load_parts, with_lora_rate, with_preset
-from ding_rlhf.bonus.rl_inputs import load_functions, model_section, seeded
+from ding_rlhf.bonus.rewards import bound_concurrency, build_reward, check_reward_models, load_functions
+from ding_rlhf.bonus.rl_inputs import model_section, seeded
 from ding_rlhf.bonus.schema import Learn, RLConfig
 from ding_rlhf.bonus.tasks import task_config
 from ding_rlhf.bonus.validation import validate
@@ -20,7 +22,7 @@ from ding_rlhf.console import show_log
 from ding_rlhf.data import PromptSet
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.framework import Middleware
-from ding_rlhf.reward_model import FunctionReward, Reward, WeightedReward
+from ding_rlhf.reward_model import WeightedReward
 
 if TYPE_CHECKING:
     import torch
@@ -109,8 +111,8 @@ class PPOF(Agent):
                 rl_parts.check_actor_critic(
                     self.cfg, [*self._prompts.take([0]), *self._eval_prompts.take([0])], self._options
                 )
-            rl_parts.check_reward_models(self.cfg.reward, "reward")
-            rl_parts.check_reward_models(self.cfg.eval.reward or [], "eval.reward")
+            check_reward_models(self.cfg.reward, "reward")
+            check_reward_models(self.cfg.eval.reward or [], "eval.reward")
             self._are_models_checked = True
 
     @functools.cached_property
@@ -134,16 +136,12 @@ class PPOF(Agent):
 
     @functools.cached_property
     def reward(self) -> WeightedReward:
-        from ding_rlhf.bonus import rl_parts
-
-        return rl_parts.build_reward(self.cfg, self.cfg.reward, self._functions, self._options)
+        return build_reward(self.cfg, self.cfg.reward, self._functions, self._options)
 
     @functools.cached_property
     def eval_reward(self) -> WeightedReward:
-        from ding_rlhf.bonus import rl_parts
-
         parts = self.cfg.eval.reward
-        return rl_parts.build_reward(self.cfg, parts, self._eval_functions, self._options) if parts else self.reward
+        return build_reward(self.cfg, parts, self._eval_functions, self._options) if parts else self.reward
 
     def _job(self, dtype: torch.dtype, token_budget: int) -> Job:
         from ding_rlhf.bonus import rl_parts
@@ -174,8 +172,8 @@ class PPOF(Agent):
         _at_least(1, step=step, collector_env_num=collector_env_num, evaluator_env_num=evaluator_env_num)
         _at_least(1, n_iter_log_show=n_iter_log_show)
         _at_least(0, n_iter_save_ckpt=n_iter_save_ckpt)
-        _bound(self._eval_functions, evaluator_env_num)
-        _bound(self._functions, collector_env_num)
+        bound_concurrency(self._eval_functions, evaluator_env_num)
+        bound_concurrency(self._functions, collector_env_num)
         for name, setting, value in (
             ("progress_bar", "every", n_iter_log_show),
             ("CkptSaver", "train_freq", n_iter_save_ckpt),
@@ -203,12 +201,11 @@ class PPOF(Agent):
         debug: bool = False,
     ) -> EvalReturn:
         """The mean score over `n_evaluator_episode` answers, or over the config's evaluation."""
-        from ding_rlhf.bonus.rl_list import eval_options
         from ding_rlhf.middleware.evaluator import evaluate
 
         show_log(debug)
         _at_least(1, env_num=env_num, n_evaluator_episode=n_evaluator_episode)
-        _bound(self._eval_functions, env_num)
+        bound_concurrency(self._eval_functions, env_num)
         options, count = eval_options(self.cfg), n_evaluator_episode
         if count:
             options |= {"max_rows": count, "n_samples": math.ceil(count / len(self._eval_prompts))}
@@ -251,7 +248,7 @@ class PPOF(Agent):
 
         show_log(debug)
         _at_least(1, env_num=env_num, n_sample=n_sample)
-        _bound(self._functions, env_num)
+        bound_concurrency(self._functions, env_num)
         path, collect = Path(save_data_path or self.folder / "demo_data"), self.cfg.collect
         path = path if path.suffix in (".jsonl", ".json") else path / "rollouts.jsonl"
         if path.exists():
@@ -275,12 +272,6 @@ class PPOF(Agent):
         agent = PPOF(env=self._env, model=best, cfg=cfg)
         vars(agent).update({name: vars(self)[name] for name in ("reward", "eval_reward") if name in vars(self)})
         return agent
-
-
-def _bound(functions: Sequence[Reward | None], concurrency: int | None) -> None:
-    for function in functions:
-        if concurrency and isinstance(function, FunctionReward):
-            function.concurrency = concurrency
 
 
 def _at_least(least: int, **counts: int | None) -> None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.bonus.schema import RewardPart, RLConfig
-from ding_rlhf.errors import InputError, blaming
-from ding_rlhf.reward_model import FunctionReward, Reward
+from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.errors import InputError
 
 if TYPE_CHECKING:
     from ding_rlhf.envs import ChatEnv
@@ -37,18 +36,3 @@ def seeded(env: ChatEnv, cfg: RLConfig) -> ChatEnv:
         log.warning("data.%s applies only to data.eval, since the training env is already built.", own[0])
     env.seed = cfg.seed if env.seed is None else env.seed
     return env
-
-
-def load_functions(cfg: RLConfig, parts: Sequence[RewardPart], key: str) -> list[Reward | None]:
-    """None stands for a part that is a model."""
-    functions: list[Reward | None] = []
-    for number, part in enumerate(parts):
-        if part.function is None or isinstance(part.function, Reward):
-            functions.append(part.function)
-            continue
-        with blaming(f"{key}.{number}.function"):
-            limits = part.model_dump(include={"workers", "timeout", "timeout_score"})
-            functions.append(
-                FunctionReward(part.function, part.name, part.args, system_prompt=cfg.system_prompt, **limits)
-            )
-    return functions

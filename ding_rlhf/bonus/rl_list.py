@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 from ding_rlhf import middleware as mw
 from ding_rlhf import policy as losses
 from ding_rlhf import rl_utils
+from ding_rlhf.bonus.eval_schema import eval_options
 from ding_rlhf.bonus.schema import GROUP_ESTIMATORS, RLConfig
 from ding_rlhf.framework import Middleware
 from ding_rlhf.policy import LanguagePolicy, Objective, ReferenceText
 
 if TYPE_CHECKING:
     from ding_rlhf.bonus.ppof import PPOF
-
-UNSET_EVAL_ROWS = 128  # of the training prompts, when there are no others to evaluate on
 
 
 def rl_middleware(agent: PPOF, parts: Mapping[str, Any]) -> Iterator[Middleware]:
@@ -93,9 +92,3 @@ def _trainer_options(agent: PPOF) -> dict[str, Any]:
         "ptx": texts and ReferenceText(texts, learn.ptx_weight, learn.ptx_batch_size, learn.ptx_max_tokens, seed),
         "seed": seed,
     }
-
-
-def eval_options(cfg: RLConfig) -> dict[str, Any]:
-    sampling = cfg.eval.model_dump(include={"max_new_tokens", "temperature", "top_p", "top_k"}, exclude_none=True)
-    rows = cfg.eval.max_rows or (UNSET_EVAL_ROWS if cfg.data.eval is None else None)
-    return {"n_samples": cfg.eval.n_samples, "max_rows": rows, **sampling}

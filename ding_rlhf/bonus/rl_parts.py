@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from ding_rlhf.bonus.memory import Job, Shape
-from ding_rlhf.bonus.schema import RewardPart, RLConfig
+from ding_rlhf.bonus.rewards import local_models
+from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.data import ChatFormat, PromptSet
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.randomness import seed_everything
@@ -23,8 +24,6 @@ from ding_rlhf.model.loading import ModelSource, context_length
 from ding_rlhf.model.scalar import ScalarHead, saved_head
 from ding_rlhf.model.vac import check_same_vocabulary
 from ding_rlhf.policy import LanguagePolicy
-from ding_rlhf.reward_model import Reward, WeightedReward
-from ding_rlhf.reward_model.language import LanguageRewardModel, check_reward_model
 
 log = logging.getLogger(__name__)
 CHAT_KEYS = ("chat_template", "chat_template_kwargs", "system_prompt")
@@ -51,15 +50,6 @@ def check_actor_critic(cfg: RLConfig, first_prompts: Sequence[Any], options: Map
     for row in first_prompts:
         with blaming(row.origin):
             ChatFormat(tokenizer, *(options[key] for key in CHAT_KEYS)).encode(row.prompt)
-
-
-def check_reward_models(parts: Sequence[RewardPart], key: str) -> None:
-    for number, part in enumerate(parts):
-        if part.model:
-            with blaming(f"{key}.{number}.model"):
-                source = ModelSource(part.model, part.trust_remote_code)
-                check_reward_model(source, part.label)
-                source.tokenizer()
 
 
 def critic_of(cfg: RLConfig) -> str | None:
@@ -136,7 +126,7 @@ def describe_job(cfg: RLConfig, dtype: torch.dtype, token_budget: int) -> Job:
     model, collect = cfg.model, cfg.collect
     actor = Shape.read(model.actor, model, "AutoModelForCausalLM")
     critic = [Shape.read(name, model) for name in [critic_of(cfg)] if name and name != "shared"]
-    frozen = [Shape.read(p.model, p, trained=False) for p in [*cfg.reward, *(cfg.eval.reward or [])] if p.model]
+    frozen = [Shape.read(name, part, trained=False) for name, part in local_models(cfg)]
     frozen += [actor] * (cfg.learn.kl_penalty_weight > 0 and not actor.adapted)
     group = (cfg.data.max_prompt_tokens or TYPICAL_PROMPT) + collect.answers_per_question * collect.max_new_tokens
     return Job(
@@ -147,16 +137,3 @@ def describe_job(cfg: RLConfig, dtype: torch.dtype, token_budget: int) -> Job:
 def build_env(cfg: RLConfig, prompts: PromptSet, max_epochs: int | None = None) -> ChatEnv:
     rules = cfg.data.model_dump(include={"shuffle", "max_prompt_tokens", "overlong"})
     return ChatEnv(prompts, seed=cfg.seed, max_epochs=max_epochs, **rules)
-
-
-def build_reward(
-    cfg: RLConfig, parts: Sequence[RewardPart], functions: Sequence[Reward | None], options: Mapping[str, Any]
-) -> WeightedReward:
-    """`functions` holds those parts that are not models, already loaded."""
-
-    def load(part: RewardPart) -> Reward:
-        own = part.model_dump(include={"model", "label", "name", "max_tokens", "trust_remote_code"})
-        shared = cfg.model.model_dump(include={"token_budget", "path"})
-        return LanguageRewardModel(**own, **shared, **options)
-
-    return WeightedReward([(ready or load(part), part.weight) for part, ready in zip(parts, functions, strict=True)])

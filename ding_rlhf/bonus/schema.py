@@ -2,56 +2,38 @@
 
 from __future__ import annotations
 
-import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
+
+from ding_rlhf.bonus.eval_schema import Evaluation
+from ding_rlhf.bonus.reward_schema import RewardPart as RewardPart
+from ding_rlhf.bonus.reward_schema import RewardParts
+from ding_rlhf.bonus.schema_types import (
+    Beta,
+    Count,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    Share,
+    Text,
+    TopP,
+    Whole,
+    as_list,
+)
 
 GROUP_ESTIMATORS = ("group_normalized", "group_centred", "leave_one_out")
-
-
-def _no_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it must be a number")
-    return value
-
-
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _as_list(value: Any) -> Any:
-    return value if value is None or isinstance(value, list | tuple) else [value]
 
 
 def _switched(value: Any) -> Any:
     return {} if value is True else None if value is False else value
 
 
-Number = Annotated[float, BeforeValidator(_no_bool)]
-Whole = Annotated[int, BeforeValidator(_no_bool), Field(ge=0)]
-Count = Annotated[int, BeforeValidator(_no_bool), Field(ge=1)]
-Positive = Annotated[Number, Field(gt=0)]
-NonNegative = Annotated[Number, Field(ge=0)]
-Share = Annotated[Number, Field(ge=0, le=1)]
-TopP = Annotated[Number, Field(gt=0, le=1)]
-Beta = Annotated[Number, Field(ge=0, lt=1)]
-Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_section(cls, given: Any) -> Any:
-        return {} if given is None else given
-
-
 class Adapters(Section):
     rank: Count = 16
     alpha: Positive = 32.0
-    target_modules: Annotated[list[Text] | None, BeforeValidator(_as_list)] = None
+    target_modules: Annotated[list[Text] | None, BeforeValidator(as_list)] = None
 
 
 class ModelOptions(Section):
@@ -81,38 +63,6 @@ class Prompts(Data):
     max_prompt_tokens: Count | None = None
 
 
-class RewardPart(Section):
-    model: Text | None = None
-    label: int | str | None = None
-    max_tokens: Count | None = None
-    trust_remote_code: bool = False
-    function: Any = None
-    args: dict[str, Any] = {}
-    workers: Count | None = None
-    timeout: Positive | None = None
-    timeout_score: Number | None = None
-    weight: Number = 1.0
-    name: Text | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_function(cls, given: Any) -> Any:
-        return {"function": given} if callable(given) or hasattr(given, "check_columns") else given
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        if (self.model is None) == (self.function is None):
-            raise ValueError("it needs either `model` or `function`")
-        if self.model is None and (self.label is not None or self.max_tokens or self.trust_remote_code):
-            raise ValueError("`label`, `max_tokens` and `trust_remote_code` go with `model`, not `function`")
-        if self.model is not None and (self.args or self.workers or self.timeout):
-            raise ValueError("`args`, `workers` and `timeout` go with `function`, not `model`")
-        return self
-
-
-RewardParts = Annotated[list[RewardPart], BeforeValidator(_as_list), Field(min_length=1)]
-
-
 class Collect(Section):
     n_prompts: Count = 32
     answers_per_question: Count = 3
@@ -121,8 +71,8 @@ class Collect(Section):
     top_p: TopP = 1.0
     top_k: Whole = 0
     repetition_penalty: Positive = 1.0
-    stop_ids: Annotated[list[Whole], BeforeValidator(_as_list)] = []
-    stop_strings: Annotated[list[Text], BeforeValidator(_as_list)] = []
+    stop_ids: Annotated[list[Whole], BeforeValidator(as_list)] = Field(default_factory=list)
+    stop_strings: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list)
 
 
 class Optimizer(Section):
@@ -166,18 +116,6 @@ class Learn(Optimizer):
     ptx_max_tokens: Annotated[Count, Field(ge=2)] = 512
 
 
-class Evaluation(Section):
-    freq: Whole = 10
-    max_rows: Count | None = None
-    n_samples: Count = 1
-    max_new_tokens: Count | None = None
-    temperature: NonNegative | None = None
-    top_p: TopP | None = None
-    top_k: Whole | None = None
-    reward: RewardParts | None = None
-    stop_value: Number | None = None
-
-
 class Checkpointing(Section):
     freq: Whole = 10
     keep: Count = 2
@@ -191,13 +129,13 @@ class RolloutLog(Log):
     rollouts: bool = False
     examples: Whole = 4
     ignore_warnings: Annotated[
-        list[Literal["truncation", "flat_reward", "unscored", "overlong", "sampler_gap"]], BeforeValidator(_as_list)
-    ] = []
+        list[Literal["truncation", "flat_reward", "unscored", "overlong", "sampler_gap"]], BeforeValidator(as_list)
+    ] = Field(default_factory=list)
 
 
 class MiddlewareEdit(Section):
     use: Any = None
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field(default_factory=dict)
     replace: Text | None = None
     before: Text | None = None
     after: Text | None = None
@@ -230,11 +168,11 @@ class RunConfig(Section):
     max_epochs: Count | None = None
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     chat_template: Text | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     system_prompt: str | None = None
     checkpoint: Checkpointing = Field(default_factory=Checkpointing)
     distributed: Distributed = Field(default_factory=Distributed)
-    middleware: Annotated[list[MiddlewareEdit], BeforeValidator(_as_list)] = []
+    middleware: Annotated[list[MiddlewareEdit], BeforeValidator(as_list)] = Field(default_factory=list)
 
 
 class RLConfig(RunConfig):
