@@ -1,0 +1,201 @@
+"""`mcpServers` configs: the JSON that MCP hosts take, and RL-Factory's `.pydata`, which is parsed and never run."""
+
+from __future__ import annotations
+
+import ast
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ding_rlhf.data.messages import kind_of
+from ding_rlhf.data.text import read_text
+from ding_rlhf.errors import InputError, blaming, describe, suggestion
+
+log = logging.getLogger(__name__)
+
+_WRAPPERS = ("mcpServers", "servers")
+_KEYS = ("command", "args", "env", "cwd", "url", "headers", "type", "transport", "disabled")
+_TRANSPORTS = {"stdio": "stdio", "sse": "sse", "http": "http", "streamablehttp": "http"}
+_VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
+_ONLY_A_VARIABLE = re.compile(r"(?:(?:Bearer|Basic|Token) )?\$\{(?:env:)?\w+(?::-)?\}")
+_SHORTEST_SECRET = 8  # hiding a value such as "1" would garble every message
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    transport: str  # "stdio", "http" or "sse"
+    is_prefixed: bool  # whether the model sees its tools as <server>-<tool>
+    command: list[str] = field(default_factory=list, repr=False)
+    cwd: str | None = None
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    url: str = field(default="", repr=False)
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def hiding_secrets(self, message: str) -> str:
+        parts = urlsplit(self.url)
+        values = [*self.env.values(), *self.headers.values(), parts.password or "", parts.query]
+        secrets = {part for value in values for part in (value, *value.split()[-1:]) if len(part) >= _SHORTEST_SECRET}
+        for secret in sorted(secrets, key=len, reverse=True):
+            message = message if os.path.exists(secret) else message.replace(secret, "***")
+        return message
+
+
+def read_servers(source: Any, variables: Mapping[str, str] | None = None) -> list[Server]:
+    """`source` is a file or its content. `${NAME}` in a value is one of `variables`, or else of the environment."""
+    is_file = isinstance(source, str | os.PathLike)
+    path = Path(source).expanduser().absolute() if is_file else None
+    content = _read(path) if path else source
+    values = {"PYTHON": sys.executable, **os.environ, **(variables or {})}
+    servers: dict[str, Server] = {}
+    with blaming(str(path) if path else "mcpServers"):
+        for name, entry in _entries(content):
+            if name in servers:
+                raise InputError(f"two servers are named '{name}'.")
+            if entry.get("disabled") is not True:
+                with blaming(f"the server '{name}'"):
+                    is_listed = isinstance(content, list | tuple)
+                    servers[name] = _server(name, entry, path.parent if path else Path.cwd(), values, is_listed)
+        if not servers:
+            raise InputError("it names no server that is turned on.")
+    return list(servers.values())
+
+
+def _read(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError(f"The file of MCP servers {path} does not exist.")
+    text = read_text(path)
+    try:
+        return json.loads(text, object_pairs_hook=_each_key_once)
+    except (ValueError, RecursionError) as error:
+        if path.suffix.lower() != ".pydata":
+            raise InputError(f"{path} is not valid JSON ({describe(error)}).") from error
+    try:
+        return ast.literal_eval(text.strip())
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+        line = f" at line {error.lineno}" if isinstance(error, SyntaxError) else ""
+        raise InputError(f"{path} is not a Python literal{line}. It is never run, so it may hold no code.") from None
+
+
+def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if twins := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"the key '{twins[0]}' is there twice")
+    return dict(pairs)
+
+
+def _entries(content: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for part in content if isinstance(content, list | tuple) else [content]:
+        if not isinstance(part, Mapping):
+            raise InputError(f"expected {{'mcpServers': {{name: {{...}}}}}}, but found {kind_of(part)}.")
+        named = next((part[key] for key in _WRAPPERS if key in part), part)
+        if not isinstance(named, Mapping):
+            raise InputError("'mcpServers' must give each server under its name.")
+        for name, entry in named.items():
+            if not isinstance(entry, Mapping):
+                raise InputError(f"'{name}' must be a server: an object with a 'command' or a 'url'.")
+            yield str(name), entry
+
+
+def _server(name: str, entry: Mapping[str, Any], base: Path, values: Mapping[str, str], is_listed: bool) -> Server:
+    for key in [key for key in entry if key not in _KEYS]:  # each host adds keys of its own
+        log.warning(
+            "The MCP server '%s' has the key '%s', which is not used. %s", name, key, suggestion(str(key), _KEYS)
+        )
+    if ("command" in entry) == ("url" in entry):
+        raise InputError("it needs either a 'command' or a 'url'.")
+    stated = entry.get("type") or entry.get("transport")
+    transport = _TRANSPORTS.get(re.sub("[-_]", "", str(stated).lower()))
+    if stated and (transport is None or (transport == "stdio") != ("command" in entry)):
+        raise InputError(f"its type is '{stated}'. A 'command' takes stdio, and a 'url' streamable-http or sse.")
+
+    def text(value: Any, key: str) -> str:
+        if not isinstance(value, str | int | float | os.PathLike):
+            raise InputError(f"'{key}' must be text, but is a {type(value).__name__}.")
+        return _expanded(json.dumps(value) if isinstance(value, bool) else str(value), values)
+
+    def texts(key: str) -> dict[str, str]:
+        if not isinstance(given := entry.get(key) or {}, Mapping):
+            raise InputError(f"'{key}' must be an object of names and values.")
+        return {str(inner): text(value, f"{key}.{inner}") for inner, value in given.items()}
+
+    if "url" in entry:
+        url = text(entry["url"], "url")
+        if not re.match(r"https?://[^/\s]", url):
+            raise InputError("its 'url' must begin with http:// or https://.")
+        ending = url.partition("?")[0].rstrip("/").rpartition("/")[2]
+        usual = "sse" if ending == "sse" or (is_listed and ending != "mcp") else "http"  # RL-Factory's default is SSE
+        return Server(name, transport or usual, is_listed, url=url, headers=texts("headers"))
+    if not isinstance(arguments := entry.get("args") or [], list | tuple):
+        raise InputError("'args' must be a list.")
+    command = [text(entry["command"], "command"), *(text(argument, "args") for argument in arguments)]
+    cwd = base / os.path.expanduser(text(entry["cwd"], "cwd")) if entry.get("cwd") else _home(command, base)
+    return Server(name, "stdio", is_listed, command, str(cwd), texts("env"))
+
+
+def _expanded(value: str, values: Mapping[str, str]) -> str:
+    def fill(found: re.Match[str]) -> str:
+        if found[1] not in values and found[2] is None:
+            raise InputError(f"it needs the environment variable {found[1]}, which is not set.")
+        return values.get(found[1]) or found[2] or ""
+
+    return _VARIABLE.sub(fill, value)
+
+
+def _home(command: list[Any], base: Path) -> Path:
+    """The config's folder, unless the command names a file that is found only from the working directory."""
+    words = [str(word) for word in command]
+    is_elsewhere = any(os.path.isfile(word) and not os.path.exists(base / word) for word in words)
+    return Path.cwd() if is_elsewhere else base
+
+
+def _changed(content: Any, change: Callable[[str, dict[str, Any]], dict[str, Any]]) -> Any:
+    """A copy of a config that may be partial or wrong, with `change` applied to each server in it."""
+    if isinstance(content, list):
+        return [_changed(part, change) for part in content]
+    if not isinstance(content, dict):
+        return content
+    return {
+        key: _changed(value, change) if key in _WRAPPERS or not isinstance(value, dict) else change(str(key), value)
+        for key, value in content.items()
+    }
+
+
+def anchored(content: Any, base: Path) -> Any:
+    """Servers written inside a config file, each with the absolute folder that it runs in."""
+
+    def anchor(name: str, entry: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(cwd := entry.get("cwd"), str):
+            return entry if cwd.startswith(("$", "~")) else {**entry, "cwd": str(base / cwd)}
+        arguments = entry["args"] if isinstance(entry.get("args"), list) else []
+        return {**entry, "cwd": str(_home([entry["command"], *arguments], base))} if "command" in entry else entry
+
+    return _changed(content, anchor)
+
+
+def without_secrets(content: Any) -> Any:
+    """For a run folder: each value that may be a secret gives way to the environment variable that can supply it."""
+
+    def hidden(value: Any, variable: str) -> Any:
+        is_safe = isinstance(value, str) and _ONLY_A_VARIABLE.fullmatch(value)
+        return value if is_safe else "${" + re.sub(r"\W", "_", variable) + "}"
+
+    def hide(name: str, entry: dict[str, Any]) -> dict[str, Any]:
+        entry = dict(entry)
+        for key, value in entry.items():
+            if key == "env" and isinstance(value, dict):
+                entry[key] = {inner: hidden(item, str(inner)) for inner, item in value.items()}
+            elif key == "headers" and isinstance(value, dict):
+                entry[key] = {inner: hidden(item, f"MCP_{name}_{inner}".upper()) for inner, item in value.items()}
+            elif key == "url" and re.search("[@?]", str(value)):
+                entry[key] = hidden(value, f"MCP_{name}_URL".upper())
+        return {key: value for key, value in entry.items() if key in _KEYS}
+
+    return _changed(content, hide)
