@@ -26,6 +26,46 @@ def tokenizer(bos=False, template=None, characters=CHARACTERS):
     )
 
 
+def byte_tokenizer(template):
+    """One token a byte, so that any text survives. 0 ends a turn; 3 and 4 are added but not special, as in Qwen."""
+    marks = ["<|end|>", "<|start|>", "<|python_tag|>", "<tool_response>", "</tool_response>"]
+    vocab = {token: number for number, token in enumerate([*marks, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    core = Tokenizer(models.BPE(vocab, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(marks[:3])
+    core.add_tokens(marks[3:])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=marks[0], chat_template=template)
+
+
+def _template(turn, tools=""):
+    opening = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+    return tools + "{% for m in messages %}" + turn + "<|end|>\n{% endfor %}" + opening
+
+
+_LISTED = "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>\n{% endif %}"
+# Each has the habits of the family that it is named for. Qwen's strips the thinking from earlier turns.
+CHAT_TEMPLATES = {
+    "smol": _template("<|start|>{{ m.role }}\n{{ m.content }}"),
+    "gemma": _template(
+        "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('Roles must alternate') }}"
+        "{% endif %}<|start|>{{ m.role }}\n{{ m.content | trim }}"
+    ),
+    "qwen": _template(
+        "{% if m.role == 'tool' %}<|start|>user\n<tool_response>{{ m.content }}</tool_response>{% else %}"
+        "<|start|>{{ m.role }}\n{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
+        "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}{% endif %}",
+        _LISTED,
+    ),
+    "llama": _template(
+        "{% if m.role == 'tool' %}<|start|>ipython\n{{ m.content | tojson }}{% elif m.tool_calls %}"
+        "{% set f = m.tool_calls[0].function %}<|start|>assistant\n"
+        '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
+        "{% else %}<|start|>{{ m.role }}\n{{ m.content }}{% endif %}",
+        _LISTED,
+    ),
+}
+
+
 VOCAB = len(CHARACTERS) + 3
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
 _LLAMA = {**_SIZES, "num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8}

@@ -119,6 +119,7 @@ class Agent(ABC):
             contextlib.ExitStack() as stack,
             (default_task if default_task.is_idle else Task()).start(self._ctx) as task,
         ):
+            self._open(stack)
             folder = self.folder
             ranks.on_main(lambda: self._take_folder(stack))
             ranks.require_shared(folder)
@@ -131,6 +132,9 @@ class Agent(ABC):
             finally:
                 self._ctx, self._is_mid_iteration = task.ctx.renew(), task.ctx.iteration > task.ctx.total_step
         return TrainingReturn(self._ctx.wandb_url, self.folder)
+
+    def _open(self, stack: contextlib.ExitStack) -> None:  # noqa: B027 - only RL has anything to start
+        """Start what the run needs beside its models, before any weights load."""
 
     def _model_options(self) -> dict[str, Any]:
         from ding_rlhf.model import LoRA

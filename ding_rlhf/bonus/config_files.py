@@ -14,6 +14,7 @@ import yaml
 from ding_rlhf.data.containers import is_hub_id
 from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError, describe
+from ding_rlhf.tools.server_config import anchored
 from ding_rlhf.user_code import load_file
 
 MAX_DEPTH = 32
@@ -119,6 +120,8 @@ _PATHS: dict[str, Callable[[str, Path], str]] = {
     **dict.fromkeys(["algorithm", "learn.estimator", "learn.loss", "learn.aggregation"], _code),
     **dict.fromkeys(["reward.judge", "eval.reward.judge"], _model),
     **dict.fromkeys(["reward.rubric", "eval.reward.rubric"], _rubric),
+    **dict.fromkeys(["env.use", "env.tools", "env.parser", "env.call_reward"], _code),
+    "env.mcp": _absolute,
     "chat_template": _template,
     "distributed.deepspeed_config": _absolute,
 }
@@ -127,6 +130,10 @@ _PATHS: dict[str, Callable[[str, Path], str]] = {
 def resolve_paths(value: Any, base: Path, key: str = "") -> Any:
     if isinstance(value, str) and key in _PATHS:
         return _PATHS[key](value, base)
+    if isinstance(value, str) and key.startswith("env.paths."):
+        return _absolute(value, base)
+    if key == "env.mcp":
+        return anchored(value, base)
     if isinstance(value, list):
         return [resolve_paths(item, base, key) for item in value]
     if isinstance(value, dict) and key not in _PATHS:

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
 from ding_rlhf.bonus.config import as_dict, as_layer, merged
+from ding_rlhf.bonus.envs import EnvMaker, opened
 from ding_rlhf.bonus.eval_schema import eval_options
 from ding_rlhf.bonus.presets import load_parts, with_lora_rate, with_preset
 from ding_rlhf.bonus.rewards import bound_concurrency, build_reward, check_reward_models, load_functions
@@ -73,7 +75,10 @@ class PPOF(Agent):
         resume: bool = False,
     ) -> None:
         if env is not None and not hasattr(env, "play"):
-            raise InputError(f"env must be a ChatEnv, but is a {type(env).__name__}. For a ready task, pass env_id.")
+            raise InputError(
+                f"env must be a ChatEnv, ToolEnv or MultiTurnEnv, but is a {type(env).__name__}. For a ready task, "
+                "pass env_id."
+            )
         given = merged(as_layer(env_id and task_config(env_id), RLConfig), as_layer(cfg, RLConfig))
         arguments = {
             "seed": seed,
@@ -87,6 +92,7 @@ class PPOF(Agent):
         super().__init__(checked, env_id or "run", resume, checked.learn.batch_size or answers)
         self._parts, data = load_parts(checked), checked.data
         self._env, self._model, self._weights = env and seeded(env, checked), model, policy_state_dict
+        self._envs = EnvMaker(checked, env)
         self._prompts = env.prompts if env else self._read("train", data.prompt_key, data.layout)
         self._eval_prompts = self._prompts if data.eval is None else self._read("eval", data.prompt_key, data.layout)
         self.reference_texts = None if data.ptx is None else self._read("ptx", "text")
@@ -97,6 +103,7 @@ class PPOF(Agent):
             for function in filter(None, functions):
                 function.check_columns(prompts.column_names, prompts.name)
         self._are_models_checked = False
+        self._env_counts: tuple[int | None, int | None] = None, None
 
     def _read(self, name: str, key: str | None, layout: str | None = None) -> PromptSet:
         with blaming(f"data.{name}"):
@@ -124,19 +131,18 @@ class PPOF(Agent):
 
     @functools.cached_property
     def env(self) -> ChatEnv:
-        from ding_rlhf.bonus import rl_parts
-
-        return self._env or rl_parts.build_env(self.cfg, self._prompts, self.cfg.max_epochs)
+        return self._env or self._envs.make(self._prompts, self.cfg.max_epochs)
 
     @functools.cached_property
     def eval_env(self) -> ChatEnv:
-        from ding_rlhf.bonus import rl_parts
-
-        return self.env if self.cfg.data.eval is None else rl_parts.build_env(self.cfg, self._eval_prompts)
+        return self.env if self.cfg.data.eval is None else self._envs.make(self._eval_prompts)
 
     @functools.cached_property
     def reward(self) -> WeightedReward:
-        return build_reward(self.cfg, self.cfg.reward, self._functions, self._options)
+        from ding_rlhf.middleware.reward import EnvReward
+
+        parts = self.cfg.reward
+        return build_reward(self.cfg, parts, self._functions, self._options) if parts else EnvReward()
 
     @functools.cached_property
     def eval_reward(self) -> WeightedReward:
@@ -165,8 +171,8 @@ class PPOF(Agent):
     ) -> TrainingReturn:
         """Train on `step` answers, rounded up to whole iterations, or for as long as the config says.
 
-        The env counts bound how many async reward calls run at once. `context` is accepted for DI-engine's callers:
-        no env runs in a subprocess.
+        The env counts bound how many episodes and async reward calls run at once. `context` is accepted for
+        DI-engine's callers: no env runs in a subprocess.
         """
         show_log(debug)
         _at_least(1, step=step, collector_env_num=collector_env_num, evaluator_env_num=evaluator_env_num)
@@ -174,6 +180,7 @@ class PPOF(Agent):
         _at_least(0, n_iter_save_ckpt=n_iter_save_ckpt)
         bound_concurrency(self._eval_functions, evaluator_env_num)
         bound_concurrency(self._functions, collector_env_num)
+        self._env_counts = collector_env_num, evaluator_env_num
         for name, setting, value in (
             ("progress_bar", "every", n_iter_log_show),
             ("CkptSaver", "train_freq", n_iter_save_ckpt),
@@ -184,6 +191,10 @@ class PPOF(Agent):
         if step is not None:
             return self._run(math.ceil(step / (collect.n_prompts * collect.answers_per_question)))
         return self._run(self._iterations(len(self._prompts), collect.n_prompts, DEFAULT_ITERATIONS))
+
+    def _open(self, stack: contextlib.ExitStack) -> None:
+        stack.enter_context(opened(self.eval_env, self._env_counts[1]))
+        stack.enter_context(opened(self.env, self._env_counts[0]))
 
     def _trained_policy(self) -> LanguagePolicy:
         """With `resume`, the latest checkpoint's weights serve even before `train` is called."""
@@ -209,7 +220,8 @@ class PPOF(Agent):
         options, count = eval_options(self.cfg), n_evaluator_episode
         if count:
             options |= {"max_rows": count, "n_samples": math.ceil(count / len(self._eval_prompts))}
-        batch, _ = evaluate(self._trained_policy(), self.eval_env, self.eval_reward, **options)
+        with opened(self.eval_env, env_num):
+            batch, _ = evaluate(self._trained_policy(), self.eval_env, self.eval_reward, **options)
         if count:  # every row once before any row twice
             batch = batch.select(sorted(sorted(range(len(batch)), key=lambda row: row % options["n_samples"])[:count]))
         assert batch.scores is not None
@@ -243,7 +255,6 @@ class PPOF(Agent):
         debug: bool = False,
     ) -> Path:
         """Write `n_sample` scored answers to a new .jsonl file, or into a folder. Returns the file."""
-        from ding_rlhf.bonus import rl_parts
         from ding_rlhf.middleware.offline import write_rollouts
 
         show_log(debug)
@@ -253,8 +264,9 @@ class PPOF(Agent):
         path = path if path.suffix in (".jsonl", ".json") else path / "rollouts.jsonl"
         if path.exists():
             raise InputError(f"{path} already exists. Give another save_data_path.")
-        env, sizes = rl_parts.build_env(self.cfg, self._prompts), (collect.n_prompts, collect.answers_per_question)
-        write_rollouts(self._trained_policy(), env, self.reward, path, n_sample or math.prod(sizes), *sizes)
+        env, sizes = self._envs.make(self._prompts), (collect.n_prompts, collect.answers_per_question)
+        with opened(env, env_num):
+            write_rollouts(self._trained_policy(), env, self.reward, path, n_sample or math.prod(sizes), *sizes)
         return path
 
     @property

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ding_rlhf import middleware as mw
 from ding_rlhf import policy as losses
 from ding_rlhf import rl_utils
+from ding_rlhf.bonus.envs import max_turns
 from ding_rlhf.bonus.eval_schema import eval_options
 from ding_rlhf.bonus.schema import GROUP_ESTIMATORS, RLConfig
 from ding_rlhf.framework import Middleware
@@ -66,7 +67,7 @@ def objective(cfg: RLConfig, parts: Mapping[str, Any]) -> Objective:
         "token_mean": losses.token_mean,
         "sequence_mean": losses.sequence_mean,
         "sequence_sum": losses.sequence_sum,
-        "fixed_length_mean": losses.fixed_length_mean(cfg.collect.max_new_tokens),
+        "fixed_length_mean": losses.fixed_length_mean(cfg.collect.max_new_tokens * max_turns(cfg)),
     }
     loss, aggregation = (part if callable(part) else built_in[part] for part in (parts["loss"], parts["aggregation"]))
     return Objective(

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from ding_rlhf.bonus.envs import max_turns
 from ding_rlhf.bonus.memory import Job, Shape
 from ding_rlhf.bonus.rewards import local_models
 from ding_rlhf.bonus.schema import RLConfig
-from ding_rlhf.data import ChatFormat, PromptSet
+from ding_rlhf.data import ChatFormat
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.randomness import seed_everything
-from ding_rlhf.envs.chat import ChatEnv, room_for_prompt
+from ding_rlhf.envs.chat import room_for_prompt
 from ding_rlhf.errors import InputError, blaming, describe
 from ding_rlhf.generation import SamplingParams
 from ding_rlhf.model import LanguageVAC
@@ -128,12 +129,9 @@ def describe_job(cfg: RLConfig, dtype: torch.dtype, token_budget: int) -> Job:
     critic = [Shape.read(name, model) for name in [critic_of(cfg)] if name and name != "shared"]
     frozen = [Shape.read(name, part, trained=False) for name, part in local_models(cfg)]
     frozen += [actor] * (cfg.learn.kl_penalty_weight > 0 and not actor.adapted)
-    group = (cfg.data.max_prompt_tokens or TYPICAL_PROMPT) + collect.answers_per_question * collect.max_new_tokens
+    turns, observation = max_turns(cfg), cfg.env.max_observation_tokens if cfg.env else 0
+    answer = turns * collect.max_new_tokens + (turns - 1) * observation
+    group = (cfg.data.max_prompt_tokens or TYPICAL_PROMPT) + collect.answers_per_question * answer
     return Job(
         (actor, *critic), tuple(frozen), dtype, token_budget, model.gradient_checkpointing, collect.n_prompts * group
     )
-
-
-def build_env(cfg: RLConfig, prompts: PromptSet, max_epochs: int | None = None) -> ChatEnv:
-    rules = cfg.data.model_dump(include={"shuffle", "max_prompt_tokens", "overlong"})
-    return ChatEnv(prompts, seed=cfg.seed, max_epochs=max_epochs, **rules)

@@ -19,12 +19,13 @@ import ding_rlhf
 from ding_rlhf.bonus.config_files import parse_yaml
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.framework.files import write_file
+from ding_rlhf.tools.server_config import without_secrets
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _FIXED_KEYS = ("seed", "algorithm")  # a change of model is caught by the checkpoint itself
 _JOB_KEYS = ("model.actor", "model.base", "data.train", "reward")
-_LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "deepspeed", "peft")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "deepspeed", "peft", "mcp")
 
 
 def numbered_folder(stem: str, resumed: Mapping[str, Any] | None) -> Path:
@@ -95,7 +96,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _storable(value: Any, key: str = "") -> Any:
-    """Objects given from Python, and rows of data, are only named."""
+    """Objects given from Python, and rows of data, are only named. Servers lose their secrets."""
+    value = without_secrets(value) if key == "env.mcp" else value
     is_data = key.startswith("data.")
     if isinstance(value, Mapping) and not is_data:
         return {name: _storable(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic_core import PydanticKnownError
 
+from ding_rlhf.bonus.env_schema import Episodes
 from ding_rlhf.bonus.eval_schema import Evaluation
 from ding_rlhf.bonus.reward_schema import RewardPart as RewardPart
 from ding_rlhf.bonus.reward_schema import RewardParts
@@ -129,7 +131,8 @@ class RolloutLog(Log):
     rollouts: bool = False
     examples: Whole = 4
     ignore_warnings: Annotated[
-        list[Literal["truncation", "flat_reward", "unscored", "overlong", "sampler_gap"]], BeforeValidator(as_list)
+        list[Literal["truncation", "flat_reward", "unscored", "overlong", "sampler_gap", "tool_faults", "no_tool_use"]],
+        BeforeValidator(as_list),
     ] = Field(default_factory=list)
 
 
@@ -179,11 +182,23 @@ class RLConfig(RunConfig):
     algorithm: Text = "ppo"
     model: ActorCritic
     data: Prompts
-    reward: RewardParts
+    env: Episodes | None = None
+    reward: RewardParts = Field(default=None, validate_default=True)
     collect: Collect = Field(default_factory=Collect)
     learn: Learn = Field(default_factory=Learn)
     eval: Evaluation = Field(default_factory=Evaluation)
     log: RolloutLog = Field(default_factory=RolloutLog)
+
+    @field_validator("reward", mode="wrap")
+    @classmethod
+    def _unless_the_env_rewards(cls, given: Any, check: Any, known: ValidationInfo) -> Any:
+        env = known.data.get("env") or getattr(known.data.get("data"), "train", None)
+        # A faulty env section is missing here, and has a message of its own.
+        if given in (None, []) and (getattr(env, "gives_rewards", False) or "env" not in known.data):
+            return []
+        if given is None:
+            raise PydanticKnownError("missing")
+        return check(given)
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:

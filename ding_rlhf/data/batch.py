@@ -12,7 +12,8 @@ from torch.nn import functional
 from ding_rlhf.data.prompts import Messages
 from ding_rlhf.errors import InputError
 
-FinishReason = Literal["stop", "stop_string", "length"]
+# The last three end an episode of several turns that its env has not ended.
+FinishReason = Literal["stop", "stop_string", "length", "max_turns", "context", "timeout"]
 
 
 @dataclass(slots=True, repr=False, eq=False)
@@ -53,6 +54,13 @@ class EpisodeBatch:
     advantages: Tensor | None = None  # not whitened: the trainer does that
     returns: Tensor | None = None  # the critic's targets; without them it is not trained
 
+    # From an env of several turns. There an answer is all that follows the prompt, and `mask` is False on the env's
+    # replies, while `responses` hold the model's own turns alone, with a line break between them.
+    turns: list[Messages] | None = None  # per answer: the model's turns and the env's replies
+    step_rewards: Tensor | None = None  # per token: each step's reward, on the last token of its turn
+    env_scores: Tensor | None = None  # per answer: their sum, or NaN if the env gave none
+    env_counts: dict[str, Tensor] = field(default_factory=dict)  # per answer, such as "turns" and "tool_calls"
+
     def __len__(self) -> int:
         return len(self.responses)
 
@@ -88,6 +96,11 @@ class EpisodeBatch:
         """[answers] to [answers, tokens]: each number on the last of the model's own tokens, and 0 elsewhere."""
         is_last = self.mask & (self.mask.cumsum(1) == self.mask.sum(1, keepdim=True))
         return torch.where(is_last, per_answer[:, None].float(), 0.0)
+
+    def longest_turns(self) -> Tensor:
+        """[answers]: the most tokens that the model wrote in a row."""
+        written = functional.pad(self.mask, (1, 0)).cumsum(1)
+        return (written - written.where(~functional.pad(self.mask, (1, 0)), 0).cummax(1).values).amax(1)
 
     def select(self, which: Tensor | Sequence[int]) -> EpisodeBatch:
         """A batch of some answers, chosen by index or by a boolean mask."""

@@ -9,7 +9,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ding_rlhf.data import tool_turns
 from ding_rlhf.data.messages import Messages, Rendered, WithTools, as_messages, keeping_tools, said
+from ding_rlhf.data.pairs import shared_length
 from ding_rlhf.errors import InputError, describe
 
 __all__ = ["DEFAULT_TEMPLATE", "ChatFormat", "as_messages"]
@@ -25,6 +27,14 @@ DEFAULT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+_ASKED = [said("user", "a")]
+_CALLED = [*_ASKED, tool_turns.calling(tool_turns.PROBE_NAME, {"x": "y"})]
+_PROBES = {
+    "system": [said("system", tool_turns.PROBE_NAME), *_ASKED],
+    "tools": _ASKED,
+    "calls": _CALLED,
+    "results": [*_CALLED, tool_turns.answering(tool_turns.PROBE_NAME, tool_turns.PROBE_RESULT)],
+}
 
 
 class ChatFormat:
@@ -42,6 +52,7 @@ class ChatFormat:
         self.template_kwargs = dict(chat_template_kwargs or {})
         self.system_prompt = system_prompt
         self.opening = self._opening_ids()
+        self._probes: dict[tuple[str, str | None, bool], str] = {}
 
     def _opening_ids(self) -> list[int]:
         """The special tokens that the tokenizer puts before plain text."""
@@ -83,12 +94,16 @@ class ChatFormat:
         return self._ids(self.render(prompt, add_generation_prompt=True), specials=False)
 
     def render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
-        """The messages as the template writes them. A model that has none gets the default one from here on."""
+        """The messages as the template writes them."""
+        self._settle_template()
+        return self._render(messages, add_generation_prompt=add_generation_prompt)
+
+    def _settle_template(self) -> None:
+        """A model that has none gets the default one from here on."""
         if self.template is None and not self.tokenizer.chat_template:
             log.info("The model has no chat template, so messages are written as 'User: ...\\n\\nAssistant: ...'.")
             opening = json.dumps(self.tokenizer.decode(self.opening), ensure_ascii=False)
             self.template = ("{{ " + opening + " }}" if self.opening else "") + DEFAULT_TEMPLATE
-        return self._render(messages, add_generation_prompt=add_generation_prompt)
 
     def adopt_template(self) -> None:
         """Make the template in use the tokenizer's own, as it will be for whoever loads the saved model."""
@@ -100,7 +115,53 @@ class ChatFormat:
         lead, whole = self._ids(after, specials=False), self._ids(after + answer, specials=False)
         return whole[len(lead) :] if whole[: len(lead)] == lead else self._ids(answer, specials=False)
 
+    def offering(self, messages: Messages, tools: list[Any], how_to_call: str) -> Messages:
+        """`messages` with `tools`: in the template's own way if it has one, or else listed in the first message."""
+        self._settle_template()
+        return self._offering(messages, tools, how_to_call, self.template)
+
+    def example_call(self) -> str | None:
+        """How the template writes a call of `tool_turns.PROBE_NAME`. None if it has no place for tools or calls."""
+        self._settle_template()
+        asked, whole = (self._probe(kind, self.template, has_tools=True) for kind in ("tools", "calls"))
+        written = whole[shared_length(asked, whole) :]
+        return written if tool_turns.PROBE_NAME in asked and tool_turns.PROBE_NAME in written else None
+
+    def _offering(self, messages: Messages, tools: list[Any], how_to_call: str, template: str | None) -> Messages:
+        if tool_turns.PROBE_NAME in self._probe("tools", template, has_tools=True):
+            return WithTools(messages, tools)
+        takes_system = tool_turns.PROBE_NAME in self._probe("system", template, has_tools=False)
+        return tool_turns.with_tool_list(messages, tools, how_to_call, takes_system)
+
+    def _probe(self, kind: str, template: str | None, has_tools: bool) -> str:
+        """What the template makes of one kind of message, or "" if it refuses that kind."""
+        if (key := (kind, template, has_tools)) not in self._probes:
+            messages = WithTools(_PROBES[kind], [tool_turns.PROBE_TOOL]) if has_tools else _PROBES[kind]
+            try:
+                self._probes[key] = self._apply(messages, chat_template=template, add_generation_prompt=kind == "tools")
+            except InputError:
+                self._probes[key] = ""
+        return self._probes[key]
+
     def _render(self, messages: Messages, **options: Any) -> str:
+        """What the template would drop or refuse of tools, calls and results goes into the text, in Hermes' form."""
+        template = options.get("chat_template", self.template)
+        is_listed = isinstance(messages, WithTools)
+        if isinstance(messages, WithTools):
+            messages = self._offering(messages, messages.tools, tool_turns.HOW_TO_CALL["hermes"], template)
+        has_tools = isinstance(messages, WithTools)
+        if any(message.get("tool_calls") for message in messages):
+            offered, called = (
+                self._probe(kind, template, True).count(tool_turns.PROBE_NAME) for kind in ("tools", "calls")
+            )
+            if called <= offered or (is_listed and not has_tools):  # the list asks for calls in Hermes' form
+                messages = keeping_tools(tool_turns.with_calls_as_text(messages), messages)
+        has_results = any(message["role"] == "tool" for message in messages)
+        if has_results and tool_turns.PROBE_RESULT not in self._probe("results", template, has_tools):
+            messages = keeping_tools(tool_turns.with_results_as_user(messages), messages)
+        return self._apply(messages, **options)
+
+    def _apply(self, messages: Messages, **options: Any) -> str:
         tools = {"tools": messages.tools} if isinstance(messages, WithTools) else {}
         options = {"chat_template": self.template, **self.template_kwargs, **tools, **options}
         # Parquet gives every message the keys of all, as None; templates test whether a key is there.

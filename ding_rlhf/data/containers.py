@@ -6,7 +6,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ding_rlhf.data.lines import read_plain_text
 from ding_rlhf.data.table import Table
 from ding_rlhf.data.text import as_utf8, read_bytes
 from ding_rlhf.errors import InputError, describe
+from ding_rlhf.user_code import load_object, raised_at
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,8 @@ def _read_named(name: str, known: Collection[str], held_out: bool) -> list[Table
     path = Path(os.path.expanduser(name))
     if not name:
         raise InputError("The name of the data file is empty.")
+    if re.search(r"\.py:\w+$", name):
+        return [_in_memory(name, _generated(name), held_out)]
     if os.path.isdir(path):
         if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
             return [_read_dataset(name, path, held_out)]
@@ -63,6 +66,16 @@ def _read_named(name: str, known: Collection[str], held_out: bool) -> list[Table
     if not files:
         raise InputError(f"No file matches {name}." if "*" in name else f"The data file {name} does not exist.")
     return [_read_file(file, known) for file in files]
+
+
+def _generated(reference: str) -> Any:
+    """The rows that "file.py:name" is, returns or yields."""
+    found = load_object(reference)
+    try:
+        rows = found() if callable(found) else found
+        return list(rows) if isinstance(rows, Iterator) else rows
+    except Exception as error:
+        raise InputError(f"{reference} fails: {describe(error)}{raised_at(error)}.") from error
 
 
 def _suffix(path: Path) -> str:

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import torch
 
 from ding_rlhf.data.batch import EpisodeBatch, length_mask, pad
+from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.messages import Messages
 from ding_rlhf.data.order import shuffled
 from ding_rlhf.data.prompts import PromptRow, PromptSet
 from ding_rlhf.distributed.randomness import stable_key
@@ -33,6 +35,9 @@ class ChatEnv:
     A prompt is overlong if it passes `max_prompt_tokens`, or leaves no room in the context for a whole answer. It is
     then skipped, or cut: messages lose their oldest turns, and what is still too long loses its start.
     """
+
+    max_turns = 1
+    waited: float | None = None  # seconds of the latest `play` in which this rank had nothing to sample
 
     def __init__(
         self,
@@ -61,6 +66,12 @@ class ChatEnv:
     def exhausted(self) -> bool:
         return self._end is not None and self._taken >= self._end
 
+    def open(self) -> None:
+        """Start whatever the env needs to play, so that a fault shows before training. `play` does so too."""
+
+    def close(self) -> None:
+        """Stop what `open` started."""
+
     def draw(self, count: int, sampler: Sampler, params: SamplingParams) -> tuple[list[Draw], Counter[str]]:
         """The next `count` prompts, or fewer when the last epoch ends; and how many were cut or skipped."""
         draws: list[Draw] = []
@@ -86,6 +97,12 @@ class ChatEnv:
             raise self._none_fit(sampler, params)
         return draws, overlong
 
+    def _prompt(self, given: str | Messages, chat: ChatFormat) -> str | Messages:
+        return given
+
+    def _key(self, draw: Draw, stream: str) -> int:
+        return stable_key(self.seed or 0, stream, draw.number)
+
     def _room(self, sampler: Sampler, params: SamplingParams) -> int:
         return min(room_for_prompt(sampler.context, params.max_new_tokens), self._max_tokens or sampler.context)
 
@@ -101,9 +118,10 @@ class ChatEnv:
             overlong["skipped"] += 1
             return []
         row = usable[0]
+        prompt = self._prompt(row.prompt, sampler.chat)
         with blaming(row.origin):
-            ids = sampler.chat.encode(row.prompt)
-            fitting = ids if len(ids) <= room or self._overlong == "skip" else sampler.chat.shorten(row.prompt, room)
+            ids = sampler.chat.encode(prompt)
+            fitting = ids if len(ids) <= room or self._overlong == "skip" else sampler.chat.shorten(prompt, room)
         if not ids:
             raise InputError(f"{row.origin}: the tokenizer finds no tokens in the prompt.")
         if len(ids) > room:
@@ -121,7 +139,7 @@ class ChatEnv:
         self, sampler: Sampler, draws: Sequence[Draw], n: int, params: SamplingParams, stream: str
     ) -> EpisodeBatch:
         """`n` answers to each draw. `stream` keeps the randomness of training and evaluation apart."""
-        requests = [Request(draw.ids, n, stable_key(self.seed or 0, stream, draw.number)) for draw in draws]
+        requests = [Request(draw.ids, n, self._key(draw, stream)) for draw in draws]
         answers = [answer for group in sampler.complete(requests, params) for answer in group]
         asked = [draw for draw in draws for _ in range(n)]
         lengths = torch.tensor([len(answer.ids) for answer in answers], dtype=torch.int64)

@@ -36,6 +36,8 @@ class ChatCollector:
             )
 
     def attach(self, task: Task) -> None:
+        task.on("restore", lambda ctx: self.env.open())
+        task.on("exit", lambda ctx: self.env.close())
         task.on("start", self._stop_if_exhausted)
         task.on("report", stop_together)
 
@@ -49,6 +51,8 @@ class ChatCollector:
         ctx.env_step += len(batch)
         ctx.env_episode += len(batch)
         ctx.metrics |= {**answer_metrics(batch, overlong), "data/epoch": self.env.epoch}
+        if self.env.waited is not None:
+            ctx.metrics["time/env_wait"] = self.env.waited
         self._stop_if_exhausted(ctx)
 
     def state_dict(self) -> dict[str, int]:
@@ -64,6 +68,13 @@ def answer_metrics(batch: EpisodeBatch, overlong: Counter[str]) -> dict[str, flo
     if lengths:
         metrics["length/mean"], metrics["length/max"] = sum(lengths) / len(lengths), max(lengths)
         metrics["length/truncated"] = batch.finish_reasons.count("length") / len(lengths)
+    if lengths and batch.env_counts:
+        metrics |= {f"env/{name}": float(counts.double().nansum()) for name, counts in batch.env_counts.items()}
+        metrics |= {
+            f"env/ended_by/{why}": batch.finish_reasons.count(why) for why in ("max_turns", "context", "timeout")
+        }
+        metrics["env/turns/mean"] = metrics["env/turns"] / len(lengths)
+        metrics["tokens/env"] = int(batch.lengths.sum()) - sum(lengths)
     return metrics | {
         "data/rows": len(batch.group_ids.unique()),
         "data/cut": overlong["cut"],

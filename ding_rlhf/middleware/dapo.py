@@ -57,13 +57,13 @@ class _DynamicSampling(Serial):
 
 
 def overlong_penalty(max_new_tokens: int, buffer: int, weight: float = 1.0) -> Middleware:
-    """Takes up to `weight` off the reward of an answer that runs into the last `buffer` tokens before the limit."""
+    """Takes up to `weight` off the reward of an answer that, in any turn, runs into its last `buffer` tokens."""
 
     @declare(reads=["train_data.rewards"], writes=["train_data.rewards"], name="overlong_penalty")
     def step(ctx: OnlineRLContext) -> None:
         batch = ctx.train_data
         batch.check_shapes("rewards")
-        shaping = overlong_shaping(batch.mask.sum(1), max_new_tokens, buffer)
+        shaping = overlong_shaping(batch.longest_turns(), max_new_tokens, buffer)
         batch.rewards = batch.rewards + batch.on_last_token(weight * shaping)
 
     return step

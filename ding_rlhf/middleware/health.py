@@ -25,6 +25,14 @@ SIGNS: dict[str, tuple[Callable[[Mapping[str, float]], bool], str]] = {
         lambda metrics: metrics.get("policy/sampler_gap", 0) > 0.2,
         "the sampler's log-probs were far from the learner's. Try precision: fp32, or model.path: plain",
     ),
+    "tool_faults": (
+        lambda metrics: metrics.get("env/tool_faults", 0) > 0.9 * metrics.get("env/tool_calls", 0),
+        "nine tool calls in ten failed. The metrics under env/tool_faults/ say how",
+    ),
+    "no_tool_use": (
+        lambda metrics: metrics.get("env/tool_calls") == 0,
+        "the model called no tool. Check env.parser and max_new_tokens, or teach it the form of a call by SFT",
+    ),
     "unscored": (
         lambda metrics: "reward/unscored" in metrics and "reward/mean" not in metrics,
         "the reward was None for every answer, so nothing was trained",

@@ -27,7 +27,8 @@ def json_line(record: Mapping[str, Any]) -> str:
 
 
 def rollouts(batch: EpisodeBatch, iteration: int) -> Iterator[dict[str, Any]]:
-    per_token = ("response_ids", "log_probs", "ref_log_probs", "values", "advantages")
+    per_token = ["response_ids", "log_probs", "ref_log_probs", "values", "advantages"]
+    per_token += ["mask", "step_rewards"] if batch.turns is not None else []
     ragged = {name: unpad(found, batch.lengths) for name in per_token if (found := getattr(batch, name)) is not None}
     for row in range(len(batch)):
         yield {
@@ -39,6 +40,7 @@ def rollouts(batch: EpisodeBatch, iteration: int) -> Iterator[dict[str, Any]]:
             "finish_reason": batch.finish_reasons[row],
             "group_id": batch.group_ids[row],
             "prompt_ids": batch.prompt_ids[row],
+            **({} if batch.turns is None else {"turns": batch.turns[row]}),
             **{name: rows[row] for name, rows in ragged.items()},
         }
 

@@ -12,15 +12,24 @@ from ding_rlhf.reward_model import WeightedReward, as_reward
 from ding_rlhf.rl_utils import RunningMoments
 
 
+class EnvReward(WeightedReward):
+    """The reward of a run that has only its env's: a sum of no parts, to which `add_scores` adds the steps."""
+
+    def __init__(self) -> None:
+        self.parts = {}
+
+
 def reward_estimator(
     reward: Any, normalize: bool = False, clip: float | None = None, missing_eos_penalty: float = 0.0
 ) -> Middleware:
     """Scores each answer, and puts the score on its last token. `reward` is a reward, a function, or a list of those.
 
+    An env's step rewards count toward the score, and stay on their own turns. With those, `reward` may be None.
+
     `batch.scores` stay as given. The rewards lose `missing_eos_penalty` where the length limit cut the answer, are then
     normalised by the mean and spread of the whole run so far, and are then clipped to plus or minus `clip`.
     """
-    reward, state = as_reward(reward), dataclasses.asdict(RunningMoments())
+    reward, state = EnvReward() if reward is None else as_reward(reward), dataclasses.asdict(RunningMoments())
 
     @declare(
         reads=["train_data"], writes=["train_data.scores", "train_data.rewards"], name="reward_estimator", state=state
@@ -32,12 +41,15 @@ def reward_estimator(
             ctx.left_out_data, ctx.train_data = batch.select(unscored), batch.select(~unscored)
             batch = ctx.train_data
         scores = batch.scores - missing_eos_penalty * torch.tensor([r == "length" for r in batch.finish_reasons])
+        steps = torch.zeros(batch.mask.shape) if batch.step_rewards is None else batch.step_rewards
         if normalize:
             moments = RunningMoments(**state)
             moments.update(scores)
             state.update(dataclasses.asdict(moments))
-            scores = moments.normalize(scores)
-        batch.rewards = batch.on_last_token(scores if clip is None else scores.clamp(-clip, clip))
+            scores, steps = moments.normalize(scores), moments.normalize(steps) - moments.normalize(steps * 0)
+            steps = steps * bool(moments.squared_error)  # with no spread yet, they would be divided by 0
+        total = scores if clip is None else scores.clamp(-clip, clip)
+        batch.rewards = steps + batch.on_last_token(total - steps.sum(1))
 
     return step
 
@@ -48,6 +60,9 @@ def add_scores(batch: EpisodeBatch, reward: WeightedReward, is_eval: bool) -> di
     names = dict.fromkeys(["score", *reward.parts, *(name for found in figures for name in found)])
     batch.score_parts = {name: torch.tensor([found.get(name, math.nan) for found in figures]) for name in names}
     batch.scores = batch.score_parts.pop("score")
+    if batch.env_scores is not None and not batch.env_scores.isnan().all():
+        batch.score_parts["env_steps"] = batch.env_scores
+        batch.scores = torch.where(batch.scores.isnan(), batch.env_scores, batch.scores + batch.env_scores.nan_to_num())
     return score_metrics(batch)
 
 

@@ -1,0 +1,128 @@
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+
+from ding_rlhf.data.batch import EpisodeBatch, pad
+from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.messages import Messages, Rendered, as_messages
+from ding_rlhf.data.prompts import PromptRow
+from ding_rlhf.distributed import ranks
+from ding_rlhf.envs.chat import ChatEnv, Draw, room_for_prompt
+from ding_rlhf.envs.episodes import Episode, UserEpisode
+from ding_rlhf.envs.protocol import Env
+from ding_rlhf.envs.replies import ReplyEncoder
+from ding_rlhf.envs.rollout import Group, Opening, Rollout, Trajectory
+from ding_rlhf.errors import InputError
+from ding_rlhf.generation.protocol import Sampler, SamplingParams
+
+
+class EpisodeEnv(ChatEnv):
+    """What envs of several turns share. `prompt_rules` are `ChatEnv`'s.
+
+    The model has at most `max_turns` turns, each of up to `max_new_tokens`. Each message that it is sent is cut to
+    `max_observation_tokens`. A rank lets about `concurrency` episodes run at once, in whole groups.
+    """
+
+    gives_rewards = True
+    _inline_form = "{result}"
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        max_turns: int = 4,
+        max_observation_tokens: int = 512,
+        concurrency: int = 1024,
+        **prompt_rules: Any,
+    ) -> None:
+        if min(max_turns, max_observation_tokens, concurrency) < 1:
+            raise InputError("max_turns, max_observation_tokens and concurrency must be 1 or more.")
+        super().__init__(data, **prompt_rules)
+        self.max_turns, self._max_observation, self.concurrency = max_turns, max_observation_tokens, concurrency
+
+    def on(self, data: Any, **prompt_rules: Any) -> Self:
+        """The same game or tools, on other data."""
+        other = copy.copy(self)
+        ChatEnv.__init__(other, data, **prompt_rules)
+        return other
+
+    def _episode(self, row: PromptRow, chat: ChatFormat) -> Episode:
+        raise NotImplementedError
+
+    def _prompt(self, given: str | Messages, chat: ChatFormat) -> str | Messages:
+        """Turns need a template, so plain text is a user's message."""
+        return given if isinstance(given, Rendered) else as_messages(given)
+
+    def play(
+        self, sampler: Sampler, draws: Sequence[Draw], n: int, params: SamplingParams, stream: str
+    ) -> EpisodeBatch:
+        if not hasattr(sampler, "dialogues"):
+            raise InputError(
+                f"Episodes of several turns need a sampler with `dialogues`; {type(sampler).__name__} has none."
+            )
+        self.open()
+        chat, prompt_room = sampler.chat, self._room(sampler, params)
+
+        def group(draw: Draw) -> Group:
+            opening = Opening(draw.row.prompt, self._prompt(draw.row.prompt, chat), draw.ids)
+            return Group(opening, self._key(draw, stream), lambda: [self._episode(draw.row, chat) for _ in range(n)])
+
+        def reopened(given: str | Messages) -> Opening:
+            posed = self._prompt(given, chat)
+            is_cut = len(ids := chat.encode(posed)) > prompt_room
+            return Opening(given, posed, chat.shorten(posed, prompt_room) if is_cut else ids, is_cut)
+
+        replies = ReplyEncoder(chat, self._max_observation, self._inline_form)
+        room = room_for_prompt(sampler.context, params.max_new_tokens)
+        costs = [len(draw.ids) + n * params.max_new_tokens * self.max_turns for draw in draws]
+        with sampler.dialogues(params) as dialogues:
+            rollout = Rollout(dialogues, chat, replies, reopened, self.max_turns, room, self.concurrency)
+            groups = ranks.divide(draws, costs, lambda mine: rollout.play([group(draw) for draw in mine]), "episodes")
+        self.waited = rollout.waited
+        return _as_batch([draw for draw in draws for _ in range(n)], [one for group in groups for one in group], params)
+
+
+class MultiTurnEnv(EpisodeEnv):
+    """Plays the rows of `data` against an `Env`. `env` is its class, or any function that makes one for an episode.
+
+    A step that takes over `timeout` seconds ends its episode, without the env's rewards.
+    """
+
+    def __init__(self, data: Any, env: Callable[[], Env], *, timeout: float = 30.0, **options: Any) -> None:
+        if not callable(env):
+            raise InputError("Each episode needs an env of its own, so pass the env's class and not an instance.")
+        super().__init__(data, **options)
+        self._make, self._timeout = env, timeout
+
+    def _episode(self, row: PromptRow, chat: ChatFormat) -> Episode:
+        return UserEpisode(self._make, row, self._timeout)
+
+
+def _as_batch(asked: Sequence[Draw], played: Sequence[Trajectory], params: SamplingParams) -> EpisodeBatch:
+    lengths = torch.tensor([len(one.ids) for one in played], dtype=torch.int64)
+    counts = [{**one.counts, "turns": len(one.texts)} for one in played]
+    names = dict.fromkeys(name for found in counts for name in found)
+    return EpisodeBatch(
+        prompts=[one.opening.given for one in played],
+        prompt_ids=[list(one.opening.ids) for one in played],
+        responses=["\n".join(one.texts) for one in played],
+        rows=[draw.row.columns for draw in asked],
+        origins=[draw.row.origin for draw in asked],
+        finish_reasons=[one.finish_reason for one in played],
+        lengths=lengths,
+        group_ids=torch.tensor([draw.number for draw in asked], dtype=torch.int64),
+        policy_versions=torch.zeros_like(lengths),
+        response_ids=pad([one.ids for one in played], torch.int64),
+        mask=pad([one.is_own for one in played], torch.bool),
+        log_probs=pad([one.log_probs for one in played], torch.float32),
+        temperature=params.temperature or 1.0,
+        turns=[one.turns for one in played],
+        step_rewards=pad([one.rewards for one in played], torch.float32),
+        env_scores=torch.tensor([math.fsum(one.rewards) if one.is_rewarded else math.nan for one in played]),
+        env_counts={name: torch.tensor([float(found.get(name, 0)) for found in counts]) for name in names},
+    )
