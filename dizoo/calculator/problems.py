@@ -1,0 +1,56 @@
+"""Generated problems, demonstrations of the form of a call, and the reward."""
+
+from __future__ import annotations
+
+import operator
+import random
+import re
+from typing import Any
+
+from ding_rlhf.data.messages import said
+from ding_rlhf.data.tool_turns import answering, calling
+
+_OPERATIONS = {"plus": ("+", operator.add), "minus": ("-", operator.sub), "times": ("*", operator.mul)}
+_QUESTIONS = ("What is {}?", "Work out {}.", "How much is {}?")
+_HELD_OUT = 100
+
+
+def _problems(count: int, numbers: range) -> list[dict[str, str]]:
+    """No two problems have the same two numbers, so no held-out one is trained on in any form."""
+    rng, found = random.Random(0), dict[tuple[int, int], dict[str, str]]()
+    while len(found) < count:
+        small, large = sorted(rng.sample(numbers, 2))
+        word = rng.choice(list(_OPERATIONS))
+        sign, operation = _OPERATIONS[word]
+        found[small, large] = {
+            "prompt": rng.choice(_QUESTIONS).format(f"{large} {word} {small}"),
+            "expression": f"{large} {sign} {small}",
+            "ground_truth": str(operation(large, small)),
+        }
+    return list(found.values())
+
+
+def train() -> list[dict[str, str]]:
+    return _problems(2000, range(100, 10_000))[_HELD_OUT:]
+
+
+def held_out() -> list[dict[str, str]]:
+    return _problems(2000, range(100, 10_000))[:_HELD_OUT]
+
+
+def demonstrations() -> list[dict[str, Any]]:
+    """On small numbers, and every other one without the tool: they show how to call it, but not when to."""
+    rows = []
+    for number, problem in enumerate(_problems(96, range(2, 30))):
+        call = calling("calculate", {"expression": problem["expression"]})
+        worked = [call, answering("calculate", problem["ground_truth"])] if number % 2 else []
+        rows.append(
+            {"messages": [said("user", problem["prompt"]), *worked, said("assistant", problem["ground_truth"])]}
+        )
+    return rows
+
+
+def correct(response: str, ground_truth: str) -> float:
+    """Whether the last number that the model wrote, after its last call, is the right one."""
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", response.rpartition("</tool_call>")[2].replace(",", ""))
+    return float(bool(numbers) and float(numbers[-1]) == float(ground_truth))

@@ -1,0 +1,43 @@
+"""An MCP server with one tool: exact arithmetic."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from fractions import Fraction
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
+_LONGEST = 200  # characters; with no powers, that bounds the work too
+server = MCPServer("calculator", log_level="WARNING")
+
+
+def _value(node: ast.expr) -> Fraction:
+    match node:
+        case ast.Constant(value=int() | float() as number):
+            return Fraction(str(number))
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign):
+            return -_value(node.operand) if isinstance(sign, ast.USub) else _value(node.operand)
+        case ast.BinOp() if type(node.op) in _OPERATORS:
+            return _OPERATORS[type(node.op)](_value(node.left), _value(node.right))
+    raise ValueError
+
+
+@server.tool()
+def calculate(expression: str) -> str:
+    """Work out an expression of numbers, + - * / and brackets."""
+    if len(expression) > _LONGEST:
+        raise ToolError(f"the expression is longer than {_LONGEST} characters")
+    try:
+        value = _value(ast.parse(expression.strip(), mode="eval").body)
+        return str(value.numerator) if value.denominator == 1 else f"{float(value):.12g}"
+    except ZeroDivisionError:
+        raise ToolError("division by zero") from None
+    except (SyntaxError, ValueError, OverflowError):
+        raise ToolError("only numbers, + - * / and brackets are allowed") from None
+
+
+if __name__ == "__main__":
+    server.run()

@@ -1,0 +1,20 @@
+"""Search-R1's way to call the search tool."""
+
+from __future__ import annotations
+
+import re
+
+from ding_rlhf.tools import ToolCall, parse_hermes
+
+
+def searches(text: str) -> list[ToolCall]:
+    """The last `<search>query</search>`; or Hermes' calls, which RL-Factory's prompts ask for. An answer ends it."""
+    if re.search(r"</answer>\W*$", text):
+        return []
+    before, closing, _ = text.rpartition("</search>")
+    _, opening, query = before.rpartition("<search>")
+    if not closing:
+        return parse_hermes(text)
+    if not opening or not query.strip():
+        return [ToolCall("search", malformed="write <search>your query</search>")]
+    return [ToolCall("search", {"query": query.strip()})]
