@@ -73,3 +73,11 @@ def test_the_recipes_three_commands_run_in_a_row(stand_ins):
         small = ["collect.max_new_tokens=2"] if command == "train" else []
         assert CliRunner().invoke(main, [command, file, "max_iter=1", *small], catch_exceptions=False).exit_code == 0
     assert "value/mean" in runs.lines("runs/ppo/metrics.jsonl")[-1]
+
+
+@pytest.mark.parametrize(("number", "file", "metric"), [(0, "my_tools.py", "tool_calls"), (1, "my_game.py", "turns")])
+def test_the_tool_and_game_examples_train(number, file, metric, config):
+    Path(file).write_text(examples("agents.md", "python")[number])
+    actor = tiny.save(tiny.lm(max_position_embeddings=512), "actor")
+    PPOF(model=actor, cfg=config | yaml.safe_load(examples("agents.md", "yaml")[number])).train(step=1)
+    assert {f"env/{metric}", "reward/env_steps/mean"} <= runs.lines("run/metrics.jsonl")[-1].keys()
