@@ -6,7 +6,17 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ding_rlhf.bonus.schema_types import Count, Number, Positive, Section, Text, as_list
+from ding_rlhf.bonus.schema_types import Count, Number, Positive, Section, Text, Whole, as_list
+
+CONNECTION_KEYS = ("api_key_env", "concurrency", "retries", "timeout")
+_JUDGE_KEYS = ("rubric", "scale", "max_new_tokens", "args")
+_KEYS = {  # that go with each kind of part
+    "model": ("label", "max_tokens", "trust_remote_code"),
+    "function": ("args", "workers", "timeout"),
+    "judge": (*_JUDGE_KEYS, "trust_remote_code"),
+    "judge and url": (*_JUDGE_KEYS, *CONNECTION_KEYS),
+    "url": CONNECTION_KEYS,
+}
 
 
 class RewardPart(Section):
@@ -19,6 +29,14 @@ class RewardPart(Section):
     workers: Count | None = None
     timeout: Positive | None = None
     timeout_score: Number | None = None
+    judge: Text | None = None
+    rubric: Text | None = None
+    scale: tuple[Number, Number] | None = None
+    max_new_tokens: Count | None = None
+    url: Text | None = None
+    api_key_env: Text | None = None
+    concurrency: Count | None = None
+    retries: Whole | None = None
     weight: Number = 1.0
     name: Text | None = None
 
@@ -29,12 +47,17 @@ class RewardPart(Section):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if (self.model is None) == (self.function is None):
-            raise ValueError("it needs either `model` or `function`")
-        if self.model is None and (self.label is not None or self.max_tokens or self.trust_remote_code):
-            raise ValueError("`label`, `max_tokens` and `trust_remote_code` go with `model`, not `function`")
-        if self.model is not None and (self.args or self.workers or self.timeout):
-            raise ValueError("`args`, `workers` and `timeout` go with `function`, not `model`")
+        kinds = [key for key in ("model", "function", "judge", "url") if getattr(self, key) is not None]
+        if (kind := " and ".join(kinds)) not in _KEYS:
+            raise ValueError("it needs either `model` or `function`, or else `judge`, `url` or both")
+        for key, field in type(self).model_fields.items():
+            is_set = getattr(self, key) != field.get_default(call_default_factory=True)
+            if is_set and key not in (*kinds, *_KEYS[kind], "weight", "name", "timeout_score"):
+                raise ValueError(f"`{key}` does not go with `{'` and `'.join(kinds)}`{' alone' * (kind == 'judge')}")
+        if self.timeout_score is not None and (self.judge or self.url):
+            raise ValueError("`timeout_score` goes with `function`")
+        if self.judge and not self.rubric:
+            raise ValueError("`judge` needs a `rubric`")
         return self
 
 

@@ -57,12 +57,14 @@ def reward_estimator(
 def add_scores(batch: EpisodeBatch, reward: WeightedReward, is_eval: bool) -> dict[str, float]:
     """Sets `scores`, NaN where no part applies, and `score_parts`. Returns their metrics."""
     figures = [found or {} for found in reward.score(batch, is_eval)]
+    batch.score_notes = [getattr(found, "notes", {}) for found in figures]
     names = dict.fromkeys(["score", *reward.parts, *(name for found in figures for name in found)])
     batch.score_parts = {name: torch.tensor([found.get(name, math.nan) for found in figures]) for name in names}
     batch.scores = batch.score_parts.pop("score")
     if batch.env_scores is not None and not batch.env_scores.isnan().all():
         batch.score_parts["env_steps"] = batch.env_scores
-        batch.scores = torch.where(batch.scores.isnan(), batch.env_scores, batch.scores + batch.env_scores.nan_to_num())
+        has_own = torch.tensor(["score" in found for found in figures])  # a failed judge's NaN must stay
+        batch.scores = torch.where(has_own, batch.scores + batch.env_scores.nan_to_num(), batch.env_scores)
     return score_metrics(batch)
 
 

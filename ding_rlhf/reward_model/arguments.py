@@ -7,11 +7,14 @@ import inspect
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.data.chat import as_messages
 from ding_rlhf.data.prompts import Messages
 from ding_rlhf.errors import InputError, suggestion
+
+if TYPE_CHECKING:
+    from ding_rlhf.data.batch import EpisodeBatch
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,27 @@ class Answer:
     is_eval: bool
     policy_version: int
     system_prompt: str | None
+    turns: Messages | None = None  # from an env of several turns
 
     @property
     def messages(self) -> Messages:
+        return [*self.asked, *self.reply]
+
+    @property
+    def asked(self) -> Messages:
         asked = as_messages(self.prompt)
         is_given = self.system_prompt is not None and asked[0]["role"] != "system"
-        return [*[{"role": "system", "content": self.system_prompt}] * is_given, *asked, *self.reply]
+        return [*[{"role": "system", "content": self.system_prompt}] * is_given, *asked]
 
     @property
     def reply(self) -> Messages:
-        return [{"role": "assistant", "content": self.response}]
+        return self.turns or [{"role": "assistant", "content": self.response}]
+
+
+def answers_in(batch: EpisodeBatch, is_eval: bool, system_prompt: str | None) -> list[Answer]:
+    fields = batch.prompts, batch.responses, batch.answer_ids(), batch.finish_reasons, batch.rows, batch.origins
+    rest = [is_eval] * len(batch), batch.policy_versions.tolist(), [system_prompt] * len(batch)
+    return list(map(Answer, *fields, *rest, batch.turns or [None] * len(batch)))
 
 
 _OF_ANSWER: dict[str, Callable[[Answer], Any]] = {
@@ -53,14 +67,18 @@ _OF_BATCH: dict[str, Callable[[Answer], Any]] = {  # TRL; asking for any of thes
 _FLAGS = ("is_eval", "if_val")
 _TRL_HOOKS = ("trainer_state", "log_metric", "log_extra")
 _VERL_OPTIONAL: dict[str, Any] = {"data_source": None, "extra_info": {}}
-_MISSING: Any = object()
+MISSING: Any = object()
 
 
-def _column(row: Mapping[str, Any], name: str) -> Any:
+def row_value(row: Mapping[str, Any], name: str) -> Any:
     nested = row.get("reward_model")
     if name not in row and name == "ground_truth" and isinstance(nested, Mapping):
-        return nested.get(name, _MISSING)
-    return row.get(name, _MISSING)
+        return nested.get(name, MISSING)
+    return row.get(name, MISSING)
+
+
+def has_column(columns: Collection[str], name: str) -> bool:
+    return name in columns or (name == "ground_truth" and "reward_model" in columns)
 
 
 def call_with_notes(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -102,7 +120,7 @@ class Arguments:
     def check_columns(self, columns: Collection[str], source: str) -> None:
         known = [*self._built_in, *_FLAGS, *_TRL_HOOKS * self.batched, *self._optional, *map(str, columns)]
         for name in self._required:
-            if name not in known and not (name == "ground_truth" and "reward_model" in columns):
+            if name not in known and not has_column(columns, name):
                 raise InputError(
                     f"The reward function '{self._function}' asks for '{name}', which is not a column of {source}. "
                     f"{suggestion(name, known)}"
@@ -110,7 +128,7 @@ class Arguments:
 
     def of_one(self, answer: Answer) -> dict[str, Any]:
         values = {name: self._value(answer, name) for name in self._names([answer])}
-        return {**self._fixed, **{name: value for name, value in values.items() if value is not _MISSING}}
+        return {**self._fixed, **{name: value for name, value in values.items() if value is not MISSING}}
 
     def of_all(self, answers: Sequence[Answer]) -> dict[str, Any]:
         """A list for each name, with None for a row that lacks a column which others have."""
@@ -122,8 +140,8 @@ class Arguments:
             values = [self._value(answer, name) for answer in answers]
             if name in _FLAGS:
                 arguments[name] = values[0]
-            elif name in self._required or any(value is not _MISSING for value in values):
-                arguments[name] = [None if value is _MISSING else value for value in values]
+            elif name in self._required or any(value is not MISSING for value in values):
+                arguments[name] = [None if value is MISSING else value for value in values]
         return arguments
 
     def _names(self, answers: Sequence[Answer]) -> list[str]:
@@ -138,9 +156,9 @@ class Arguments:
             return answer.is_eval
         # To a batched function, `messages` or `response` is the data's column if it has one, as in TRL.
         from_data = name not in self._built_in or (self.batched and name not in _OF_BATCH and name in answer.row)
-        value = _column(answer.row, name) if from_data else self._built_in[name](answer)
-        if value is _MISSING and name in self._required and not self.batched:
+        value = row_value(answer.row, name) if from_data else self._built_in[name](answer)
+        if value is MISSING and name in self._required and not self.batched:
             if name not in self._optional:
                 raise InputError(f"{answer.origin}: there is no '{name}' for the reward function '{self._function}'.")
             value = self._optional[name]
-        return value if value is _MISSING else copy.deepcopy(value)  # a function may change what it is given
+        return value if value is MISSING else copy.deepcopy(value)  # a function may change what it is given

@@ -1,20 +1,19 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import inspect
 import logging
 import math
 import pickle
-import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.errors import InputError, describe
+from ding_rlhf.event_loop import run_in_background
 from ding_rlhf.framework.step import name_of
-from ding_rlhf.reward_model.arguments import Answer, Arguments, call_with_notes
-from ding_rlhf.reward_model.base import Reward, Scores
+from ding_rlhf.reward_model.arguments import Answer, Arguments, answers_in, call_with_notes
+from ding_rlhf.reward_model.base import LARGEST_SCORE, Figures, Reward, Scores, on_one_rank
 from ding_rlhf.reward_model.pool import TIMED_OUT, CallError, WorkerPool
 from ding_rlhf.user_code import load_object, raised_at
 
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 DEFAULT_WORKERS = 8
 _SLOW_SECONDS = 10
-_LARGEST = 1e18  # its square must fit fp32
 
 
 class FunctionReward(Reward):
@@ -67,12 +65,10 @@ class FunctionReward(Reward):
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
         from ding_rlhf.distributed import ranks  # late: a config is checked before torch is imported
 
-        fields = batch.prompts, batch.responses, batch.answer_ids(), batch.finish_reasons, batch.rows, batch.origins
-        rest = [is_eval] * len(batch), batch.policy_versions.tolist(), [self._system_prompt] * len(batch)
-        answers = list(map(Answer, *fields, *rest))
+        answers = answers_in(batch, is_eval, self._system_prompt)
         what = f"the reward function '{self.name}'"
         if self._arguments.batched:  # it may compare answers, so it sees them all, whatever the number of ranks
-            return ranks.divide([answers], [1], lambda _: [self._score_all(answers)], what)[0] if answers else []
+            return on_one_rank(lambda: self._score_all(answers), what) if answers else []
         return ranks.divide(answers, [1] * len(answers), self._score_each, what)
 
     def _score_each(self, answers: list[Answer]) -> Scores:
@@ -121,7 +117,7 @@ class FunctionReward(Reward):
             self._tell_once("is slow. Set `workers` on it to run its calls in parallel")
         results = [result for result, _ in replies]
         if any(map(inspect.isawaitable, results)):
-            results = asyncio.run_coroutine_threadsafe(self._await_all(results, places), _event_loop()).result()
+            results = run_in_background(self._await_all(results, places))
         return [(result, notes) for result, (_, notes) in zip(results, replies, strict=True)]
 
     async def _await_all(self, results: list[Any], places: list[str]) -> list[Any]:
@@ -162,18 +158,20 @@ class FunctionReward(Reward):
         if "score" in given and given["score"] is None:
             return None
         score = _number(given.get("score"))
-        if score is None or not abs(score) < _LARGEST:
+        if score is None or not abs(score) < LARGEST_SCORE:
             shown = "NaN" if score is not None and math.isnan(score) else f"{result!r:.80}"
             raise InputError(
                 f"The reward function '{self.name}' returned {shown} for {origin}. It must return a finite number, "
                 "a dict of numbers with 'score', or None."
             )
-        numbers = {str(key): _number(value) for key, value in {**(notes or {}), **given}.items() if value is not None}
-        for key in [key for key, number in numbers.items() if number is None]:
-            self._tell_once(f"gives '{key}', which is no number and is not logged")
+        values = {str(key): value for key, value in {**(notes or {}), **given}.items() if value is not None}
+        numbers = {key: _number(value) for key, value in values.items()}
+        texts = {key: str(values[key]) for key, number in numbers.items() if number is None}
+        for key in texts:
+            self._tell_once(f"gives '{key}', which is no number and is not logged in the metrics")
         if self._timeout and self._timeout_score is not None:
             numbers["timed_out"] = float(result is TIMED_OUT)
-        return {key: number for key, number in numbers.items() if number is not None}
+        return Figures({key: number for key, number in numbers.items() if number is not None}, texts)
 
 
 def _number(value: Any) -> float | None:
@@ -181,11 +179,3 @@ def _number(value: Any) -> float | None:
         return None if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         return None
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One lasting loop on its own thread: a client may stay bound to it, and a notebook's loop is not in the way."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
-    return loop

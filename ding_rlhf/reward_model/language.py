@@ -74,19 +74,20 @@ class LanguageRewardModel(Reward):
         self._has_cut = False
 
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
-        return list(self._score(batch.prompts, batch.responses, batch.origins))
+        return list(self.figures(batch.prompts, batch.responses, batch.origins))
 
     def estimate(self, prompts: Sequence[str | Messages], responses: Sequence[str]) -> list[float]:
         """The score of each response to its prompt."""
         if isinstance(prompts, str) or isinstance(responses, str) or len(prompts) != len(responses):
             raise InputError("estimate takes a list of prompts, and a list with one response to each.")
         origins = [f"prompt {number}" for number in range(1, len(prompts) + 1)]
-        return [figures["score"] for figures in self._score(prompts, responses, origins)]
+        return [figures["score"] for figures in self.figures(prompts, responses, origins)]
 
     @torch.no_grad()
-    def _score(
+    def figures(
         self, prompts: Sequence[str | Messages], responses: Sequence[str], origins: Sequence[str]
     ) -> list[dict[str, float]]:
+        """Each exchange's "score", and whether it was "cut". `origins` name them in messages."""
         encoded = [self._encode(*exchange) for exchange in zip(prompts, responses, origins, strict=True)]
         pairs = whole_sequences([self._chat.keep_end(ids, self._limit) for ids in encoded], list(map(repr, prompts)))
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.errors import InputError
-from ding_rlhf.reward_model.base import Reward, Scores
+from ding_rlhf.reward_model.base import Figures, Reward, Scores
 from ding_rlhf.reward_model.function import FunctionReward
 
 if TYPE_CHECKING:
@@ -34,13 +34,19 @@ class WeightedReward(Reward):
             reward.check_columns(columns, source)
 
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
-        """Beside "score", each answer has every part's unweighted score under the part's name."""
-        totals: list[dict[str, float]] = [{} for _ in range(len(batch))]
+        """Beside "score", each answer has every part's unweighted score under the part's name.
+
+        The score is NaN where a part that always applies, such as a judge, has failed.
+        """
+        totals = [Figures() for _ in range(len(batch))]
         for name, (reward, weight) in self.parts.items():
             for total, figures in zip(totals, reward.score(batch, is_eval), strict=True):
                 if figures is not None:
                     total["score"] = total.get("score", 0.0) + weight * figures["score"]
                     total.update({name if key == "score" else f"{name}/{key}": x for key, x in figures.items()})
+                    total.notes |= {f"{name}/{key}": note for key, note in getattr(figures, "notes", {}).items()}
+                elif reward.always_applies:
+                    total["score"] = math.nan
         return [total or None for total in totals]
 
 

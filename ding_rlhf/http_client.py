@@ -1,0 +1,210 @@
+"""JSON over HTTP: a bounded number of requests at a time, a deadline on each try, and retries."""
+
+from __future__ import annotations
+
+import asyncio
+import datetime
+import email.utils
+import functools
+import ipaddress
+import json
+import math
+import os
+import random
+import re
+import ssl
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import httpx
+import tenacity
+
+from ding_rlhf.errors import InputError, describe
+from ding_rlhf.event_loop import run_in_background
+
+_Reply = TypeVar("_Reply")
+_FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # seconds between tries, where the server names no time
+_LONGEST_RETRY_AFTER = 600.0
+_LEAST_SILENT = 8  # requests in a row with no reply to any try, before the server counts as down
+_SECRET_NAME = re.compile(r"key|token|secret|password|^(sig|auth|code)", re.IGNORECASE)
+
+
+class RequestError(Exception):
+    """Why one request has no result. The message never holds the key."""
+
+    def __init__(self, message: str, *, may_pass: bool = False, is_silence: bool = False) -> None:
+        super().__init__(message)
+        self.may_pass, self.is_silence = may_pass or is_silence, is_silence
+
+
+class HttpClient:
+    """The key, if any, is read from the environment variable `api_key_env`, and sent as a bearer token.
+
+    No reply within `timeout` seconds, a broken reply, 408, 429 and 5xx are tried `retries` more times. A `Retry-After`
+    holds back all of this client's requests.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key_env: str | None = None,
+        concurrency: int = 16,
+        retries: int = 4,
+        timeout: float = 120.0,
+    ) -> None:
+        if concurrency < 1 or retries < 0 or not timeout > 0:
+            raise InputError("concurrency must be 1 or more, retries 0 or more, and timeout above 0.")
+        self.url = _checked(url)
+        self._key = read_key(api_key_env) if api_key_env else None
+        self._concurrency, self._retries, self._timeout = concurrency, retries, timeout
+        self._jitter = random.Random()  # the global generator's state is part of a run
+        self._not_before = 0.0
+        self._was_reached = False
+
+    def redacted(self, text: str) -> str:
+        """For showing what the server said, which may repeat the key."""
+        return text.replace(self._key, "<key>") if self._key else text
+
+    def post_all(
+        self, bodies: Sequence[Any], read: Callable[[Any, Any], _Reply], path: str = ""
+    ) -> list[_Reply | RequestError]:
+        """For each body, `read(body, reply)` or what went wrong. `read` raises if the reply has the wrong form.
+
+        What no later request could get past is an InputError: a refused key, a wrong URL, a server that is not there.
+        """
+        url = self.url.copy_with(path=self.url.path.rstrip("/") + path) if path else self.url
+        results = run_in_background(self._post_all(url, bodies, read))
+        if results and not self._was_reached:
+            raise InputError(f"The server at {url} cannot be reached: {results[0]}.")
+        return results
+
+    async def _post_all(self, url: httpx.URL, bodies: Sequence[Any], read: Callable[..., Any]) -> list[Any]:
+        results: list[Any] = [RequestError("it was not sent, since the server had stopped replying")] * len(bodies)
+        waiting, silent = iter(enumerate(bodies)), 0
+
+        async def work(session: httpx.AsyncClient) -> None:
+            nonlocal silent
+            for place, body in waiting:
+                try:
+                    results[place], silent = await self._retrying()(self._post, session, url, body, read), 0
+                except RequestError as error:
+                    results[place], silent = error, silent + 1 if error.is_silence else 0
+                if silent >= _LEAST_SILENT:
+                    return
+
+        try:
+            async with self._session() as session, asyncio.TaskGroup() as workers:
+                for _ in range(min(self._concurrency, len(bodies))):
+                    workers.create_task(work(session))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        return results
+
+    def _session(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+            # The deadline is ours: httpx's own bounds each read, so a trickling reply would never meet it.
+            timeout=httpx.Timeout(None, connect=self._timeout / 2),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=self._concurrency),
+            verify=_certificates(),
+            trust_env=not is_loopback(self.url.host),  # a proxy's loopback is not ours
+        )
+
+    def _retrying(self) -> tenacity.AsyncRetrying:
+        backoff = tenacity.wait_exponential(_FIRST_WAIT, _LONGEST_WAIT)
+        return tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, RequestError) and error.may_pass),
+            stop=tenacity.stop_after_attempt(self._retries + 1),
+            wait=lambda state: backoff(state) * self._jitter.uniform(0.5, 1),
+            reraise=True,
+        )
+
+    async def _post(self, session: httpx.AsyncClient, url: httpx.URL, body: Any, read: Callable[..., Any]) -> Any:
+        while (pause := self._not_before - time.monotonic()) > 0:
+            await asyncio.sleep(pause)
+        try:
+            async with asyncio.timeout(self._timeout):
+                response = await session.post(url, content=json.dumps(body, default=str))
+        except TimeoutError:
+            self._was_reached = True
+            raise RequestError(f"no reply within {self._timeout:g} s", is_silence=True) from None
+        except httpx.HTTPError as error:
+            self._was_reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+            raise RequestError(self.redacted(describe(error)), is_silence=True) from None
+        self._was_reached = True
+        if not response.is_success:
+            raise self._refusal(response, url)
+        try:
+            return read(body, response.json())
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+            raise RequestError(f"the reply has the wrong form: {self._quoted(response)}", may_pass=True) from None
+
+    def _quoted(self, response: httpx.Response) -> str:
+        return f"{self.redacted(response.text)!r:.300}"
+
+    def _refusal(self, response: httpx.Response, url: httpx.URL) -> Exception:
+        status = response.status_code
+        if status in (401, 403):  # these replies often quote a part of the key
+            fault = "refuses the key" if self._key else "needs a key. Name its environment variable in api_key_env"
+            return InputError(f"The server at {url} answers {status}: it {fault}.")
+        if status in (404, 405) or response.is_redirect:
+            return InputError(f"The server at {url} answers {status}: {self._quoted(response)}. Check the URL.")
+        may_pass = status in (408, 429) or status >= 500
+        if may_pass and (wait := retry_after(response.headers)) is not None:
+            if wait > _LONGEST_RETRY_AFTER:
+                return RequestError(f"the server answered {status}, and asks for a wait of {wait:.0f} s")
+            self._not_before = max(self._not_before, time.monotonic() + wait)
+        return RequestError(f"the server answered {status}: {self._quoted(response)}", may_pass=may_pass)
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a server asks for, as a number or as a date. None if it names none that can be read."""
+    value = headers.get("retry-after", "")
+    try:
+        seconds = float(value)
+    except ValueError:
+        try:
+            date = email.utils.parsedate_to_datetime(value)
+            seconds = date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return None
+    return max(seconds, 0.0) if math.isfinite(seconds) else None
+
+
+def read_key(variable: str) -> str:
+    key = os.environ.get(variable, "").strip()
+    if not key and re.fullmatch(r"[A-Z][A-Z0-9_]*", variable):
+        raise InputError(f"The environment variable {variable} (api_key_env) is not set.")
+    if not key:  # not shown: it may be the key itself
+        raise InputError("api_key_env must be the name of an environment variable that is set, not the key itself.")
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"The environment variable {variable} (api_key_env) holds characters that no key has.")
+    return key
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _checked(text: str) -> httpx.URL:
+    """The messages leave the URL out, since it may hold a key."""
+    try:
+        url = httpx.URL(text)
+    except (httpx.InvalidURL, ValueError):
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) >= 2**16:
+        raise InputError("url must have the form http://host:port/path, or https://...")
+    if url.userinfo or any(map(_SECRET_NAME.search, url.params)):
+        raise InputError("url holds a key or password, which would be stored with the run. Use api_key_env.")
+    return url
+
+
+@functools.cache
+def _certificates() -> ssl.SSLContext:
+    return httpx.create_ssl_context()

@@ -1,0 +1,60 @@
+"""A judge's model in this process. Each rank holds a whole copy, and takes a share of the questions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import AutoModelForCausalLM
+
+from ding_rlhf.data.messages import said
+from ding_rlhf.distributed import ranks
+from ding_rlhf.distributed.randomness import random_state_kept
+from ding_rlhf.errors import InputError
+from ding_rlhf.generation import LocalSampler, Request, SamplingParams
+from ding_rlhf.model.loading import ModelSource, context_length
+from ding_rlhf.reward_model.judge import Verdict
+from ding_rlhf.reward_model.rubric import VerdictError
+
+
+class LocalJudge:
+    def __init__(self, model: str, max_new_tokens: int, **options: Any) -> None:
+        with random_state_kept():  # it loads in the middle of a run
+            self._sampler = LocalSampler(model, **options)
+        self._params = SamplingParams(max_new_tokens, temperature=0)
+        self._room = _room(self._sampler.context, max_new_tokens)
+
+    def verdicts(self, questions: Sequence[str]) -> list[Verdict | VerdictError]:
+        encoded = list(map(self._encode, questions))
+        costs = [len(ids) + self._params.max_new_tokens for ids in encoded]
+        return ranks.divide(encoded, costs, self._answer, "judging")
+
+    def _encode(self, question: str) -> list[int]:
+        chat = self._sampler.chat
+        # Broken by a space, a control token in the judged text cannot end the turn and write the verdict.
+        text = chat.control_tokens.sub(lambda token: f"{token[0][0]} {token[0][1:]}", question)
+        return chat.encode([said("user", text)])
+
+    def _answer(self, questions: list[list[int]]) -> list[Verdict | VerdictError]:
+        requests = [Request(ids) for ids in questions if len(ids) <= self._room]
+        completions = (group[0] for group in self._sampler.complete(requests, self._params))
+        verdicts = (Verdict(found.text(self._sampler.chat), found.finish_reason == "length") for found in completions)
+        return [
+            next(verdicts)
+            if len(ids) <= self._room
+            else VerdictError(f"the rubric and the exchange take {len(ids)} tokens, and there is room for {self._room}")
+            for ids in questions
+        ]
+
+
+def _room(context: int, max_new_tokens: int) -> int:
+    if max_new_tokens >= context:
+        raise InputError(f"A verdict of {max_new_tokens} tokens (max_new_tokens) fills the context of {context}.")
+    return context - max_new_tokens
+
+
+def check_judge(source: ModelSource, max_new_tokens: int) -> None:
+    """All that can be checked without loading weights."""
+    source.tokenizer()
+    source.skeleton(AutoModelForCausalLM)
+    _room(context_length(source.config), max_new_tokens)
