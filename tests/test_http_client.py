@@ -6,11 +6,11 @@ import time
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from serving import serving
 
 import launching
 from ding_rlhf import InputError, http_client
 from ding_rlhf.http_client import HttpClient, RequestError, retry_after
+from serving import serving
 
 KEY = "sk-test-123456"
 

@@ -43,7 +43,7 @@ def rl_middleware(agent: PPOF, parts: Mapping[str, Any]) -> Iterator[Middleware]
     yield mw.metrics_logger(agent.folder)
     if cfg.log.rollouts:
         yield mw.rollout_logger(agent.folder)
-    yield mw.eval_logger(agent.folder)
+    yield mw.eval_logger(agent.folder, cfg.eval.pass_score)
     yield mw.progress_bar(cfg.log.every)
     yield mw.CkptSaver(policy, agent.folder, cfg.checkpoint.freq, cfg.checkpoint.keep, agent.resume)
 

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _FIXED_KEYS = ("seed", "algorithm")  # a change of model is caught by the checkpoint itself
 _JOB_KEYS = ("model.actor", "model.base", "data.train", "reward")
+_FROM_PYTHON = ", given from Python>"
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "deepspeed", "peft", "mcp")
 
 
@@ -34,11 +35,11 @@ def numbered_folder(stem: str, resumed: Mapping[str, Any] | None) -> Path:
         found = (re.fullmatch(rf"{re.escape(stem)}-(\d+)", path.name) for path in Path("runs").glob("*"))
         numbers = sorted((int(match[1]) for match in found if match), reverse=True)
         for number in numbers if resumed else ():
-            if _is_same_job(Path("runs", f"{stem}-{number}"), _flat(_storable(resumed))):
+            if _is_same_job(Path("runs", f"{stem}-{number}"), _flat(storable(resumed))):
                 return Path("runs", f"{stem}-{number}")
         latest = max(numbers, default=0)
         folder = Path("runs", f"{stem}-{latest + 1}")
-        with _writable(folder), contextlib.suppress(FileExistsError):
+        with writable(folder), contextlib.suppress(FileExistsError):
             folder.parent.mkdir(exist_ok=True)
             folder.mkdir()
             return folder
@@ -55,7 +56,7 @@ def _is_same_job(folder: Path, config: Mapping[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def _writable(folder: Path) -> Iterator[None]:
+def writable(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -82,50 +83,68 @@ def _has_content(path: Path) -> bool:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """The system frees the lock when the process ends, however it ends."""
-    with _writable(folder):
+    with writable(folder):
         folder.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(folder / ".lock")
         try:
             lock.acquire(timeout=0)
         except filelock.Timeout:
-            raise InputError(f"Another process is training in {folder}.") from None
+            raise InputError(f"Another process is training in {folder}, or evaluating there.") from None
     try:
         yield
     finally:
         lock.release()
 
 
-def _storable(value: Any, key: str = "") -> Any:
+def storable(value: Any, key: str = "") -> Any:
     """Objects given from Python, and rows of data, are only named. Servers lose their secrets."""
     value = without_secrets(value) if key == "env.mcp" else value
     is_data = key.startswith("data.")
     if isinstance(value, Mapping) and not is_data:
-        return {name: _storable(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+        return {name: storable(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if isinstance(value, list) and (not is_data or all(isinstance(item, str) for item in value)):
-        return [_storable(item, key) for item in value]
+        return [storable(item, key) for item in value]
     if value is None or type(value) in (str, int, float, bool):
         return value
-    return f"<{getattr(value, '__name__', type(value).__name__)}, given from Python>"
+    return f"<{getattr(value, '__name__', type(value).__name__)}{_FROM_PYTHON}"
+
+
+def was_from_python(stored: str) -> bool:
+    return stored.startswith("<") and stored.endswith(_FROM_PYTHON)
 
 
 def _flat(value: Any, key: str = "") -> dict[str, Any]:
+    if isinstance(value, list):  # without unset keys, so that a run from before a key existed compares equal
+        return {key: [{k: v for k, v in x.items() if v is not None} if isinstance(x, dict) else x for x in value]}
     if not isinstance(value, dict):
         return {key: value}
     return {k: v for name, item in value.items() for k, v in _flat(item, f"{key}.{name}".lstrip(".")).items()}
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
+        raise InputError(f"The config.yaml or versions.json in {folder} is damaged ({describe(error)}).") from error
+
+
+def stage_of(folder: Path) -> str:
+    with _reading(folder):
+        versions = json.loads((folder / "versions.json").read_text(encoding="utf-8"))
+        version, stage = int(versions["format_version"]), str(versions["stage"])
+    if version > FORMAT_VERSION:
+        raise InputError(f"{folder} was written by a later release, in format {version}. Upgrade ding_rlhf.")
+    return stage
 
 
 def check_resume(folder: Path, stage: str, config: Mapping[str, Any]) -> None:
     """Say how the config differs from the run's, and refuse what cannot hold."""
     if not (folder / "config.yaml").exists() or not any(folder.glob("ckpt/iter_*")):
         return
-    try:
-        versions = json.loads((folder / "versions.json").read_text(encoding="utf-8"))
-        version, its_stage = versions["format_version"], versions["stage"]
-        old, new = _flat(parse_yaml((folder / "config.yaml").read_text(encoding="utf-8"))), _flat(_storable(config))
-    except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
-        raise InputError(f"The config.yaml or versions.json in {folder} is damaged ({describe(error)}).") from error
-    if version > FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a later release, in format {version}. Upgrade ding_rlhf.")
+    its_stage = stage_of(folder)
+    with _reading(folder):
+        old, new = _flat(parse_yaml((folder / "config.yaml").read_text(encoding="utf-8"))), _flat(storable(config))
     if its_stage != stage:
         raise InputError(f"{folder} holds a run of another stage ({its_stage}). Choose another exp_name.")
     for key in [key for key in new if key in old and old[key] != new[key] and key != "exp_name"]:
@@ -145,4 +164,4 @@ def record(folder: Path, stage: str, config: Mapping[str, Any]) -> None:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
     write_file(folder / "versions.json", json.dumps(versions, indent=1) + "\n")
-    write_file(folder / "config.yaml", yaml.safe_dump(_storable(config), sort_keys=False, allow_unicode=True))
+    write_file(folder / "config.yaml", yaml.safe_dump(storable(config), sort_keys=False, allow_unicode=True))

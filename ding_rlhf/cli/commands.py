@@ -13,14 +13,17 @@ import ding_rlhf
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.bonus.agent import Agent
 from ding_rlhf.bonus.config import as_layer, overridden
+from ding_rlhf.bonus.eval_subject import is_task
 from ding_rlhf.bonus.schema import RLConfig, RunConfig
-from ding_rlhf.bonus.tasks import task_config, task_names
+from ding_rlhf.bonus.tasks import task_config
 from ding_rlhf.cli.data import data
-from ding_rlhf.cli.launch import launch
+from ding_rlhf.cli.evaluate import evaluate
+from ding_rlhf.cli.launch import launch, nproc_option
 from ding_rlhf.cli.results import print_needs, print_outcome
+from ding_rlhf.cli.serve import serve_reward
 from ding_rlhf.console import show_log
 from ding_rlhf.distributed.watchdog import Watchdog
-from ding_rlhf.errors import InputError, suggestion
+from ding_rlhf.errors import InputError
 
 
 class _BadInput(click.ClickException):
@@ -57,7 +60,7 @@ def _training_command(name: str, metavar: str) -> Callable[[Callable[..., Agent]
         @click.argument("source", metavar=metavar)
         @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
         @click.option("--resume", is_flag=True, help="Go on from the run folder's latest checkpoint.")
-        @click.option("--nproc", type=click.IntRange(min=1), help="Start this many ranks on this machine.")
+        @nproc_option
         @click.option("--dry-run", is_flag=True, help="Print the memory and disk needed on --nproc ranks, and stop.")
         def command(source: str, overrides: tuple[str, ...], resume: bool, nproc: int | None, dry_run: bool) -> None:
             if (nproc or 1) > 1 and not dry_run:
@@ -92,11 +95,9 @@ def _config(source: str, overrides: tuple[str, ...], schema: type[RunConfig], re
 @_training_command("train", "TASK_OR_CONFIG")
 def train(source: str, overrides: tuple[str, ...], resume: bool) -> Agent:
     """Train by RL: a ready task, or a YAML, JSON or Python config."""
-    is_task = source in task_names() and not Path(source).is_file() and not Path(source, "versions.json").exists()
-    if not is_task and not Path(source).exists() and not Path(source).suffix:
-        raise InputError(f"'{source}' is neither a config file nor a task. {suggestion(source, task_names())}")
-    config = _config(str(task_config(source)) if is_task else source, overrides, RLConfig, resume)
-    return PPOF(source if is_task else None, cfg=config, resume=resume)
+    task = source if is_task(source) else None
+    config = _config(str(task_config(task)) if task else source, overrides, RLConfig, resume)
+    return PPOF(task, cfg=config, resume=resume)
 
 
 @_training_command("sft", "CONFIG")
@@ -118,6 +119,8 @@ def dpo(source: str, overrides: tuple[str, ...], resume: bool) -> Agent:
 
 
 main.add_command(data)
+main.add_command(evaluate)
+main.add_command(serve_reward)
 
 
 @main.command()

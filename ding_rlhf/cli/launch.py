@@ -10,8 +10,12 @@ import sys
 import time
 from collections.abc import Sequence
 
+import click
+
 from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE
 from ding_rlhf.errors import InputError
+
+nproc_option = click.option("--nproc", type=click.IntRange(min=1), help="Start this many ranks on this machine.")
 
 
 def _free_port() -> int:

@@ -2,20 +2,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed.randomness import random_state_kept
 from ding_rlhf.envs import ChatEnv
+from ding_rlhf.envs.chat import Draw
+from ding_rlhf.evaluation.summary import source_name
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
+from ding_rlhf.generation import Sampler, SamplingParams
 from ding_rlhf.middleware.collector import answer_metrics
 from ding_rlhf.middleware.control import stop_together
 from ding_rlhf.middleware.kl import add_reference
-from ding_rlhf.middleware.reward import add_scores
+from ding_rlhf.middleware.reward import add_scores, score_metrics
 from ding_rlhf.policy import LanguagePolicy
-from ding_rlhf.reward_model import as_reward
+from ding_rlhf.reward_model import WeightedReward, as_reward
 
 
 def evaluate(
@@ -25,12 +30,36 @@ def evaluate(
     params = dataclasses.replace(policy.sampling, **sampling)
     with random_state_kept():
         draws, overlong = env.first(max_rows, policy.sampler, params)
-        batch = env.play(policy.sampler, draws, n_samples, params, "eval")
-        batch.policy_versions.fill_(policy.engine.steps)
-        metrics = add_scores(batch, as_reward(reward), is_eval=True) | answer_metrics(batch, overlong)
+        batch = answer_and_score(policy.sampler, env, as_reward(reward), n_samples, params, draws, policy.engine.steps)
+    metrics = eval_metrics(batch, overlong)
     if policy.has_reference:
         metrics["kl/mean"] = add_reference(policy, batch)
     return batch, metrics
+
+
+def answer_and_score(
+    sampler: Sampler,
+    env: ChatEnv,
+    reward: WeightedReward,
+    n_samples: int,
+    params: SamplingParams,
+    draws: Sequence[Draw],
+    policy_version: int = 0,
+) -> EpisodeBatch:
+    batch = env.play(sampler, draws, n_samples, params, "eval")
+    batch.policy_versions.fill_(policy_version)
+    add_scores(batch, reward, is_eval=True)
+    return batch
+
+
+def eval_metrics(batch: EpisodeBatch, overlong: Counter[str]) -> dict[str, float]:
+    assert batch.scores is not None
+    by_source: dict[str, list[float]] = {}
+    for row, score in zip(batch.rows, batch.scores.tolist(), strict=True):
+        if row.get("data_source") is not None and not math.isnan(score):
+            by_source.setdefault(source_name(row["data_source"]), []).append(score)
+    means = {f"source/{name}/mean": statistics.fmean(scores) for name, scores in by_source.items()}
+    return score_metrics(batch) | answer_metrics(batch, overlong) | means
 
 
 def interaction_evaluator(

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
-import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -13,9 +10,10 @@ from typing import Any
 
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError
+from ding_rlhf.evaluation.files import write_json
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, Task, declare
-from ding_rlhf.framework.files import write_file
-from ding_rlhf.middleware.records import eval_samples, json_line, plain, rollouts
+from ding_rlhf.middleware.eval_report import write_evaluation
+from ding_rlhf.middleware.records import json_line, rollouts
 
 log = logging.getLogger(__name__)
 
@@ -88,35 +86,16 @@ def rollout_logger(folder: str | Path) -> Middleware:
     return _JsonLines("rollout_logger", Path(folder) / "rollouts.jsonl", records)
 
 
-def eval_logger(folder: str | Path) -> Middleware:
+def eval_logger(folder: str | Path, pass_score: float = 1.0) -> Middleware:
     """Writes the latest evaluation to eval/, and keeps the answers from before training there."""
     target = Path(folder) / "eval"
 
     def report(ctx: OnlineRLContext) -> None:
         if "time/eval" not in ctx.metrics or not ranks.is_main():
             return
-        if ctx.eval_data is not None:
-            samples = eval_samples(ctx.eval_data)
-            for name in ["samples.json", *(["samples_before.json"] if ctx.iteration == 0 else [])]:
-                write_file(target / name, json.dumps(samples, ensure_ascii=False, indent=1))
-            write_file(target / "samples.csv", _as_csv(samples), encoding="utf-8-sig")
-        summary = {key.removeprefix("eval/"): value for key, value in ctx.metrics.items() if key.startswith("eval/")}
-        write_file(target / "summary.json", json.dumps(plain({"iter": ctx.iteration, **summary}), indent=1))
+        metrics = {key.removeprefix("eval/"): value for key, value in ctx.metrics.items() if key.startswith("eval/")}
+        samples, _ = write_evaluation(target, ctx.eval_data, {"iter": ctx.iteration, **metrics}, pass_score)
+        if samples and ctx.iteration == 0:
+            write_json(target / "samples_before.json", samples)
 
     return declare(name="eval_logger", on={"report": report})(lambda ctx: None)
-
-
-def _as_csv(rows: list[dict[str, Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerows([_cell(value) for value in row] for row in [list(rows[0]), *(row.values() for row in rows)])
-    return text.getvalue()
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    is_formula = isinstance(value, str) and (
-        value.lstrip().startswith(tuple("=+-@")) or value.startswith(tuple("\t\r"))
-    )
-    return f"'{value}" if is_formula else value

@@ -48,7 +48,8 @@ class Answer:
 def answers_in(batch: EpisodeBatch, is_eval: bool, system_prompt: str | None) -> list[Answer]:
     fields = batch.prompts, batch.responses, batch.answer_ids(), batch.finish_reasons, batch.rows, batch.origins
     rest = [is_eval] * len(batch), batch.policy_versions.tolist(), [system_prompt] * len(batch)
-    return list(map(Answer, *fields, *rest, batch.turns or [None] * len(batch)))
+    turns: Sequence[Messages | None] = batch.turns or [None for _ in batch.responses]
+    return list(map(Answer, *fields, *rest, turns))
 
 
 _OF_ANSWER: dict[str, Callable[[Answer], Any]] = {

@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from serving import completion, serving
 
 import runs
 import tiny
@@ -18,6 +17,7 @@ from ding_rlhf.middleware.reward import add_scores
 from ding_rlhf.reward_model import JudgeReward, as_reward
 from ding_rlhf.reward_model.arguments import Answer
 from ding_rlhf.reward_model.rubric import Rubric, VerdictError
+from serving import completion, serving
 
 RUBRIC = Rubric("Is it kind?", (0, 10))
 

@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import click
+
+from ding_rlhf import bonus
+from ding_rlhf.cli.launch import launch, nproc_option
+from ding_rlhf.cli.results import printable
+
+
+@click.command()
+@click.argument("source", metavar="RUN_OR_CONFIG")
+@click.argument("rest", nargs=-1, metavar="[ANOTHER] [KEY=VALUE]...")
+@click.option("--resume/--restart", default=True, help="Go on with an interrupted evaluation (the default), or not.")
+@nproc_option
+def evaluate(source: str, rest: tuple[str, ...], resume: bool, nproc: int | None) -> None:
+    """Answer and score the evaluation prompts of a run, checkpoint, task or config. Given two, compare them."""
+    if (nproc or 1) > 1:
+        sys.exit(launch(["evaluate", *["--restart"] * (not resume), "--", source, *rest], nproc or 1))
+    is_main = os.environ.get("RANK", "0") == "0"
+    if rest and ("=" not in rest[0] or os.path.exists(rest[0])):
+        comparison = bonus.compare(source, rest[0], rest[1:], resume=resume)
+        if is_main:
+            _print_comparison(comparison)
+        return
+    report = bonus.evaluate(source, rest, resume=resume)
+    if is_main:
+        _print_tables(report.summary, lambda found: f"{_number(found['value'])}  {_interval(found)}")
+        click.echo(f"\nIntervals are 95%. The samples and the summary are in {report.folder}")
+
+
+def _print_comparison(comparison: Mapping[str, Any]) -> None:
+    def line(found: Mapping[str, Any]) -> str:
+        change = f"{_number(found['value'], '+')}  {_interval(found, '+')}"
+        return f"{_number(found['first'])} ->{_number(found['second'])}  {change}"
+
+    click.echo(f"From {comparison['first']}\nto   {comparison['second']}")
+    _print_tables(comparison, line)
+    if any((left := comparison["unpaired"]).values()):
+        click.echo(
+            f"\nLeft out, with no partner: {left['first']} prompts of the first, {left['second']} of the second."
+        )
+    click.echo(f"\nIntervals are 95%, of the paired difference. All of it is in {comparison['file']}")
+
+
+def _print_tables(report: Mapping[str, Any], line: Callable[[Mapping[str, Any]], str]) -> None:
+    tables = list(report["data_sources"].items())
+    for source, found in [*tables, *[("overall", report["overall"])] * (len(tables) > 1)]:
+        counts = ", ".join(f"{count} {name}" for name, count in found.items() if isinstance(count, int) and count)
+        click.echo(f"\n{printable(source)}: {counts}")
+        for name, estimate in found.items():
+            if isinstance(estimate, dict) and name != "best@1":  # which is the mean
+                fewer = f"  on {estimate['prompts']} prompts" * (estimate["prompts"] != found["prompts"])
+                click.echo(f"  {name:<9}{line(estimate)}{fewer}")
+
+
+def _number(value: float | None, sign: str = "") -> str:
+    return f"{'-':>8}" if value is None else f"{value:{sign}8.3f}"
+
+
+def _interval(found: Mapping[str, Any], sign: str = "") -> str:
+    return f"[{', '.join(f'{end:{sign}.3f}' for end in found['interval'])}]" if found["interval"] else ""

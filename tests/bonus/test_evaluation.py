@@ -1,0 +1,219 @@
+import csv
+import datetime
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from click.testing import CliRunner
+
+import launching
+import runs
+from ding_rlhf import InputError
+from ding_rlhf.bonus import PPOF, compare, evaluate
+from ding_rlhf.bonus.config import merged
+from ding_rlhf.cli import main
+from ding_rlhf.model.causal import CausalLM
+from serving import completion, serving
+
+VERL_REWARD = """
+import os
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    if extra_info["index"] == 6 and os.path.exists("interrupt"):
+        raise KeyboardInterrupt
+    with open("calls", "a") as log:
+        log.write(f"{extra_info['index']} ")
+    return {"score": float(ground_truth in solution_str), "index": extra_info["index"], "pred": "=" + ground_truth}
+"""
+
+
+@pytest.fixture
+def verl(config):
+    """Nine rows in verl's layout, and a config with nothing for training."""
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": f"question {index}"}],
+            "data_source": "odd" if index % 2 else "even",
+            "reward_model": {"style": "rule", "ground_truth": "aeo"[index % 3]},
+            "extra_info": {"index": index, "day": datetime.date(2024, 1, 1)},
+        }
+        for index in range(9)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), "test.parquet")
+    Path("verl.py").write_text(VERL_REWARD)
+    kept = {key: config[key] for key in ("exp_name", "precision", "model")}
+    own = {"reward": {"function": "verl.py:compute_score"}, "n_prompts": 4, "max_new_tokens": 12}
+    return {**kept, "data": {"eval": "test.parquet"}, "eval": own}
+
+
+def calls():
+    """The rows scored since the last look."""
+    found = sorted(map(int, Path("calls").read_text().split()))
+    Path("calls").unlink()
+    return found
+
+
+def stored(path):
+    return json.loads(Path(path).read_text())
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, ["evaluate", *arguments], catch_exceptions=False)
+
+
+def interrupt(config):
+    Path("interrupt").touch()
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(config)
+    Path("interrupt").unlink()
+    calls()
+
+
+def test_verl_rows_give_one_result_each_with_only_the_actor_loaded(verl, monkeypatch):
+    for owner, name in ((torch.optim.Optimizer, "__init__"), (CausalLM, "twin")):
+        monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("an optimizer or a reference was made"))
+    result = invoke(launching.write(verl), "model.critic=./absent", "data.train=absent.jsonl")
+    assert result.exit_code == 0, result.output
+    samples, summary = stored("run/eval/samples.json"), stored("run/eval/summary.json")
+    assert calls() == [sample["extra_index"] for sample in samples] == list(range(9))
+    assert [s["score"] for s in samples] == [float(s["extra_pred"][1] in s["output"]) for s in samples]
+    with Path("run/eval/samples.csv").open(encoding="utf-8-sig", newline="") as file:
+        table = list(csv.DictReader(file))
+    assert list(table[0])[:6] == ["input", "output", "score", "data_source", "batch_index", "sample_index"]
+    assert [(row["batch_index"], row["extra_pred"]) for row in table[:2]] == [("0", "'=a"), ("1", "'=e")]
+    even = sum(sample["score"] for sample in samples[::2]) / 5
+    assert summary["data_sources"]["even"]["pass@1"]["value"] == summary["source/even/mean"] == pytest.approx(even)
+    assert re.search(rf"even: 5 prompts, 5 answers\n  mean@1 +{even:.3f}  \[", result.output)
+    assert sorted(path.name for path in Path("run/eval").iterdir()) == ["samples.csv", "samples.json", "summary.json"]
+
+
+@pytest.mark.parametrize("exp_name", ["run", None])
+def test_an_interrupted_evaluation_goes_on_to_the_same_result(exp_name, verl):
+    verl = merged(verl, {"exp_name": exp_name, "eval": {"n_samples": 2}})
+    whole = evaluate(verl, {"exp_name": "whole", "eval": {"n_prompts": 100}})
+    interrupt(verl)
+    resumed = evaluate(verl)
+    assert calls() == sorted([*range(4, 9)] * 2)
+    assert (resumed.samples, resumed.summary) == (whole.samples, whole.summary)
+    assert resumed.folder == Path(exp_name or "runs/eval-1", "eval").absolute()
+
+
+def test_a_comparison_that_is_interrupted_in_its_second_half_keeps_the_first(verl, models):
+    second = merged(verl, {"model": {"actor": models["llama"]}, "eval": {"reward": {"function": "stop.py:reward"}}})
+    Path("stop.py").write_text("def reward():\n    raise KeyboardInterrupt\n")
+    with pytest.raises(KeyboardInterrupt):
+        compare(verl, second)
+    assert calls() == list(range(9))
+    Path("stop.py").write_text("def reward():\n    return 1\n")
+    assert compare(verl, second)["overall"]["mean"]["second"] == 1
+    assert not Path("calls").exists()
+
+
+def test_the_manuals_example_runs(config, models):
+    page = (Path(__file__).parents[2] / "docs/evaluation.md").read_text()
+    text, code = (re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)[0] for language in ("yaml", "python"))
+    Path("config.yaml").write_text(text.replace("distilbert/distilgpt2", models["actor"]))
+    Path("prompts.jsonl").rename("test.jsonl")
+    Path("verifier.py").write_text("def compute_score(solution_str):\n    return 1\n")
+    exec(code, names := {})
+    assert (len(names["report"].samples), names["report"].summary["overall"]["pass@2"]["value"]) == (16, 1)
+
+
+@pytest.mark.parametrize("change", ["setting", "code", "row", "weights", "damage", "restart"])
+def test_no_stale_or_damaged_progress_is_used(change, verl, models):
+    verl = merged(verl, {"model": {"actor": str(shutil.copytree(models["actor"], "actor"))}})
+    interrupt(verl)
+    if change == "code":
+        Path("verl.py").write_text(VERL_REWARD.replace(" in solution", " not in solution"))
+    elif change == "row":
+        rows = pq.read_table("test.parquet").to_pylist()
+        rows[0]["reward_model"]["ground_truth"] = "z"
+        pq.write_table(pa.Table.from_pylist(rows), "test.parquet")
+    elif change == "weights":
+        shutil.copytree(models["llama"], "actor", dirs_exist_ok=True)
+    elif change == "damage":
+        next(Path("run").rglob("batch.pt")).write_bytes(b"x")
+    evaluate(verl, ["eval.temperature=0.5"] * (change == "setting"), resume=change != "restart")
+    assert calls() == list(range(9))
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_a_run_and_its_checkpoints_give_what_the_evaluator_gave_in_training(lora, config):
+    changes = {"max_iter": 2, "model": {"lora": lora}, "learning_rate": 0.02, "checkpoint": {"freq": 1}}
+    config = merged({**config, "learn": {}}, {**changes, "eval": {"n_samples": 2, "pass_score": 0.25}})
+    PPOF(cfg=config).train()
+    before, after, summary = (stored(f"run/eval/{name}.json") for name in ("samples_before", "samples", "summary"))
+    assert before != after
+    report = evaluate("run")
+    assert (report.samples, report.summary["overall"]) == (after, summary["overall"])
+    assert report.summary["model"] == str(Path("run/model").absolute())
+    assert evaluate("run/ckpt/iter_000001").samples not in (before, after)
+    shutil.rmtree("run/model")
+    assert evaluate("run").samples == after
+    with pytest.raises(InputError, match="holds a training run"):
+        evaluate(config)
+    comparison = compare(config, "run")
+    assert (stored("run/eval/first/samples.json"), stored("run/eval/second/samples.json")) == (before, after)
+    change = sum(new["score"] - old["score"] for old, new in zip(before, after, strict=True)) / 16
+    assert comparison["overall"]["mean"]["value"] == pytest.approx(change)
+    result = invoke("run/eval/samples_before.json", "run/eval", "eval.pass_score=0.25")
+    assert f"{change:+.3f}  [" in result.output
+    assert stored("run/eval/comparison.json")["overall"] == comparison["overall"]
+
+
+def test_what_a_run_could_not_store_must_be_given_again(config):
+    PPOF(cfg={**config, "max_iter": 1, "reward": runs.vowels}).train()
+    with pytest.raises(InputError, match=r"reward\.0\.function was given from Python"):
+        evaluate("run")
+    assert len(evaluate("run/best", {"reward": runs.vowels}).samples) == 8
+
+
+def test_a_run_from_before_a_reward_key_existed_is_still_found_and_resumed(config, caplog):
+    config = {**config, "exp_name": None, "max_iter": 1}
+    file = PPOF(cfg=config).train().folder / "config.yaml"
+    file.write_text(file.read_text().replace("  judge: null\n", ""))
+    assert PPOF(cfg=config, resume=True).train().folder == file.parent
+    assert "changes" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent"], "neither a config file nor a task, nor a run"),
+        (["config.yaml", "eval.n_sample=2"], "Did you mean 'eval.n_samples'"),
+        (["config.yaml", "learn.typo=2"], "Unknown config key 'learn.typo'"),
+        (["config.yaml", "exp_name=config.yaml"], "Cannot write to the run folder"),
+        (["config.yaml", "absent/samples.json"], "samples.json"),
+        (["model"], "with model.actor=model"),
+        (["sft"], "model.actor="),
+        (["empty"], "no trained model or checkpoint"),
+    ],
+)
+def test_bad_input_is_named(arguments, message, config):
+    launching.write(config)
+    for folder, stage in (("model", None), ("sft", "sft"), ("empty", "rl")):
+        Path(folder).mkdir()
+        if stage:
+            Path(folder, "versions.json").write_text(json.dumps({"format_version": 1, "stage": stage}))
+            launching.write(config, f"{folder}/config.yaml")
+    result = invoke(*arguments)
+    assert (result.exit_code, message in result.output) == (2, True), result.output
+
+
+@pytest.mark.ranks
+def test_nine_verl_rows_on_two_ranks_give_nine_results_each_once(verl):
+    with serving(lambda _: completion("Score: 3")) as server:
+        verl["eval"]["reward"] = [verl["eval"]["reward"], {"judge": "j", "url": server.url, "rubric": "Good?"}]
+        alone = evaluate(verl, {"exp_name": "alone"})
+        calls()
+        command = [*launching.COMMAND, "evaluate", launching.write(verl), "--nproc", "2"]
+        output = launching.finish(launching.start(command))
+    assert (calls(), len(server.requests)) == (list(range(9)), 2 * 9)
+    assert (stored("run/eval/samples.json"), stored("run/eval/summary.json")) == (alone.samples, alone.summary)
+    assert output.count("overall: 9 prompts, 9 answers") == 1
