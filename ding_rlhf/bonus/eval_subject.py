@@ -23,6 +23,7 @@ from ding_rlhf.errors import InputError, suggestion
 
 _PROGRESS_VERSION = 1
 _HASHED_BYTES = 2**20  # a larger file is known by its size and time
+_ONLY_ROWS = (None, "list", "tuple", "dict", "Dataset", "DatasetDict", "PromptSet", "ChatEnv")  # as data.train
 _NO_EFFECT = ("exp_name", "distributed", "eval.n_prompts", "eval.pass_score", "eval.max_rows", "eval.freq")
 
 
@@ -31,6 +32,7 @@ class Subject:
     config: dict[str, Any]  # with nothing that only training needs
     run: Path | None  # that the config came from
     checkpoint: Path | None  # `model.actor` is then its description, which has no weights
+    env: Any = None  # built in Python
 
     @property
     def name(self) -> str:
@@ -47,7 +49,7 @@ class Subject:
         return hashlib.sha256(json.dumps(traits).encode()).hexdigest()[:24]
 
 
-def find_subject(source: Any, changes: Any) -> Subject:
+def find_subject(source: Any, changes: Any, env: Any = None) -> Subject:
     run = checkpoint = None
     if isinstance(source, str | os.PathLike) and (run := _run_of(Path(source).expanduser())):
         config, weights = _config_of(run), _weights_in(Path(source).expanduser(), run)
@@ -56,8 +58,8 @@ def find_subject(source: Any, changes: Any) -> Subject:
         config = merged(config, {"exp_name": str(run), "model": {"actor": actor}})
     else:
         config = as_layer(_config_file(source) if isinstance(source, str | os.PathLike) else source, RLConfig)
-    config = _for_evaluation(with_changes(config, changes))
-    return Subject(config, run, checkpoint if checkpoint and config["model"]["actor"] == actor else None)
+    config = _for_evaluation(with_changes(config, changes), env)
+    return Subject(config, run, checkpoint if checkpoint and config["model"]["actor"] == actor else None, env)
 
 
 def with_changes(config: Mapping[str, Any], changes: Any) -> dict[str, Any]:
@@ -122,10 +124,16 @@ def _config_file(source: str | os.PathLike[str]) -> Path:
     return path / "config.yaml" if path.is_dir() else path
 
 
-def _for_evaluation(given: dict[str, Any]) -> dict[str, Any]:
+def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
     """The evaluation's data and reward stand in for training's, which need not be there."""
     data, section = (found if isinstance(found := given.get(key), dict) else {} for key in ("data", "eval"))
-    stand_ins = {"data": {"train": data["eval"]}} if data.get("eval") is not None else {}
+    if env is None and (name := run_folder.python_name(data.get("train"))) not in _ONLY_ROWS:
+        raise InputError(
+            f"The run was trained on a {name} given from Python, which is not stored. Pass it to `evaluate` as env, or "
+            "name data.train and the `env` section."
+        )
+    rows = data.get("eval") if env is None else env
+    stand_ins = {"data": {"train": rows}} if rows is not None else {}
     stand_ins |= {"reward": section["reward"]} if section.get("reward") else {}
     config = as_dict(validate(with_preset(merged(given, stand_ins)), RLConfig))
     config["distributed"] = {"timeout": config["distributed"]["timeout"]}
@@ -134,7 +142,7 @@ def _for_evaluation(given: dict[str, Any]) -> dict[str, Any]:
     unused = {"model": {"critic": "shared", "lora": None}, "data": {"ptx": None}, "eval": {"reward": None}}
     config = merged(config, unused)
     for key, value in _leaves(config):
-        if isinstance(value, str) and run_folder.was_from_python(value):
+        if run_folder.python_name(value):
             raise InputError(f"The run's {key} was given from Python, so it is not stored. Give it again.")
     return config
 

@@ -25,10 +25,12 @@ from ding_rlhf.evaluation import paired_difference
 from ding_rlhf.evaluation.files import read_samples, write_report
 
 if TYPE_CHECKING:
+    from ding_rlhf.envs import ChatEnv
     from ding_rlhf.policy.sampler import PolicySampler
 
 log = logging.getLogger(__name__)
 _PROGRESS = ".progress"
+_COMPARED = ("reward", "env", "system_prompt", "chat_template", "chat_template_kwargs")
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,20 +45,25 @@ class EvalReport:
         return f"EvalReport({len(self.samples)} samples, in {self.folder})"
 
 
-def evaluate(source: Any, cfg: Any = None, *, resume: bool = True) -> EvalReport:
+def evaluate(source: Any, cfg: Any = None, *, env: ChatEnv | None = None, resume: bool = True) -> EvalReport:
     """Answer and score the evaluation prompts of a run, a checkpoint, a task, or a config as a file or a dict.
 
     `cfg` goes on top: a config, or a list of "key=value". An interrupted evaluation goes on, if nothing has changed.
+    `env` takes the place of `data.train`, as in `PPOF`.
     """
-    return _reports([_Evaluation(find_subject(source, cfg), resume)])[0]
+    return _reports([_Evaluation(find_subject(source, cfg, env), resume)])[0]
 
 
-def compare(first: Any, second: Any, cfg: Any = None, *, resume: bool = True) -> dict[str, Any]:
+def compare(
+    first: Any, second: Any, cfg: Any = None, *, env: ChatEnv | None = None, resume: bool = True
+) -> dict[str, Any]:
     """Evaluate both, and write the paired difference, second less first, to comparison.json.
 
     Either may also be an earlier evaluation's samples.json, which is then read and not made again.
     """
-    sides = [_stored_samples(source) or _Evaluation(find_subject(source, cfg), resume) for source in (first, second)]
+    sides = [
+        _stored_samples(source) or _Evaluation(find_subject(source, cfg, env), resume) for source in (first, second)
+    ]
     stored = {side: read_samples(side) for side in sides if isinstance(side, Path)}
     jobs = [side for side in sides if isinstance(side, _Evaluation)]
     pass_score = jobs[-1].cfg.eval.pass_score if jobs else _pass_score_alone(cfg)
@@ -115,7 +122,7 @@ class _Evaluation(PPOF):
 
     def __init__(self, subject: Subject, resume: bool) -> None:
         self.subject, self._goes_on = subject, resume
-        super().__init__(cfg=subject.config)
+        super().__init__(env=subject.env, cfg=subject.config)
         self._options["sharding"] = Sharding()  # whatever the launcher asks for: there is nothing to train
 
     def _read(self, name: str, key: str | None, layout: str | None = None) -> PromptSet:
@@ -129,8 +136,7 @@ class _Evaluation(PPOF):
 
     def differences(self, other: _Evaluation) -> list[str]:
         ours, theirs = (
-            {"reward": job.cfg.reward, **eval_sampling(job.cfg), "system_prompt": job.cfg.system_prompt}
-            for job in (self, other)
+            {key: getattr(job.cfg, key) for key in _COMPARED} | eval_sampling(job.cfg) for job in (self, other)
         )
         return [key for key in ours if ours[key] != theirs[key]]
 

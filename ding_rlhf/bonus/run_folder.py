@@ -109,8 +109,10 @@ def storable(value: Any, key: str = "") -> Any:
     return f"<{getattr(value, '__name__', type(value).__name__)}{_FROM_PYTHON}"
 
 
-def was_from_python(stored: str) -> bool:
-    return stored.startswith("<") and stored.endswith(_FROM_PYTHON)
+def python_name(stored: Any) -> str | None:
+    """The name that `storable` gave an object, even if it has since been read as a path. None for any other value."""
+    found = re.search(rf"<([^/\\]+){_FROM_PYTHON}$", stored) if isinstance(stored, str) else None
+    return found[1] if found else None
 
 
 def _flat(value: Any, key: str = "") -> dict[str, Any]:

@@ -30,7 +30,20 @@ def evaluate(source: str, rest: tuple[str, ...], resume: bool, nproc: int | None
     report = bonus.evaluate(source, rest, resume=resume)
     if is_main:
         _print_tables(report.summary, lambda found: f"{_number(found['value'])}  {_interval(found)}")
+        _print_cautions(report.summary)
         click.echo(f"\nIntervals are 95%. The samples and the summary are in {report.folder}")
+
+
+def _print_cautions(summary: Mapping[str, Any]) -> None:
+    """What lowers a score, or leaves rows out of it, through no fault in the model's knowledge."""
+    counts = {
+        "Answers cut off by eval.max_new_tokens": round(summary["length/truncated"] * summary["overall"]["answers"]),
+        "Prompts cut to fit": summary["data/cut"],
+        "Rows skipped as overlong or unusable": summary["data/skipped"],
+        "Tool calls that failed": round(summary.get("env/tool_faults", 0)),
+    }
+    if lines := [f"{what}: {count}" for what, count in counts.items() if count]:
+        click.echo("\n".join(["", *lines]))
 
 
 def _print_comparison(comparison: Mapping[str, Any]) -> None:

@@ -3,8 +3,10 @@ import datetime
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,10 +15,12 @@ from click.testing import CliRunner
 
 import launching
 import runs
+import tiny
 from ding_rlhf import InputError
 from ding_rlhf.bonus import PPOF, compare, evaluate
 from ding_rlhf.bonus.config import merged
 from ding_rlhf.cli import main
+from ding_rlhf.envs import MultiTurnEnv, Step
 from ding_rlhf.model.causal import CausalLM
 from serving import completion, serving
 
@@ -30,6 +34,23 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     with open("calls", "a") as log:
         log.write(f"{extra_info['index']} ")
     return {"score": float(ground_truth in solution_str), "index": extra_info["index"], "pred": "=" + ground_truth}
+"""
+SERVER = str(Path(__file__).parents[1] / "tools/server.py")
+TOOL_CODE = """
+import os
+
+
+def calls(text):
+    return [{"name": "add", "arguments": {"a": 5, "b": 7}}]
+
+
+def paid(call, result):
+    return 2
+
+
+def stop(level):
+    if level == 2 and os.path.exists("interrupt"):
+        raise KeyboardInterrupt
 """
 
 
@@ -90,6 +111,7 @@ def test_verl_rows_give_one_result_each_with_only_the_actor_loaded(verl, monkeyp
     even = sum(sample["score"] for sample in samples[::2]) / 5
     assert summary["data_sources"]["even"]["pass@1"]["value"] == summary["source/even/mean"] == pytest.approx(even)
     assert re.search(rf"even: 5 prompts, 5 answers\n  mean@1 +{even:.3f}  \[", result.output)
+    assert f"cut off by eval.max_new_tokens: {summary['length/truncated'] * 9:.0f}\n" in result.output
     assert sorted(path.name for path in Path("run/eval").iterdir()) == ["samples.csv", "samples.json", "summary.json"]
 
 
@@ -172,6 +194,52 @@ def test_what_a_run_could_not_store_must_be_given_again(config):
     with pytest.raises(InputError, match=r"reward\.0\.function was given from Python"):
         evaluate("run")
     assert len(evaluate("run/best", {"reward": runs.vowels}).samples) == 8
+
+
+def test_a_run_with_a_tool_server_is_evaluated_as_in_training_and_leaves_no_child(config, monkeypatch):
+    Path("mine.py").write_text(TOOL_CODE)
+    server = {"command": sys.executable, "args": [SERVER], "env": {"TOKEN": "s3cret-t0ken"}}
+    env = {"mcp": {"test": server}, "parser": "mine.py:calls", "call_reward": "mine.py:paid", "describe_tools": False}
+    config |= {"max_iter": 1, "chat_template": tiny.TEMPLATE, "env": env | {"max_turns": 2}}
+    PPOF(cfg=merged(config, {"reward": [*config["reward"], {"function": "mine.py:stop"}]})).train()
+    trained, children = stored("run/eval/samples.json"), set(psutil.Process().children(recursive=True))
+    with pytest.raises(InputError, match="TOKEN"):
+        evaluate("run")
+    monkeypatch.setenv("TOKEN", "s3cret-t0ken")
+    Path("interrupt").touch()
+    with pytest.raises(KeyboardInterrupt):
+        evaluate("run", ["eval.n_prompts=1"])
+    assert set(psutil.Process().children(recursive=True)) <= children
+    assert list(Path("run/eval").rglob("batch.pt"))
+    assert not [file for file in Path("run").rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
+    Path("interrupt").unlink()
+    report = evaluate("run", ["eval.n_prompts=1"])
+    assert set(psutil.Process().children(recursive=True)) <= children
+    assert (report.samples, report.summary["env/tool_calls"]) == (trained, 8)
+    for sample in report.samples:
+        assert sample["turns"][1]["content"] == "12"
+        assert sample["score"] == 2 + runs.vowels(sample["output"])
+
+
+def test_a_run_on_a_built_env_is_never_evaluated_without_it(config):
+    env = MultiTurnEnv("prompts.jsonl", type("Paid", (), {"step": lambda self, action: Step("a", 1)}), max_turns=3)
+    config |= {"max_iter": 1, "chat_template": tiny.TEMPLATE, "data": {"eval": "prompts.jsonl"}, "reward": None}
+    PPOF(env=env, cfg=config).train()
+    trained = stored("run/eval/samples.json")
+    with pytest.raises(InputError, match="trained on a MultiTurnEnv given from Python"):
+        evaluate("run")
+    assert evaluate("run", env=env).samples == trained
+    assert compare("run/best", "run", env=env)["overall"]["mean"]["second"] == 3
+
+
+def test_a_failed_verdict_is_not_made_good_by_the_envs_rewards(config):
+    env = MultiTurnEnv("prompts.jsonl", type("Paid", (), {"step": lambda self, action: Step("a", 1)}), max_turns=2)
+    with serving(lambda request: completion("Score: " + request.body["messages"][0]["content"][0])) as server:
+        judge = {"judge": "j", "url": server.url, "rubric": "{level} {turns}", "scale": [1, 2]}
+        report = evaluate(config, {"chat_template": tiny.TEMPLATE, "reward": judge}, env=env)
+    assert [sample["score"] for sample in report.samples] == [
+        row["level"] + 2 if row["level"] else None for row in tiny.ROWS
+    ]
 
 
 def test_a_run_from_before_a_reward_key_existed_is_still_found_and_resumed(config, caplog):
