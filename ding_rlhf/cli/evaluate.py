@@ -31,7 +31,8 @@ def evaluate(source: str, rest: tuple[str, ...], resume: bool, nproc: int | None
     if is_main:
         _print_tables(report.summary, lambda found: f"{_number(found['value'])}  {_interval(found)}")
         _print_cautions(report.summary)
-        click.echo(f"\nIntervals are 95%. The samples and the summary are in {report.folder}")
+        click.echo(f"\nIntervals are 95%. {_pass_mark(report.summary)}")
+        click.echo(f"The samples and the summary are in {report.folder}")
 
 
 def _print_cautions(summary: Mapping[str, Any]) -> None:
@@ -57,7 +58,12 @@ def _print_comparison(comparison: Mapping[str, Any]) -> None:
         click.echo(
             f"\nLeft out, with no partner: {left['first']} prompts of the first, {left['second']} of the second."
         )
-    click.echo(f"\nIntervals are 95%, of the paired difference. All of it is in {comparison['file']}")
+    click.echo(f"\nIntervals are 95%, of the paired difference. {_pass_mark(comparison)}")
+    click.echo(f"All of it is in {comparison['file']}")
+
+
+def _pass_mark(report: Mapping[str, Any]) -> str:
+    return f"A pass is a score of {report['pass_score']:g} or more (eval.pass_score)."
 
 
 def _print_tables(report: Mapping[str, Any], line: Callable[[Mapping[str, Any]], str]) -> None:

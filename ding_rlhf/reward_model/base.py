@@ -24,6 +24,12 @@ class Figures(dict[str, float]):
         self.notes = dict(notes or {})
 
 
+class ExplainedScores(list[dict[str, float] | None]):
+    """Scores, with `notes` on the answers that failed, by their places."""
+
+    notes: dict[int, dict[str, str]]
+
+
 class Reward(ABC):
     name: str
     always_applies = False  # then None is a failure, and a sum without this part would pass for a score of 0 from it
@@ -54,4 +60,10 @@ def without_failures(
             "%s failed on %d of %d answers, which get no score. The first is %s: %s.",
             who, len(failed), len(results), failed[0][1], failed[0][0],
         )  # fmt: skip
-    return [None if isinstance(found, Exception) else found for found in results]
+    scores = ExplainedScores(None if isinstance(found, Exception) else found for found in results)
+    scores.notes = {
+        place: {**getattr(found, "notes", {}), "failure": str(found)}
+        for place, found in enumerate(results)
+        if isinstance(found, Exception)
+    }
+    return scores

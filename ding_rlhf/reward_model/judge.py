@@ -22,6 +22,7 @@ _ROUTE = "/chat/completions"
 class Verdict(NamedTuple):
     text: str
     is_cut: bool
+    was_reminded: bool = False
 
 
 class JudgeReward(Reward):
@@ -84,13 +85,14 @@ class JudgeReward(Reward):
     def _figures(self, verdict: Verdict | Exception) -> Figures | Exception:
         if isinstance(verdict, Exception):
             return verdict
-        if verdict.is_cut:  # its last score need not be its final one
-            return VerdictError("the verdict was cut off. Raise the judge's max_new_tokens")
         shown = self._client.redacted(verdict.text) if self._client else verdict.text
+        if verdict.is_cut:  # its last score need not be its final one
+            return VerdictError("the verdict was cut off. Raise the judge's max_new_tokens", shown)
+        reminded = {} if self._client else {"reminded": float(verdict.was_reminded)}
         try:
-            return Figures({"score": self._rubric.score(verdict.text)}, {"verdict": shown})
+            return Figures({"score": self._rubric.score(verdict.text), **reminded}, {"verdict": shown})
         except VerdictError as error:
-            return VerdictError(f"{error} (it ends {shown[-120:]!r})")
+            return VerdictError(f"{error} (it ends {shown[-120:]!r})", shown)
 
 
 def _verdict_in(request: Any, reply: Any) -> Verdict:

@@ -24,7 +24,19 @@ _UNCLEAR = re.compile(r"[,.]\d|e[-+]?\d| *%| *(?:-|\N{EN DASH}|to|or) *\d")  # 7
 
 
 class VerdictError(Exception):
-    pass
+    def __init__(self, cause: str, verdict: str | None = None) -> None:
+        super().__init__(cause)
+        self.notes = {} if verdict is None else {"verdict": verdict}
+
+
+def omits_score(verdict: str) -> bool:
+    """Whether it does not even try to give one."""
+    said = _said(verdict)
+    return not (_LABEL.search(said) or _VALUE.fullmatch(said.rstrip(".")) or "<think>" in said)
+
+
+def _said(verdict: str) -> str:
+    return verdict.rpartition("</think>")[2].strip()
 
 
 class Rubric:
@@ -65,7 +77,7 @@ class Rubric:
 
     def score(self, verdict: str) -> float:
         """The last score that the verdict states. An earlier one may be a draft, or quoted from the answer."""
-        said = verdict.rpartition("</think>")[2].strip()
+        said = _said(verdict)
         labels = list(_LABEL.finditer(said))
         found = _VALUE.match(said, labels[-1].end()) if labels else _VALUE.fullmatch(said.rstrip("."))
         if found is None or "<think>" in said:

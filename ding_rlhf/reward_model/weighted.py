@@ -40,11 +40,13 @@ class WeightedReward(Reward):
         """
         totals = [Figures() for _ in range(len(batch))]
         for name, (reward, weight) in self.parts.items():
-            for total, figures in zip(totals, reward.score(batch, is_eval), strict=True):
+            scores = reward.score(batch, is_eval)
+            for place, (total, figures) in enumerate(zip(totals, scores, strict=True)):
+                notes = getattr(scores, "notes", {}).get(place) or getattr(figures, "notes", {})
+                total.notes |= {f"{name}/{key}": note for key, note in notes.items()}
                 if figures is not None:
                     total["score"] = total.get("score", 0.0) + weight * figures["score"]
                     total.update({name if key == "score" else f"{name}/{key}": x for key, x in figures.items()})
-                    total.notes |= {f"{name}/{key}": note for key, note in getattr(figures, "notes", {}).items()}
                 elif reward.always_applies:
                     total["score"] = math.nan
         return [total or None for total in totals]

@@ -1,5 +1,6 @@
 import dataclasses
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -121,6 +122,8 @@ def test_a_failed_verdict_is_counted_and_is_not_a_zero_in_a_sum(nested, batch):
         judge = JudgeReward("big", "Kind?", url=server.url)
         metrics = add_scores(batch, as_reward([[judge] if nested else judge, lambda: 1]), is_eval=False)
     assert batch.scores.nan_to_num(-1).tolist() == [10, 10, -1, 1]
+    notes = {name.rpartition("/")[2]: note for name, note in batch.score_notes[2].items()}
+    assert (notes["verdict"], notes["failure"][:27]) == ("I cannot say.", "the verdict states no score")
     assert (metrics["reward/unscored"], metrics[f"reward/{'sum' if nested else 'judge'}/unscored"]) == (1, 1)
 
 
@@ -161,6 +164,14 @@ def test_a_local_judge_scores_what_fits_and_reads_control_tokens_as_text(says_se
     assert [str(found["score"]) for found in scores] == ["7.0", "nan", "7.0", "7.0"]
     assert "there is room for 196" in caplog.text
     assert agent.reward.parts["judge"][0]._local._encode("<eos>a:9").count(0) == 1
+
+
+def test_a_local_judge_that_ends_without_a_score_is_reminded_and_that_is_counted(says_seven, batch, tmp_path):
+    silent = shutil.copytree(says_seven, tmp_path / "silent")
+    tiny.tokenizer(template=tiny.TEMPLATE + "x").save_pretrained(silent)
+    for model, verdict, reminded in ((says_seven, "7", 0), (silent, "\nScore:7", 1)):
+        scores = JudgeReward(model, "kind?", max_new_tokens=4).score(batch)
+        assert (scores, scores[0].notes) == ([{"score": 7, "reminded": reminded}] * 4, {"verdict": verdict})
 
 
 @pytest.mark.parametrize(
