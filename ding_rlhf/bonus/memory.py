@@ -2,66 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import transformers
 
 from ding_rlhf.distributed import Sharding
-from ding_rlhf.distributed.hardware import tuning
 from ding_rlhf.distributed.zero_settings import bucket_size
-from ding_rlhf.model.loading import ModelSource
-from ding_rlhf.model.lora import LoRA, lora_for
-
-
-@dataclass(frozen=True)
-class Shape:
-    parameters: int
-    layers: int
-    width: int
-    inner: int  # of the feed-forward layers that a token passes through
-    key_width: int  # of all key heads together
-    vocab: int
-    adapted: int | None  # parameters of its LoRA adapters, which are then the only ones trained
-    gated: bool  # as in Llama, with norms that keep an fp32 copy
-
-    stored: int = 2  # bytes to a number in its checkpoint
-
-    @classmethod
-    def read(cls, name: str, section: Any, auto_class: str = "AutoModel", trained: bool = True) -> Shape:
-        """`section` is the part of the config that names the model."""
-        source = ModelSource(name, section.trust_remote_code)
-        lora = lora_for(name, section.lora and LoRA(section.lora.rank)) if trained else None
-        shape = cls.of(source.skeleton(getattr(transformers, auto_class)), lora)
-        return dataclasses.replace(shape, stored=(source.config.dtype or torch.float32).itemsize)
-
-    @classmethod
-    def of(cls, skeleton: Any, lora: Any = None) -> Shape:
-        config = skeleton.config.get_text_config()
-
-        def setting(*names: str, default: int) -> int:
-            return next((value for name in names if isinstance(value := getattr(config, name, None), int)), default)
-
-        linear = [m.weight for m in skeleton.base_model.modules() if type(m).__name__ in ("Linear", "Conv1D")]
-        width, heads = config.hidden_size, setting("num_attention_heads", default=1)
-        inner = setting("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * width)
-        return cls(
-            sum(parameter.numel() for parameter in skeleton.parameters()),
-            config.num_hidden_layers,
-            width,
-            inner * setting("num_experts_per_tok", default=1),
-            setting("num_key_value_heads", default=heads) * setting("head_dim", default=width // heads),
-            config.vocab_size,
-            lora and lora.rank * sum(sum(weight.shape) for weight in linear),
-            any("gate" in name for name, _ in skeleton.named_parameters()),
-        )
-
-    def activations(self, tokens: int, size: int, checkpointing: bool) -> int:
-        """What autograd keeps of a micro-batch."""
-        layer = size * (8 * self.width + 2 * self.inner) + self.gated * (8 * self.width + 2 * size * self.inner)
-        return tokens * (layer + self.layers * size * self.width if checkpointing else self.layers * layer)
+from ding_rlhf.model.shape import Shape
 
 
 @dataclass(frozen=True)
@@ -107,11 +54,10 @@ def estimate(job: Job, sharding: Sharding, ranks: int, device: torch.device) -> 
     offloaded = ["weights"] * sharding.offload_parameters + ["frozen models"] * (sharding.frozen == "offload")
     offloaded += ["optimizer", *["gradients"] * (stage > 1)] * sharding.offload_optimizer
     host = sum(held.pop(name) for name in offloaded)
-    sizes = tuning(device)
-    logits = min(job.token_budget * actor.vocab, sizes.head_elements)
+    kept = [shape.activations(job.token_budget, size, job.checkpointing, stage == 3) for shape in job.trained]
     learning = {
-        "activations": sum(shape.activations(job.token_budget, size, job.checkpointing) for shape in job.trained),
-        "output head": size * logits + 12 * min(logits, sizes.softmax_elements) + 2 * size * actor.vocab * actor.width,
+        "activations": sum(kept) if stage else max(kept),  # without ZeRO, actor and critic take turns
+        "output head": actor.output_head(job.token_budget, size, device),
         "communication": size * bucket_size(whole) * (0, 2, 2, 6)[stage],
     }
     sampling = {

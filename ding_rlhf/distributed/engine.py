@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ding_rlhf.distributed import ranks
+from ding_rlhf.distributed.gradients import summing_into
 from ding_rlhf.distributed.hardware import cast_parameters
 
 Slot = Literal["weight", "exp_avg", "exp_avg_sq"]
@@ -54,6 +55,9 @@ class Engine(Protocol):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The module's forward."""
 
+    def allocate(self) -> None:
+        """Make now what the first step would, so that the memory left can be measured."""
+
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add to the gradients, which are summed over calls and ranks. `last` ends a step's calls."""
 
@@ -81,7 +85,7 @@ class ReplicatedEngine:
         self._masters = {name: p.detach().float() for name, p in self._working.items()}
         self.names, self.steps = list(self._working), 0
         cast_parameters(module, dtype)
-        self._filled: set[str] = set()
+        self._is_summing = False
         for name, parameter in self._working.items():
             parameter.register_post_accumulate_grad_hook(functools.partial(self._take_gradient, name))
 
@@ -104,13 +108,26 @@ class ReplicatedEngine:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._module(*args, **kwargs)
 
+    def allocate(self) -> None:
+        _ = self._flat_gradient, self._optimizer
+
     def _take_gradient(self, name: str, parameter: Tensor) -> None:
         # Summed in fp32, and freed at once, so that low-precision gradients never pile up.
-        assert parameter.grad is not None
-        total = self.gradient(name)
-        (total.add_ if name in self._filled else total.copy_)(parameter.grad)
-        self._filled.add(name)
-        parameter.grad = None
+        if parameter.grad is not None:
+            self._begin_sum()
+            self.gradient(name).add_(parameter.grad)
+            parameter.grad = None
+
+    def _begin_sum(self) -> None:
+        if not self._is_summing:
+            self._flat_gradient.zero_()
+            self._is_summing = True
+
+    def forget_gradients(self) -> None:
+        """Start this step's sum again, after a backward that failed half way."""
+        self._is_summing = False
+        for parameter in self._working.values():
+            parameter.grad = None
 
     def gradient(self, name: str) -> Tensor:
         """Whole after the last `backward`."""
@@ -120,11 +137,11 @@ class ReplicatedEngine:
         return gradient
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        loss.backward()
+        self._begin_sum()
+        with summing_into((parameter, self.gradient(name)) for name, parameter in self._working.items()):
+            loss.backward()
         if last:
-            for name in self._masters.keys() - self._filled:
-                self.gradient(name).zero_()
-            self._filled.clear()
+            self._is_summing = False
             if ranks.world_size() > 1:
                 torch.distributed.all_reduce(self._flat_gradient)
 

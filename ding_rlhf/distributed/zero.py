@@ -94,8 +94,8 @@ class ZeroEngine:
                     "wrong. Take settings out of distributed.deepspeed_config."
                 )
 
-    def _make_moments(self) -> None:
-        """DeepSpeed would make them inside its first step, but a resume writes them before that."""
+    def allocate(self) -> None:
+        """DeepSpeed would make the moments inside its first step, but a resume writes them before that."""
         if self._has_moments:
             return
         self._has_moments = True
@@ -114,7 +114,7 @@ class ZeroEngine:
         self._engine.backward(loss * ranks.world_size())  # it averages over the ranks, and we want the sum
 
     def step(self, rates: Mapping[str, float]) -> float:
-        self._make_moments()
+        self.allocate()
         AdamW.prepare(self._adam, rates, self.steps)
         self._engine.step()
         if not self._engine.was_step_applied():
@@ -127,12 +127,12 @@ class ZeroEngine:
 
         if slot == "weight":
             return utils.safe_get_full_fp32_param(self._parameters[name]).detach()
-        self._make_moments()
+        self.allocate()
         return utils.safe_get_full_optimizer_state(self._parameters[name], slot).detach()
 
     def write(self, name: str, slot: Slot, value: Tensor) -> None:
         if slot != "weight":
-            self._make_moments()
+            self.allocate()
         self._write_shard(self._parameters[name], slot, value)
         if slot == "weight":
             shards.assign(self._parameters[name], value)

@@ -9,17 +9,38 @@ import torch
 from torch import Tensor
 
 from ding_rlhf.distributed.hardware import cache_bytes, cache_dtype
-from ding_rlhf.model.attention import PackedAttention
+from ding_rlhf.model.attention import bias_of, masked_attention
 from ding_rlhf.model.body import attention_calls
 from ding_rlhf.model.hook import Attend, Scoring
 from ding_rlhf.model.packing import PackedRow
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     prompt_keys: Tensor  # [slots, key heads, prompt tokens, width]
     prompt_values: Tensor
     answer_keys: Tensor  # [slots, key heads, seats, answer tokens, width]
     answer_values: Tensor
+
+    def store(self, slots: Tensor, seats: Tensor, places: Tensor, key: Tensor, value: Tensor) -> None:
+        for store, fresh in ((self.answer_keys, key), (self.answer_values, value)):
+            store[slots, :, seats, places] = fresh.to(store.dtype)
+
+
+class Capacity(NamedTuple):
+    slots: int = 0
+    seats: int = 0  # in a slot
+    prompt: int = 0  # tokens in a slot
+    answer: int = 0  # tokens in a seat
+
+
+class Stretch(NamedTuple):
+    """Some tokens that go into one seat."""
+
+    slot: int
+    seat: int
+    prompt: int  # the length of the slot's
+    start: int  # tokens that the seat holds already
+    ids: Sequence[int]
 
 
 class CacheShape:
@@ -33,41 +54,48 @@ class CacheShape:
         return cache_bytes(device) // (numbers * cache_dtype(device, dtype).itemsize)
 
 
+def unseen_keys(prompts: Tensor, places: Tensor, prompt_reach: int, answer_reach: int, window: int | None) -> Tensor:
+    """[..., prompt keys + answer keys], for queries at `places` [..., 1] in answers to prompts of those lengths."""
+    in_prompt, in_answer = (torch.arange(reach, device=places.device) for reach in (prompt_reach, answer_reach))
+    ages = torch.cat([prompts + places - in_prompt, places - in_answer], dim=-1)
+    unseen = ages < 0
+    unseen[..., :prompt_reach] = in_prompt >= prompts
+    return unseen | (ages >= window) if window else unseen
+
+
 class SharedCache:
-    def __init__(
-        self,
-        shape: CacheShape,
-        slots: int,
-        seats: int,
-        prompt: int,
-        answer: int,
-        device: torch.device,
-        dtype: torch.dtype,
-    ) -> None:
-        self.slots, self.seats, self._device = slots, seats, device
+    def __init__(self, shape: CacheShape, device: torch.device, dtype: torch.dtype) -> None:
+        self._shape, self._device, self._dtype = shape, device, cache_dtype(device, dtype)
+        self.capacity = Capacity()
+        self.layers = [self._new_layer(*sizes) for sizes in shape.layers]
 
-        def zeros(*size: int) -> Tensor:  # not empty: a masked NaN would still spread through the product
-            return torch.zeros(size, device=device, dtype=cache_dtype(device, dtype))
+    def _new_layer(self, heads: int, *widths: int) -> Layer:
+        slots, seats, prompt, answer = self.capacity
+        sizes = [(slots, heads, *tokens, width) for tokens in ((prompt,), (seats, answer)) for width in widths]
+        # Not empty: a masked NaN would still spread through the product.
+        return Layer(*(torch.zeros(size, device=self._device, dtype=self._dtype) for size in sizes))
 
-        self._layers = [
-            _Layer(
-                *(zeros(slots, heads, prompt, width) for width in widths),
-                *(zeros(slots, heads, seats, answer, width) for width in widths),
-            )
-            for heads, *widths in shape.layers
-        ]
+    def resize(self, capacity: Capacity) -> None:
+        """Keeps all that still fits. It goes a layer at a time, so there are never two whole caches."""
+        self.capacity = capacity
+        for number, sizes in enumerate(self._shape.layers):
+            fresh = self._new_layer(*sizes)
+            for new, old in zip(fresh, self.layers[number], strict=True):
+                common = tuple(slice(min(both)) for both in zip(new.shape, old.shape, strict=True))
+                new[common] = old[common]
+            self.layers[number] = fresh
 
     def move(self, source: int, target: int, prompt: int, answer: int) -> None:
         """Copy the used part of a slot, so that the slots in use stay at the front."""
-        for layer in self._layers:
+        for layer in self.layers:
             for part, used in zip(layer, (prompt, prompt, answer, answer), strict=True):
                 part[target, ..., :used, :] = part[source, ..., :used, :]
 
-    def prefill(self, row: PackedRow, first_slot: int) -> Attend:
-        """Attention over a row of prompts, which stores each in the next slot."""
+    def prefill(self, row: PackedRow, first_slot: int, attention: Attend) -> Attend:
+        """`attention` over a row of prompts, which also stores each in the next slot."""
         spots = [(first_slot + n, i, place) for n, prompt in enumerate(row.prompts) for i, place in enumerate(prompt)]
         slots, positions, places = torch.tensor(spots, device=self._device).T
-        attention, layers = PackedAttention(row, self._device), iter(self._layers)
+        layers = iter(self.layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             layer = next(layers)
@@ -77,74 +105,28 @@ class SharedCache:
 
         return attend
 
-    def stepper(self, seats: Sequence[tuple[int, int]], prompts: Sequence[int], stored: Sequence[int]) -> Stepper:
-        return Stepper(self._layers, self.seats, seats, prompts, stored, self._device)
-
-
-class Stepper:
-    """Decode steps for a fixed set of rows.
-
-    `rows` gives each one's slot and seat, in order. For each slot, `prompts` gives the prompt's length, and `stored`
-    how many answer tokens are in the cache.
-    """
-
-    def __init__(
-        self,
-        layers: list[_Layer],
-        seats: int,
-        rows: Sequence[tuple[int, int]],
-        prompts: Sequence[int],
-        stored: Sequence[int],
-        device: torch.device,
-    ) -> None:
-        self._layers, self._seats, self._groups = layers, seats, len(prompts)
-        self._slot, self._seat = torch.tensor(rows, device=device).T
-        self._taken = None if len(rows) == len(prompts) * seats else self._slot * seats + self._seat
-        self._prompts, self._stored = torch.tensor([prompts, stored], device=device)
-        self._prompt_reach, self._answer_reach = max(prompts), max(stored)
-
-    def advance(self) -> tuple[Tensor, Attend]:
-        """The positions of the rows' next tokens, and the attention to run them with."""
-        index, layers = self._stored[self._slot], iter(self._layers)
-        self._stored = self._stored + 1
-        self._answer_reach += 1
-        masks: dict[int | None, Tensor] = {}
+    def extend(self, stretches: Sequence[Stretch]) -> tuple[Tensor, Attend]:
+        """The positions of the stretches' tokens in one row, and the attention that stores them as they run."""
+        slots, seats, prompts, starts = torch.tensor([each[:4] for each in stretches], device=self._device).T
+        spots = [(n, i) for n, stretch in enumerate(stretches) for i in range(len(stretch.ids))]
+        rows, columns = torch.tensor(spots, device=self._device).T
+        longest, prompt = max(len(s.ids) for s in stretches), max(s.prompt for s in stretches)
+        answer, layers = max(s.start + len(s.ids) for s in stretches), iter(self.layers)
+        places = starts[rows] + columns
+        # A padding query repeats its stretch's first, so that it has a key to see.
+        padded_places = starts[:, None].repeat(1, longest).index_put_((rows, columns), places)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             layer = next(layers)
-            for store, fresh in ((layer.answer_keys, key), (layer.answer_values, value)):
-                store[self._slot, :, self._seat, index] = fresh.to(store.dtype)
-            if scoring.window not in masks:
-                masks[scoring.window] = self._unseen(scoring.window)
-            return self._attend(query, layer, scoring, masks[scoring.window])
+            layer.store(slots[rows], seats[rows], places, key, value)
+            keys, values = (
+                torch.cat([shared[slots, :, :prompt], own[slots, :, seats, :answer]], dim=2)
+                for shared, own in zip(layer[:2], layer[2:], strict=True)
+            )
+            padded = keys.new_zeros(len(stretches), longest, *query.shape[1:])
+            padded[rows, columns] = query.to(keys.dtype)
+            unseen = unseen_keys(prompts[:, None, None], padded_places[..., None], prompt, answer, scoring.window)
+            output = masked_attention(padded.transpose(1, 2), keys, values, bias_of(unseen, keys.dtype), scoring)
+            return output[rows, :, columns].to(query.dtype)
 
-        return self._prompts[self._slot] + index, attend
-
-    def _unseen(self, window: int | None) -> Tensor:
-        """[groups, 1, 1, 1, prompt keys + answer keys]."""
-        in_prompt, in_answer = (
-            torch.arange(reach, device=self._slot.device) for reach in (self._prompt_reach, self._answer_reach)
-        )
-        prompts, stored = self._prompts[:, None], self._stored[:, None]
-        unseen = torch.cat([in_prompt >= prompts, in_answer >= stored], dim=1)
-        if window:
-            unseen |= torch.cat([prompts + stored - in_prompt, stored - in_answer], dim=1) > window
-        return unseen[:, None, None, None]
-
-    def _attend(self, query: Tensor, layer: _Layer, scoring: Scoring, unseen: Tensor) -> Tensor:
-        groups, prompt, answer, dtype = self._groups, self._prompt_reach, self._answer_reach, query.dtype
-        query = query.to(layer.prompt_keys.dtype) * scoring.scale
-        if self._taken is not None:
-            query = query.new_zeros(groups * self._seats, *query.shape[1:]).index_copy_(0, self._taken, query)
-        key_heads = layer.prompt_keys.shape[1]
-        query = query.reshape(groups, self._seats, key_heads, -1, query.shape[-1]).transpose(1, 2).contiguous()
-        by_seat = query.shape[2:4]
-        # All of a group's queries meet its prompt in one product, so the prompt is read once and never copied.
-        on_prompt = (query.flatten(2, 3) @ layer.prompt_keys[:groups, :, :prompt].mT).unflatten(2, by_seat)
-        on_answer = query @ layer.answer_keys[:groups, :, :, :answer].mT
-        scores = scoring.capped(torch.cat([on_prompt, on_answer], dim=-1))
-        weights = scores.masked_fill_(unseen, -torch.inf).softmax(-1)
-        output = weights[..., prompt:] @ layer.answer_values[:groups, :, :, :answer]
-        output += (weights[..., :prompt].flatten(2, 3) @ layer.prompt_values[:groups, :, :prompt]).unflatten(2, by_seat)
-        output = output.transpose(1, 2).reshape(groups * self._seats, -1, output.shape[-1])
-        return (output if self._taken is None else output[self._taken]).to(dtype)
+        return prompts[rows] + places, attend

@@ -1,85 +1,133 @@
-"""The tuned decode loop: each prompt is run once, finished answers leave, and waiting ones take their place."""
+"""The tuned decode loop: each token is run once, finished answers leave, and waiting ones take their place."""
 
 from __future__ import annotations
 
-from collections import deque
+import itertools
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from ding_rlhf.distributed.hardware import tuning
-from ding_rlhf.generation.cache import CacheShape, SharedCache
+from ding_rlhf.generation.cache import Stretch
 from ding_rlhf.generation.choice import Chooser
 from ding_rlhf.generation.draft import Draft, add_tokens
 from ding_rlhf.generation.protocol import SamplingParams
+from ding_rlhf.generation.slots import Group, Seat, Slots
+from ding_rlhf.generation.steps import FixedSteps, LeanSteps, Seating
 from ding_rlhf.model.body import run_row
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.packing import pack
 from ding_rlhf.model.pairs import Pair
 
-Group = Sequence[Draft]  # answers to one prompt
+_KEYS_TO_A_TOKEN = 32  # replies that run together gather at most this many keys for each token of the budget
 
 
-def decode_shared(model: CausalLM, groups: Sequence[Group], params: SamplingParams, max_rows: int) -> None:
-    """Finish every draft."""
-    shape, longest = CacheShape(model.hf.base_model), max(len(group[0].prompt) for group in groups)
-    room, answer = shape.tokens_that_fit(model.device, model.hf.dtype), params.max_new_tokens
-    seats = max(min(max(map(len, groups)), max_rows, (room - longest) // answer), 1)
-    groups = [group[start : start + seats] for group in groups for start in range(0, len(group), seats)]
-    slots = max(min(len(groups), max_rows // seats, room // (longest + seats * answer)), 1)
-    decoder = _Decoder(model, SharedCache(shape, slots, seats, longest, answer, model.device, model.hf.dtype), params)
-    waiting = deque(sorted(groups, key=lambda group: -len(group[0].prompt)))  # like lengths pad each other least
-    while waiting or decoder.live:
-        if waiting and len(decoder.live) < slots:
-            decoder.admit(waiting)
+def decode_shared(model: CausalLM, groups: Sequence[Sequence[Draft]], params: SamplingParams, max_rows: int) -> None:
+    """Finish every draft. Those of a group answer one prompt."""
+    Decoder(model, params, max_rows).finish(groups)
+
+
+def decode_in_graphs(model: CausalLM, groups: Sequence[Sequence[Draft]], params: SamplingParams, max_rows: int) -> None:
+    Decoder(model, params, max_rows, fixed_shapes=True).finish(groups)
+
+
+class Decoder:
+    def __init__(self, model: CausalLM, params: SamplingParams, max_rows: int, fixed_shapes: bool = False) -> None:
+        self._body, self._head, self._kernels = model.hf.base_model, model.head, model.kernels
+        self._params, self._device, self._sizes = params, model.device, tuning(model.device)
+        self._slots = Slots(model, max_rows, params.max_new_tokens)
+        self._kind = FixedSteps if fixed_shapes else LeanSteps
+        self._steps = self._kind(self._body, self._slots.cache)
+        self._has_news = False
+
+    def finish(self, groups: Sequence[Sequence[Draft]]) -> None:
+        for group in sorted(groups, key=lambda group: -len(group[0].prompt)):  # like lengths pad each other least
+            self.add([Seat(draft, is_closed=True) for draft in group])
+        with self._kernels.layers(self._body):
+            while self._slots.waiting or self._slots.live:
+                self._advance()
+
+    def add(self, seats: Sequence[Seat]) -> None:
+        """Answers to one prompt."""
+        self._slots.add(seats)
+        self._has_news = True
+
+    def reply(self, seat: Seat, ids: Sequence[int]) -> None:
+        seat.draft = seat.draft.next_turn(ids)
+        self._has_news = True
+
+    def advance(self) -> None:
+        """Run the model for a moment. Some seat must be active."""
+        self._slots.retire()
+        with self._kernels.layers(self._body):
+            self._advance()
+
+    def _advance(self) -> None:
+        if self._has_news and self._slots.fit():
+            self._steps = self._kind(self._body, self._slots.cache)
+        self._has_news = False
+        if fresh := self._slots.take_waiting(self._sizes.token_budget):
+            self._run_prompts(fresh)
+        elif behind := self._next_stretches():
+            self._run_stretches(behind)
         else:
-            decoder.burst()
-        decoder.retire()
+            self._burst()
+        self._slots.retire()
 
-
-def _tokens_made(group: Group) -> int:
-    return max(len(draft.ids) for draft in group)
-
-
-class _Decoder:
-    def __init__(self, model: CausalLM, cache: SharedCache, params: SamplingParams) -> None:
-        self._body, self._head, self._device = model.hf.base_model, model.head, model.device
-        self._cache, self._params, self._sizes = cache, params, tuning(model.device)
-        self.live: list[Group] = []  # by slot
-
-    def admit(self, waiting: deque[Group]) -> None:
-        """Run a micro-batch of prompts, and choose their answers' first tokens."""
-        fresh = [waiting.popleft()]
-        most = min(self._cache.slots - len(self.live), self._sizes.token_budget // len(fresh[0][0].prompt))
-        while waiting and len(fresh) < most:
-            fresh.append(waiting.popleft())
-        row = pack([Pair(group[0].prompt, [0]) for group in fresh])
-        ids, positions = torch.tensor([row.ids, row.positions], device=self._device)
-        states = run_row(self._body, ids, positions, self._cache.prefill(row, len(self.live)))
-        drafts = [draft for group in fresh for draft in group]
-        logits = self._head.logits(states[row.outputs])[[n for n, group in enumerate(fresh) for _ in group]]
+    def _choose(self, drafts: Sequence[Draft], logits: Tensor) -> None:
         add_tokens(drafts, *(part.tolist() for part in Chooser(drafts, self._params, self._device)(logits)))
-        self.live += fresh
 
-    def burst(self) -> None:
+    def _run_prompts(self, fresh: Sequence[Group]) -> None:
+        row = pack([Pair(group.prompt, [0]) for group in fresh])
+        ids, positions = torch.tensor([row.ids, row.positions], device=self._device)
+        first_slot, attention = len(self._slots.live) - len(fresh), self._kernels.attention(row, self._body)
+        states = run_row(self._body, ids, positions, self._slots.cache.prefill(row, first_slot, attention))
+        new = [(n, seat.draft) for n, group in enumerate(fresh) for seat in group.seats if not seat.length]
+        if new:
+            self._choose([draft for _, draft in new], self._head.logits(states[row.outputs])[[n for n, _ in new]])
+
+    def _next_stretches(self) -> list[Stretch]:
+        """A micro-batch of the tokens that active seats lack: replies, or all that an eviction lost."""
+        budget, live = self._sizes.token_budget, self._slots.live
+        behind = [
+            Stretch(slot, n, len(live[slot].prompt), seat.stored, seat.unstored()[:budget])
+            for slot, n, seat in self._slots.seats()
+            if seat.is_active and not seat.is_ready
+        ]
+        if not behind:
+            return []
+        behind.sort(key=lambda stretch: -len(stretch.ids))
+        longest, keys = len(behind[0].ids), max(each.prompt + each.start for each in behind)
+        return behind[: max(min(budget // longest, _KEYS_TO_A_TOKEN * budget // keys), 1)]
+
+    def _run_stretches(self, stretches: Sequence[Stretch]) -> None:
+        ids = torch.tensor([token for stretch in stretches for token in stretch.ids], device=self._device)
+        states, caught_up = run_row(self._body, ids, *self._slots.cache.extend(stretches)), {}
+        for stretch, end in zip(stretches, itertools.accumulate(len(each.ids) for each in stretches), strict=True):
+            seat = self._slots.live[stretch.slot].seats[stretch.seat]
+            seat.stored += len(stretch.ids)
+            if seat.stored == seat.length:
+                caught_up[end - 1] = seat.draft
+        if caught_up:
+            self._choose(list(caught_up.values()), self._head.logits(states[list(caught_up)]))
+
+    def _burst(self) -> None:
         """Decode a few tokens of every unfinished answer, and only then read them back."""
-        rows = [(n, seat) for n, group in enumerate(self.live) for seat, d in enumerate(group) if not d.finish_reason]
-        drafts = [self.live[slot][seat] for slot, seat in rows]
-        made = [_tokens_made(group) for group in self.live]
-        stepper = self._cache.stepper(rows, [len(group[0].prompt) for group in self.live], [n - 1 for n in made])
+        live, width = self._slots.live, self._slots.cache.capacity.seats
+        active = {slot * width + n: seat for slot, n, seat in self._slots.seats() if seat.is_active}
+        drafts = [seat.draft for seat in active.values()]
+        count = min(self._sizes.decode_burst, self._params.max_new_tokens - max(len(draft.ids) for draft in drafts))
+        stored = [[seat.stored for seat in group.seats] + [0] * (width - len(group.seats)) for group in live]
+        reach = max(seat.stored for seat in active.values()) + count
+        step = self._steps(Seating([len(group.prompt) for group in live], stored, list(active), reach))
         choose = Chooser(drafts, self._params, self._device)
-        tokens = torch.tensor([draft.ids[-1] for draft in drafts], device=self._device)
-        steps = []
-        for _ in range(min(self._sizes.decode_burst, self._params.max_new_tokens - max(made))):
-            tokens, log_probs = choose(self._head.logits(run_row(self._body, tokens, *stepper.advance())))
-            steps.append((tokens, log_probs))
-        for step in zip(*(torch.stack(part).tolist() for part in zip(*steps, strict=True)), strict=True):
-            add_tokens(drafts, *step)
-
-    def retire(self) -> None:
-        for slot in reversed(range(len(self.live))):
-            if all(draft.finish_reason for draft in self.live[slot]):
-                last = self.live.pop()
-                if slot < len(self.live):
-                    self._cache.move(len(self.live), slot, len(last[0].prompt), _tokens_made(last))
-                    self.live[slot] = last
+        tokens = torch.tensor([(draft.ids or draft.prompt)[-1] for draft in drafts], device=self._device)
+        chosen = []
+        for _ in range(count):
+            tokens, log_probs = choose(self._head.logits(step(tokens)))
+            chosen.append((tokens, log_probs))
+        for column in zip(*(torch.stack(part).tolist() for part in zip(*chosen, strict=True)), strict=True):
+            add_tokens(drafts, *column)
+        for seat in active.values():
+            seat.stored = seat.length - 1

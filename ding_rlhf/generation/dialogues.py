@@ -1,16 +1,56 @@
-"""Dialogues on any decode loop. Each turn runs its whole prefix again."""
+"""Answers of several turns, on the tuned decoder or on any decode loop."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
 
-from ding_rlhf.distributed.randomness import stable_key
-from ding_rlhf.generation.draft import Draft, StopRules
+import torch
+
+from ding_rlhf.generation.decode import Decoder
+from ding_rlhf.generation.draft import Draft, StopRules, drafts_for
 from ding_rlhf.generation.protocol import Completion, Request
+from ding_rlhf.generation.slots import Seat
+
+
+class CachedDialogues:
+    """A dialogue's keys and values stay in the cache between its turns."""
+
+    def __init__(self, decoder: Decoder, rules: StopRules) -> None:
+        self._decoder, self._rules, self._numbers = decoder, rules, itertools.count()
+        self._seats: dict[int, Seat] = {}
+        self._speaking: list[int] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._speaking)
+
+    def begin(self, request: Request) -> list[int]:
+        seats = {next(self._numbers): Seat(draft) for draft in drafts_for(request, self._rules)}
+        self._decoder.add(list(seats.values()))
+        self._seats |= seats
+        self._speaking += seats
+        return list(seats)
+
+    @torch.no_grad()
+    def advance(self) -> list[tuple[int, Completion]]:
+        if self._speaking:
+            self._decoder.advance()
+        finished = [number for number in self._speaking if not self._seats[number].is_active]
+        self._speaking = [number for number in self._speaking if self._seats[number].is_active]
+        return [(number, self._seats[number].draft.completion()) for number in finished]
+
+    def reply(self, dialogue: int, ids: Sequence[int]) -> None:
+        self._decoder.reply(self._seats[dialogue], ids)
+        self._speaking.append(dialogue)
+
+    def end(self, dialogue: int) -> None:
+        self._seats.pop(dialogue).is_closed = True
 
 
 class PlainDialogues:
+    """The plain twin: each turn runs its whole prefix again."""
+
     def __init__(self, finish: Callable[[Sequence[Sequence[Draft]]], None], rules: StopRules) -> None:
         self._finish, self._rules, self._numbers = finish, rules, itertools.count()
         self._drafts: dict[int, Draft] = {}
@@ -21,12 +61,12 @@ class PlainDialogues:
         return bool(self._waiting)
 
     def begin(self, request: Request) -> list[int]:
-        numbers = list(itertools.islice(self._numbers, request.n))
-        for answer, number in enumerate(numbers):
-            self._drafts[number] = Draft(request.prompt_ids, stable_key(request.key, answer), self._rules)
-        self._waiting.append(numbers)
-        return numbers
+        drafts = {next(self._numbers): draft for draft in drafts_for(request, self._rules)}
+        self._drafts |= drafts
+        self._waiting.append(list(drafts))
+        return list(drafts)
 
+    @torch.no_grad()
     def advance(self) -> list[tuple[int, Completion]]:
         groups, self._waiting = self._waiting, []
         if groups:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
-from ding_rlhf.generation.protocol import Completion
+from ding_rlhf.generation.protocol import Completion, Request
 
 
 class StopRules:
@@ -56,6 +57,12 @@ class Draft:
     def completion(self) -> Completion:
         assert self.finish_reason is not None
         return Completion(self.ids, self.log_probs, self.finish_reason)
+
+
+def drafts_for(request: Request, rules: StopRules) -> list[Draft]:
+    if request.n < 1:
+        raise InputError(f"n must be 1 or more, but is {request.n}.")
+    return [Draft(request.prompt_ids, stable_key(request.key, answer), rules) for answer in range(request.n)]
 
 
 def add_tokens(drafts: Sequence[Draft], tokens: Sequence[int], log_probs: Sequence[float]) -> None:

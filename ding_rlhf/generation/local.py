@@ -13,13 +13,16 @@ from ding_rlhf.data.prompts import check_prompt
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
-from ding_rlhf.generation.dialogues import PlainDialogues
-from ding_rlhf.generation.draft import Draft, StopRules
+from ding_rlhf.generation.decode import Decoder, decode_in_graphs, decode_shared
+from ding_rlhf.generation.dialogues import CachedDialogues, PlainDialogues
+from ding_rlhf.generation.draft import StopRules, drafts_for
+from ding_rlhf.generation.metered import MeteredDialogues, count_sampling
 from ding_rlhf.generation.probe import choose_loop
 from ding_rlhf.generation.protocol import Completion, Dialogues, Request, SamplingParams
 from ding_rlhf.generation.samples import Samples
 from ding_rlhf.model.causal import CausalLM, ComputePath
 from ding_rlhf.model.pairs import Pair, plan
+from ding_rlhf.model.work import phase
 
 
 class LocalSampler:
@@ -91,25 +94,35 @@ class LocalSampler:
 
     @torch.no_grad()
     def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
-        self._check_ids(params.stop_ids, self.model.vocab_size, "stop_ids")
+        rules = self._stop_rules(params)
         for number, request in enumerate(requests, 1):
-            if request.n < 1:
-                raise InputError(f"n must be 1 or more, but is {request.n}.")
             self._check_fits(request.prompt_ids, params.max_new_tokens, number)
-        rules = StopRules(
-            params.max_new_tokens, [*self.model.stop_ids, *params.stop_ids], params.stop_strings, self.chat
-        )
-        groups = [[Draft(r.prompt_ids, stable_key(r.key, answer), rules) for answer in range(r.n)] for r in requests]
-        if groups:
-            self._loop(self.model, groups, params, self._max_rows)
+        groups = [drafts_for(request, rules) for request in requests]
+        with phase("sampling"):
+            if groups:
+                self._loop(self.model, groups, params, self._max_rows)
+        for group in groups:
+            prompt = len(group[0].prompt)
+            count_sampling(self.model, 0, prompt, 0)
+            for draft in group:
+                count_sampling(self.model, prompt, prompt + len(draft.ids) - 1, len(draft.ids))
         return [[draft.completion() for draft in group] for group in groups]
 
     @contextmanager
     def dialogues(self, params: SamplingParams) -> Iterator[Dialogues]:
-        rules = StopRules(
-            params.max_new_tokens, [*self.model.stop_ids, *params.stop_ids], params.stop_strings, self.chat
+        rules, inner = self._stop_rules(params), None
+        if self._loop in (decode_shared, decode_in_graphs):
+            inner = CachedDialogues(Decoder(self.model, params, self._max_rows, self._loop is decode_in_graphs), rules)
+        yield MeteredDialogues(
+            inner or PlainDialogues(lambda groups: self._loop(self.model, groups, params, self._max_rows), rules),
+            self.model,
+            lambda prefix, number: self._check_fits(prefix, params.max_new_tokens, number),
         )
-        yield PlainDialogues(torch.no_grad()(lambda g: self._loop(self.model, g, params, self._max_rows)), rules)
+
+    def _stop_rules(self, params: SamplingParams) -> StopRules:
+        self._check_ids(params.stop_ids, self.model.vocab_size, "stop_ids")
+        ids = [*self.model.stop_ids, *params.stop_ids]
+        return StopRules(params.max_new_tokens, ids, params.stop_strings, self.chat)
 
     def on(self, model: CausalLM) -> LocalSampler:
         """The same sampler on a twin of its model, without a second start-up check."""

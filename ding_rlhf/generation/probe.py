@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ding_rlhf.generation.decode import decode_shared
+from ding_rlhf.distributed.hardware import has_graphs
+from ding_rlhf.generation.decode import decode_in_graphs, decode_shared
 from ding_rlhf.generation.draft import Draft, StopRules
 from ding_rlhf.generation.plain import decode_by_generate, decode_without_cache
 from ding_rlhf.generation.protocol import SamplingParams
@@ -22,7 +23,11 @@ DecodeLoop = Callable[[CausalLM, Sequence[Sequence[Draft]], SamplingParams, int]
 
 def choose_loop(model: CausalLM) -> DecodeLoop:
     """The fastest loop whose log-probs are the model's."""
-    loops: dict[str, DecodeLoop] = {"the tuned decode loop": decode_shared} if model.packed else {}
+    loops: dict[str, DecodeLoop] = {}
+    if model.packed and has_graphs(model.device):
+        loops["CUDA graphs"] = decode_in_graphs
+    if model.packed:
+        loops["the tuned decode loop"] = decode_shared
     loops["transformers' generate"] = decode_by_generate
     for name, loop in loops.items():
         why_not = objection(functools.partial(_compare, model, loop))

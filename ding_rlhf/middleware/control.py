@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+import statistics
 from collections.abc import Iterator
 
 from ding_rlhf.distributed import ranks
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, declare
+from ding_rlhf.model import work
 
 
 def stop_together(ctx: Context) -> None:
@@ -36,15 +39,31 @@ def termination_checker(
 
 
 def epoch_timer() -> Middleware:
-    """Logs `time/<middleware>`, and their sum less evaluation as `time/iter`. Put it first in the list."""
+    """Logs `time/<middleware>`, their sum less evaluation as `time/iter`, and speeds. Put it first in the list."""
 
     @declare(name="epoch_timer")
     def step(ctx: Context) -> Iterator[None]:
+        before = copy.deepcopy(work.totals)
         yield
         seconds = sum(ctx.timings.values()) - ctx.metrics.get("time/eval", 0.0)
         ctx.metrics["time/iter"] = seconds
         if "tokens/response" in ctx.metrics:
             ctx.metrics["tokens/per_second"] = ctx.metrics["tokens/response"] / seconds
         ctx.metrics |= {f"time/{name}": taken for name, taken in ctx.timings.items()}
+        done = {name: total.since(before[name]) for name, total in work.totals.items()}
+        ctx.metrics |= _speeds(done, sum(ctx.timings.values()))
 
     return step
+
+
+def _speeds(done: dict[work.Phase, work.Work], seconds: float) -> dict[str, float]:
+    """Over all ranks: a phase lasts as long as its slowest."""
+    everyone = ranks.gather({name: (part.tokens, part.seconds, part.seconds_at_limit) for name, part in done.items()})
+    speeds, at_limit = {}, 0.0
+    for name in done:
+        tokens, taken, needed = zip(*(rank[name] for rank in everyone), strict=True)
+        at_limit += statistics.fmean(needed)
+        if sum(tokens):
+            speeds[f"tokens/per_second/{name}"] = sum(tokens) / max(taken)
+            speeds[f"time/share_of_limit/{name}"] = statistics.fmean(needed) / max(taken)
+    return speeds | ({"time/share_of_limit/iter": at_limit / seconds} if at_limit else {})

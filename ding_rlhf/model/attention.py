@@ -72,29 +72,36 @@ class _Bucket:
         self._biases: dict[tuple[int | None, torch.dtype], Tensor] = {}
 
     def _bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[blocks, 1, queries, keys]: 0 where a query may look."""
         if (window, dtype) not in self._biases:
             query_at, key_at = self._positions[self.queries][:, :, None], self._positions[self.keys][:, None]
             unseen = (key_at > query_at) | ~self._real_keys[:, None]
             if window:
                 unseen |= key_at <= query_at - window
-            self._biases[window, dtype] = torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)[
-                :, None
-            ]
+            self._biases[window, dtype] = bias_of(unseen, dtype)
         return self._biases[window, dtype]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Flat [blocks * places, heads, width] in and out."""
         query, key, value = (part.unflatten(0, (len(self.keys), -1)).transpose(1, 2) for part in (query, key, value))
-        blocks, heads, queries, width = query.shape
-        key_heads, keys = key.shape[1:3]
-        bias = self._bias(scoring.window, query.dtype)
-        if scoring.softcap or prefers_plain_attention(query, keys):
-            scores = (query * scoring.scale).reshape(blocks, key_heads, -1, width) @ key.transpose(2, 3)
-            weights = (scoring.capped(scores).view(blocks, heads, queries, keys) + bias).softmax(-1)
-            output = (weights.view(blocks, key_heads, -1, keys) @ value).view(blocks, heads, queries, -1)
-        else:
-            if key_heads != heads:  # the kernels that take a mask want a key head for each head
-                key, value = (part.repeat_interleave(heads // key_heads, dim=1) for part in (key, value))
-            output = functional.scaled_dot_product_attention(query, key, value, bias, scale=scoring.scale)
+        output = masked_attention(query, key, value, self._bias(scoring.window, query.dtype), scoring)
         return output.transpose(1, 2).flatten(0, 1)
+
+
+def bias_of(unseen: Tensor, dtype: torch.dtype) -> Tensor:
+    """[blocks, queries, keys] to [blocks, 1, queries, keys], with 0 where a query may look."""
+    return torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)[:, None]
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
+    """[blocks, heads, places, width] in and out."""
+    blocks, heads, queries, width = query.shape
+    key_heads, keys = key.shape[1:3]
+    if scoring.softcap or prefers_plain_attention(query, keys):
+        scores = (query * scoring.scale).reshape(blocks, key_heads, -1, width) @ key.transpose(2, 3)
+        weights = (scoring.capped(scores).view(blocks, heads, queries, keys) + bias).softmax(-1)
+        return (weights.view(blocks, key_heads, -1, keys) @ value).view(blocks, heads, queries, -1)
+    if key_heads != heads and not query.is_cpu:  # a GPU's kernel that takes a mask wants a key head for each head
+        key, value = (part.repeat_interleave(heads // key_heads, dim=1) for part in (key, value))
+    return functional.scaled_dot_product_attention(
+        query, key, value, bias, scale=scoring.scale, enable_gqa=key.shape[1] != heads
+    )

@@ -15,21 +15,39 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ding_rlhf.data.batch import length_mask, pad
 from ding_rlhf.model.attention import PackedAttention
 from ding_rlhf.model.hook import Attend, Scoring, attending
-from ding_rlhf.model.packing import pack
+from ding_rlhf.model.layers import lean_layers
+from ding_rlhf.model.packing import PackedRow, pack
 from ding_rlhf.model.pairs import Pair
+from ding_rlhf.model.varlen import VarlenAttention
+
+
+class Kernels(NamedTuple):
+    """Which tuned parts a packed row runs on. The probe turns on those that prove right."""
+
+    lean_layers: bool = False
+    flash: bool = False
+
+    def attention(self, row: PackedRow, body: Any) -> Attend:
+        if self.flash and body.dtype == torch.bfloat16:
+            return VarlenAttention(row, body.device)
+        return PackedAttention(row, body.device)
+
+    def layers(self, body: Any) -> AbstractContextManager[None]:
+        return lean_layers(body) if self.lean_layers else nullcontext()
 
 
 def run_row(body: Any, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
     """[tokens] to [tokens, width]."""
     with attending(body, attend):
-        return body(input_ids=ids[None], position_ids=positions[None], use_cache=False)[0][0]
+        return body(input_ids=ids[None], position_ids=positions[None], use_cache=False)[0].squeeze(0)
 
 
 class AttentionCall(NamedTuple):
+    heads: int
     key_heads: int
     key_width: int
     value_width: int
-    window: int | None
+    scoring: Scoring
 
 
 @torch.no_grad()
@@ -38,7 +56,7 @@ def attention_calls(body: Any) -> list[AttentionCall]:
     calls: list[AttentionCall] = []
 
     def note(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        calls.append(AttentionCall(key.shape[1], key.shape[2], value.shape[2], scoring.window))
+        calls.append(AttentionCall(query.shape[1], key.shape[1], key.shape[2], value.shape[2], scoring))
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
     token = torch.zeros(1, dtype=torch.int64, device=body.device)
@@ -46,12 +64,20 @@ def attention_calls(body: Any) -> list[AttentionCall]:
     return calls
 
 
-def packed_states(body: Any, pairs: Sequence[Pair], checkpointing: bool = False) -> Tensor:
+def packed_states(
+    body: Any, pairs: Sequence[Pair], checkpointing: bool = False, kernels: Kernels | None = None
+) -> Tensor:
     """[answer tokens, width]."""
-    row = pack(pairs)
+    row, kernels = pack(pairs), kernels or Kernels()
     ids, positions, outputs = (torch.tensor(part, device=body.device) for part in (row.ids, row.positions, row.outputs))
-    attend = PackedAttention(row, body.device)
-    with recomputing(body, checkpointing, lambda: attending(body, attend)):
+    attend = kernels.attention(row, body)
+
+    @contextmanager
+    def setting(layer: Any) -> Iterator[None]:
+        with attending(body, attend), kernels.layers(layer):
+            yield
+
+    with recomputing(body, checkpointing, setting), kernels.layers(body):
         return run_row(body, ids, positions, attend).index_select(0, outputs)
 
 
@@ -80,13 +106,13 @@ def checkpointable_layers(model: Any) -> list[GradientCheckpointingLayer]:
 
 @contextmanager
 def recomputing(
-    model: Any, enabled: bool, setting: Callable[[], AbstractContextManager[None]] = nullcontext
+    model: Any, enabled: bool, setting: Callable[[Any], AbstractContextManager[Any]] = nullcontext
 ) -> Iterator[None]:
     """Gradient checkpointing by layer. The stock kind needs training mode, which would turn dropout on."""
 
-    def checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def checkpointed(layer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         def run(*inputs: Any) -> Any:
-            with setting():  # the second run comes during backward, outside our caller's `with`
+            with setting(layer):  # the second run comes during backward, outside our caller's `with`
                 return forward(*inputs, **kwargs)
 
         # The check compares shapes, and ZeRO-3 has emptied the weights by the time it looks.
@@ -94,7 +120,7 @@ def recomputing(
 
     layers = checkpointable_layers(model) if enabled and torch.is_grad_enabled() else []
     for layer in layers:
-        vars(layer)["forward"] = functools.partial(checkpointed, layer.forward)
+        vars(layer)["forward"] = functools.partial(checkpointed, layer, layer.forward)
     try:
         yield
     finally:

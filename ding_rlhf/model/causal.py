@@ -10,12 +10,20 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from ding_rlhf.errors import InputError
-from ding_rlhf.model.body import checkpointable_layers, packed_states, padded_inputs, padded_states, recomputing
+from ding_rlhf.model.body import (
+    Kernels,
+    checkpointable_layers,
+    packed_states,
+    padded_inputs,
+    padded_states,
+    recomputing,
+)
 from ding_rlhf.model.head import OutputHead, Scored, TokenLoss, score_logits
 from ding_rlhf.model.loading import ModelSource, context_length, ready
 from ding_rlhf.model.lora import LoRA, add_adapters, lora_for
 from ding_rlhf.model.pairs import Pair, answer_tokens
-from ding_rlhf.model.probe import sees_ahead, why_not_chunked, why_not_packed
+from ding_rlhf.model.probe import choose_kernels, sees_ahead, why_not_chunked
+from ding_rlhf.model.work import Cost, count_pass
 
 log = logging.getLogger(__name__)
 ComputePath = Literal["auto", "plain"]
@@ -30,7 +38,8 @@ class Network(nn.Module):
         self.role = role
         self.name = model.name_or_path or type(model).__name__
         self.context = context_length(model.config) - _reserved_positions(model)
-        self.packed = False
+        self.packed, self.kernels = False, Kernels()
+        self.cost = Cost.of(model.base_model)
         self.checkpointing = checkpointing
         if checkpointing and not checkpointable_layers(model):
             raise InputError(f"The {role} '{self.name}' does not support gradient checkpointing.")
@@ -51,14 +60,22 @@ class Network(nn.Module):
 
     def choose_rows(self, why_not: str | None) -> None:
         """Pack rows, unless there is a reason `why_not` or the probe finds one."""
-        why_not = why_not or why_not_packed(self.hf.base_model)
-        self.packed = why_not is None
-        path = "the tuned path (packed rows)" if self.packed else f"the plain path (padded rows), because {why_not}"
-        log.info("The %s runs on %s.", self.role, path)
+        chosen = why_not or choose_kernels(self.hf.base_model, self.role)
+        if isinstance(chosen, str):
+            log.info("The %s runs on the plain path (padded rows), because %s.", self.role, chosen)
+        else:
+            self.packed, self.kernels = True, chosen
+            log.info("The %s runs on the tuned path (packed rows).", self.role)
+
+    def count(self, pairs: Sequence[Pair]) -> None:
+        count_pass(self.cost.of_pairs(pairs, torch.is_grad_enabled()), self.hf)
 
     def states(self, pairs: Sequence[Pair]) -> Tensor:
         """[answer tokens, width]: the last hidden state before each answer token."""
-        return (packed_states if self.packed else padded_states)(self.hf.base_model, pairs, self.checkpointing)
+        self.count(pairs)
+        if self.packed:
+            return packed_states(self.hf.base_model, pairs, self.checkpointing, self.kernels)
+        return padded_states(self.hf.base_model, pairs, self.checkpointing)
 
 
 def _reserved_positions(model: nn.Module) -> int:
@@ -81,6 +98,9 @@ class CausalLM(Network):
         self.tokenizer = tokenizer
         self.embedded = model.config.get_text_config().vocab_size  # ids that the model can read
         self.vocab_size = min(self.embedded, max(tokenizer.get_vocab().values()) + 1)  # ids that it may write
+        output = getattr(model.get_output_embeddings(), "weight", torch.empty(0, 0))
+        self.head_flops = 2 * self.vocab_size * output.shape[1]  # for a token
+        self._head_passes = 2 + output.requires_grad  # in training
         if sees_ahead(model, lambda ids: model(input_ids=ids, use_cache=False).logits):
             raise InputError(f"'{self.name}' is not a causal language model: its tokens see later ones.")
         why_not = asked_for(path) or why_not_chunked(model, self.vocab_size)
@@ -124,6 +144,7 @@ class CausalLM(Network):
 
     def stock_outputs(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
         """The stock forward's logits and hidden states, before each answer token."""
+        self.count(pairs)
         inputs, predicts = padded_inputs(pairs, self.device)
         with recomputing(self.hf, self.checkpointing):
             output = self.hf(**inputs, output_hidden_states=True)
@@ -138,6 +159,7 @@ class CausalLM(Network):
     ) -> tuple[Scored, Tensor]:
         """The answer tokens' scores, and the hidden states that those came from."""
         targets = answer_tokens(pairs, self.device)
+        count_pass(self.head_flops * len(targets) * (self._head_passes if torch.is_grad_enabled() else 1), self.hf)
         if self.chunked:
             states = self.states(pairs)
             return self.head.score(states, targets, temperature, entropy, token_loss), states

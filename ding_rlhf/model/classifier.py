@@ -72,6 +72,7 @@ class Classifier(Network):
         return Pair(ids[: len(pair.prompt)], [*ids[len(pair.prompt) :], 0])
 
     def _from_batch(self, pairs: Sequence[Pair]) -> Tensor:
+        self.count(pairs)
         rows = [_sequence(pair) for pair in pairs]
         ids = pad(rows, torch.int64, self._pad_id or 0).to(self.device)
         mask = length_mask(torch.tensor([len(row) for row in rows], device=self.device), ids.shape[1])

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ding_rlhf.distributed.gradients import gradient_total
 from ding_rlhf.distributed.hardware import tuning
+from ding_rlhf.model import spare
+from ding_rlhf.model.products import add_product, product
 
 # The log-probs and entropies of some tokens, and which tokens those are, give their summed loss.
 TokenLoss = Callable[[Tensor, Tensor, slice], Tensor]
@@ -52,21 +55,21 @@ class OutputHead:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary] in fp32. No gradient."""
-        product, centre = self._product(hidden.to(self.weight.dtype))
-        return self._finish(product if centre is None else product.float().add_(centre))
+        raw, centre = self._product(hidden.to(self.weight.dtype))
+        return self._finish(raw if centre is None else raw.float().add_(centre))
 
     def _product(self, hidden: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """`hidden` times the weight, and what was subtracted from each row of that."""
         weight = self.weight[: self.vocab_size]
         if weight.dtype == torch.float32 or self.softcap:
-            return torch.mm(hidden, weight.T, out=out), None
+            return product(hidden, weight.T, out=out), None
         # GPT-2's logits lie near -100, where bf16 steps by 0.5. The product centres them before it rounds.
         typical = weight[:: max(len(weight) // 64, 1)].float().mean(0)
         centre = (hidden.float() @ typical).to(weight.dtype)[:, None]
-        return torch.addmm(-centre, hidden, weight.T, out=out), centre
+        return product(hidden, weight.T, -centre, out=out), centre
 
-    def _finish(self, product: Tensor) -> Tensor:
-        logits = product.float()
+    def _finish(self, raw: Tensor) -> Tensor:
+        logits = raw.float()
         if self.bias is not None:
             logits += self.bias[: self.vocab_size]
         if self.scale != 1:
@@ -96,46 +99,80 @@ class OutputHead:
         entropy: bool,
         upstream: _Upstream | None = None,
         needs: tuple[bool, ...] = (False, False, False),
-    ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+    ) -> tuple[Tensor, Tensor, _Gradients]:
         """Log-probs, entropies, and the gradients of hidden, weight and bias that `needs` asks for."""
         count, vocab, sizes = len(hidden), self.vocab_size, tuning(hidden.device)
         log_probs, entropies = (hidden.new_zeros(count, dtype=torch.float32) for _ in range(2))
-        of_hidden = torch.empty_like(hidden) if needs[0] else None
-        of_weight = torch.zeros_like(self.weight) if needs[1] else None
-        of_bias = self.weight.new_zeros(len(self.weight), dtype=torch.float32) if needs[2] else None
         chunks = _slices(0, count, sizes.head_elements // vocab)
-        buffer = hidden.new_empty(chunks[0].stop, vocab)
+        buffer, gradients = spare.take(chunks[0].stop, vocab, hidden), _Gradients(self, hidden, needs)
         for chunk in chunks:
-            product, _ = self._product(hidden[chunk], out=buffer[: chunk.stop - chunk.start])
+            gradients.settle()
+            raw, _ = self._product(hidden[chunk], out=buffer[: chunk.stop - chunk.start])
             for part in _slices(chunk.start, chunk.stop, sizes.softmax_elements // vocab):
-                rows, chosen = product[part.start - chunk.start : part.stop - chunk.start], targets[part, None]
+                rows, chosen = raw[part.start - chunk.start : part.stop - chunk.start], targets[part, None]
                 logits = self._finish(rows)
                 every = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
                 log_probs[part] = every.gather(1, chosen)[:, 0]
                 if not entropy and upstream is None:
                     continue
-                probs = every.exp()
+                # The logits are spent, unless a cap's slope is still to be read from them.
+                probs = torch.exp(every, out=None if self.softcap else logits)
                 weighted = every.mul_(probs)
                 entropies[part] = -weighted.sum(-1)
                 if upstream is not None:
                     of_log_prob, of_entropy = upstream(log_probs[part], entropies[part], part)
                     factor = self.scale / temperature
                     pull = of_log_prob if of_entropy is None else of_log_prob + of_entropy * entropies[part]
-                    gradient = probs.mul_(-factor * pull[:, None]).scatter_add_(
-                        1, chosen, factor * of_log_prob[:, None]
-                    )
+                    gradient = probs.mul_(-factor * pull[:, None])
+                    gradient.scatter_add_(1, chosen, factor * of_log_prob[:, None])
                     if of_entropy is not None:
                         gradient.addcmul_(weighted, of_entropy[:, None], value=-factor)
                     if self.softcap:
                         gradient *= 1 - (logits / self.softcap).square()
                     rows.copy_(gradient)  # the buffer now holds the logits' gradient in their place
-            if of_hidden is not None:
-                torch.mm(product, self.weight[:vocab], out=of_hidden[chunk])
-            if of_weight is not None:
-                of_weight[:vocab].addmm_(product.T, hidden[chunk])
-            if of_bias is not None:
-                of_bias[:vocab] += product.sum(0)
-        return log_probs, entropies, [of_hidden, of_weight, None if of_bias is None else of_bias.to(hidden.dtype)]
+            gradients.add(raw, chunk)
+        if not needs[1]:
+            spare.give_back(buffer)
+        return log_probs, entropies, gradients
+
+
+class _Gradients:
+    """Summed over chunks. The weight's share of the latest chunk waits, so that it can go straight to its total."""
+
+    def __init__(self, head: OutputHead, hidden: Tensor, needs: tuple[bool, ...]) -> None:
+        self._head, self._hidden, self._needs_weight = head, hidden, needs[1]
+        self._of_hidden = torch.empty_like(hidden) if needs[0] else None
+        self._of_weight: Tensor | None = None
+        self._of_bias = hidden.new_zeros(len(head.weight), dtype=torch.float32) if needs[2] else None
+        self._shape = head.weight.shape  # ZeRO-3 may have emptied the weight by the time of backward
+        self._waiting: tuple[Tensor, Tensor] | None = None
+
+    def add(self, of_logits: Tensor, chunk: slice) -> None:
+        if self._of_hidden is not None:
+            product(of_logits, self._head.weight[: self._head.vocab_size], out=self._of_hidden[chunk])
+        if self._of_bias is not None:
+            self._of_bias[: self._head.vocab_size] += of_logits.sum(0)
+        if self._needs_weight:
+            self._waiting = of_logits, self._hidden[chunk]
+
+    def settle(self) -> None:
+        """Free the buffer for another chunk."""
+        if self._waiting is not None:
+            if self._of_weight is None:
+                self._of_weight = self._hidden.new_zeros(self._shape)
+            add_product(self._of_weight[: self._head.vocab_size], self._waiting[0].T, self._waiting[1])
+
+    def finish(self, factor: Tensor | float, total: Tensor | None) -> list[Tensor | None]:
+        """The three, times `factor`. The weight's is added to `total` instead, if there is one."""
+        of_bias = None if self._of_bias is None else self._of_bias.to(self._hidden.dtype)
+        parts = [None if part is None else part.mul_(factor) for part in (self._of_hidden, self._of_weight, of_bias)]
+        if self._waiting is not None:
+            of_logits, hidden = self._waiting
+            if total is None:
+                total = parts[1] = hidden.new_zeros(self._shape) if parts[1] is None else parts[1]
+            add_product(total[: self._head.vocab_size], of_logits.T, hidden * factor)
+            spare.give_back(of_logits)
+        return parts
 
 
 def _slices(start: int, stop: int, most: int) -> list[slice]:
@@ -161,13 +198,14 @@ class _RemadeInBackward(torch.autograd.Function):
 
         head = dataclasses.replace(ctx.head, weight=weight, bias=bias)
         gradients = head.sweep(hidden, targets, ctx.temperature, False, given, ctx.needs_input_grad)[2]
-        return *gradients, None, None, None, None
+        return *gradients.finish(1.0, gradient_total(ctx.head.weight)), None, None, None, None
 
 
 class _LossInOnePass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
         head, targets, temperature, token_loss = rest
+        ctx.weight = weight
         total = hidden.new_zeros((), dtype=torch.float32)
 
         def from_loss(log_probs: Tensor, entropy: Tensor, part: slice) -> tuple[Tensor, Tensor | None]:
@@ -187,4 +225,4 @@ class _LossInOnePass(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if part is None else part.mul_(upstream[2]) for part in gradients), None, None, None, None
+        return *gradients.finish(upstream[2], gradient_total(ctx.weight)), None, None, None, None

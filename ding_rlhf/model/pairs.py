@@ -53,6 +53,15 @@ def _packed_size(pairs: Sequence[Pair], rows: Sequence[int]) -> int:
     return sum(map(len, prompts)) + sum(len(pairs[row].answer) - 1 for row in rows)
 
 
+def _longest(pairs: Sequence[Pair], rows: Sequence[int]) -> int:
+    return max(len(pairs[row].prompt) + len(pairs[row].answer) - 1 for row in rows)
+
+
+def micro_batch_size(pairs: Sequence[Pair], rows: Sequence[int], packed: bool) -> int:
+    """In tokens, with padding."""
+    return _packed_size(pairs, rows) if packed else len(rows) * _longest(pairs, rows)
+
+
 def _shared_prompts(pairs: Sequence[Pair], budget: int, world: int) -> Groups:
     """The answers to each prompt, cut apart only where they pass the budget or a rank's share."""
     groups = by_prompt(pairs)
@@ -80,15 +89,12 @@ def _plan_packed(pairs: Sequence[Pair], units: Groups, budget: int, world: int) 
 
 
 def _plan_padded(pairs: Sequence[Pair], units: Groups, budget: int, world: int) -> list[list[int]]:
-    def longest(rows: Sequence[int]) -> int:
-        return max(len(pairs[row].prompt) + len(pairs[row].answer) - 1 for row in rows)
-
     batches: list[list[int]] = []
     room = 0
-    for unit in sorted(units, key=longest, reverse=True):
+    for unit in sorted(units, key=lambda unit: _longest(pairs, unit), reverse=True):
         if len(unit) > room:
             batches.append([])
-            room = min(math.ceil(len(pairs) / world), budget // longest(unit))
+            room = min(math.ceil(len(pairs) / world), budget // _longest(pairs, unit))
         batches[-1] += unit
         room -= len(unit)
     return batches

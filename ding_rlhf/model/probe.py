@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,12 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ding_rlhf.distributed.hardware import has_flash_attention
 from ding_rlhf.errors import describe
-from ding_rlhf.model.body import attention_calls, packed_states, padded_states
+from ding_rlhf.model.attention import PackedAttention
+from ding_rlhf.model.body import Kernels, attention_calls, packed_states, padded_states
 from ding_rlhf.model.head import OutputHead
 from ding_rlhf.model.loading import context_length
+from ding_rlhf.model.packing import pack
 from ding_rlhf.model.pairs import Pair
+from ding_rlhf.model.varlen import VarlenAttention
 
+log = logging.getLogger(__name__)
 _IDS = 64  # the probe's tokens come from the start of the vocabulary
 
 
@@ -56,8 +62,47 @@ def sees_ahead(model: Any, outputs: Callable[[Tensor], Tensor]) -> bool:
     return differs(first, second, model.dtype, slack=1.0 if model.dtype == torch.float32 else 0.25)
 
 
-def why_not_packed(body: Any) -> str | None:
-    return objection(lambda: _read_config(body) or _watch_attention(body) or _compare_states(body))
+def why_not_packed(body: Any, lean_layers: bool = False) -> str | None:
+    return objection(
+        lambda: _read_config(body) or _watch_attention(body) or _compare_states(body, Kernels(lean_layers))
+    )
+
+
+def choose_kernels(body: Any, role: str) -> Kernels | str:
+    """The tuned parts that give the stock model's outputs and gradients, or why its rows cannot be packed at all."""
+    if why_not_lean := why_not_packed(body, lean_layers=True):
+        if why_not := why_not_packed(body):
+            return why_not
+        log.info("The %s keeps its stock layers, because with the lean ones %s.", role, why_not_lean)
+    flash = has_flash_attention(body.device)
+    if flash and (why_not := objection(lambda: _compare_flash(body))):
+        log.info("The %s cannot use flash attention, because %s.", role, why_not)
+    return Kernels(lean_layers=not why_not_lean, flash=flash and not why_not)
+
+
+def _compare_flash(body: Any) -> str | None:
+    """On random inputs in each layer's shape, since the model is not yet in the precision that the kernel needs."""
+    generator = torch.Generator().manual_seed(0)
+    # Long enough for several of the kernel's tiles, with an answer that shares a prompt and one of a single token.
+    row = pack([Pair([0] * 150, [0] * 140), Pair([0] * 150, [0] * 70), Pair([0] * 150, [0, 0]), Pair([1], [0] * 9)])
+    for call in set(attention_calls(body)):
+        sizes = (call.heads, call.key_width), (call.key_heads, call.key_width), (call.key_heads, call.value_width)
+        *parts, direction = (
+            torch.randn(len(row.ids), *size, generator=generator).to(body.device, torch.bfloat16)
+            for size in (*sizes, (call.heads, call.value_width))
+        )
+        # A window longer than the row would show nothing.
+        scoring = call.scoring._replace(scale=call.key_width**-0.5, window=call.scoring.window and 3)
+        results = []
+        for kind, dtype in ((VarlenAttention, torch.bfloat16), (PackedAttention, torch.float32)):
+            with torch.enable_grad():
+                query, key, value = leaves = [part.detach().to(dtype).requires_grad_() for part in parts]
+                output = kind(row, body.device)(query, key, value, scoring)
+                results.append([output, *torch.autograd.grad(output, leaves, direction.to(dtype))])
+        for what, tuned, plain in zip(("outputs", *["gradients"] * 3), *results, strict=True):
+            if differs(tuned, plain, torch.bfloat16, slack=0.1):
+                return f"it gives other {what} than plain attention"
+    return None
 
 
 def _read_config(body: Any) -> str | None:
@@ -75,7 +120,7 @@ def _read_config(body: Any) -> str | None:
 def _watch_attention(body: Any) -> str | None:
     """A window is longer than any probe, so the one that each layer asks for is checked against the config."""
     config, limit = body.config.get_text_config(), context_length(body.config)
-    seen = [call.window for call in attention_calls(body)]
+    seen = [call.scoring.window for call in attention_calls(body)]
     if len(seen) < config.num_hidden_layers:
         return "its attention cannot be replaced"
     window = getattr(config, "sliding_window", None)
@@ -86,10 +131,10 @@ def _watch_attention(body: Any) -> str | None:
     return None
 
 
-def _compare_states(body: Any) -> str | None:
+def _compare_states(body: Any, kernels: Kernels) -> str | None:
     decoys, pairs = probe_pairs(body)
     skipped = sum(len(pair.answer) for pair in decoys)
-    tuned, tuned_gradient = _with_gradient(body, lambda: packed_states(body, decoys + pairs)[skipped:])
+    tuned, tuned_gradient = _with_gradient(body, lambda: packed_states(body, decoys + pairs, False, kernels)[skipped:])
     stock, stock_gradient = _with_gradient(body, lambda: _one_by_one(body, pairs))
     # Exact in any precision: a decoy's token can get a gradient only if it reached another answer.
     if tuned_gradient[~stock_gradient.any(1)].any():

@@ -11,7 +11,7 @@ from ding_rlhf.data.chat import ChatFormat
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.errors import InputError
-from ding_rlhf.model.causal import ComputePath
+from ding_rlhf.model.causal import ComputePath, Network
 from ding_rlhf.model.classifier import Classifier
 from ding_rlhf.model.loading import ModelSource, loading_dtype
 from ding_rlhf.model.lora import LoRA, add_adapters
@@ -41,6 +41,7 @@ class LanguageScorer(nn.Module):
         self.device, self.sharding = default_device(), sharding or Sharding()
         self.compute_dtype, self.lora = compute_dtype(precision, self.device), lora
         self.token_budget = token_budget or tuning(self.device).token_budget
+        self.has_set_budget = token_budget is not None  # else a learner on a GPU sizes it from free memory
         self.trust_remote_code = trust_remote_code
         source = ModelSource(base, trust_remote_code)
         if source.adapter is not None:
@@ -60,6 +61,10 @@ class LanguageScorer(nn.Module):
         if "score.weight" in model.new_weights:  # after the probe, which a head of zeros would always pass
             torch.nn.init.zeros_(model.score.weight)
         self.packed, self.context = self.scorer.packed, min(self.scorer.context, tokenizer.model_max_length)
+
+    @property
+    def networks(self) -> list[Network]:
+        return [self.scorer]
 
     def forward(self, pairs: Sequence[Pair]) -> Tensor:
         """[pairs], for the pairs of `whole_sequences`."""

@@ -61,6 +61,7 @@ class LanguageVAC(nn.Module):
         self.device = default_device() if device is None else torch.device(device)
         self.compute_dtype = compute_dtype(precision, self.device)  # a policy casts to it, and keeps fp32 masters
         self.token_budget = token_budget or tuning(self.device).token_budget
+        self.has_set_budget = token_budget is not None  # else a learner on a GPU sizes it from free memory
         self.sharding = sharding or Sharding()
         self.precision, self.trust_remote_code = precision, trust_remote_code
         self.lora = lora_for(actor, lora)

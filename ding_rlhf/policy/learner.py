@@ -17,7 +17,9 @@ from ding_rlhf.distributed import ranks, shards
 from ding_rlhf.distributed.engine import SLOTS, AdamW, Engine, ReplicatedEngine
 from ding_rlhf.errors import InputError
 from ding_rlhf.model.lora import is_trained_adapter
-from ding_rlhf.model.pairs import Groups, MicroBatch, Pair, run_in_parts
+from ding_rlhf.model.pairs import Groups, Pair
+from ding_rlhf.model.work import phase
+from ding_rlhf.policy.micro_batches import MicroBatches
 from ding_rlhf.policy.model_folder import write_trained
 
 log = logging.getLogger(__name__)
@@ -48,20 +50,15 @@ class Learner(ABC):
         self.rates = dict(rates)
         self._start = fingerprint(self.model.get_submodule(self.exported))
         self.engine = _engine(model, self._group_of, adam)
+        self._micro_batches = MicroBatches(model, self.engine, self.per_token)
         self._skipped = 0
 
     def _group_of(self, name: str) -> str:
         return name.partition(".")[0]
 
-    def _in_parts(
-        self, pairs: Sequence[Pair], run: Callable[[MicroBatch], Tensor], together: Groups | None = None
-    ) -> list[Tensor]:
-        return run_in_parts(pairs, self.model.token_budget, self.model.packed, run, self.per_token, together)
-
-    @torch.no_grad()
     def infer(self, pairs: Sequence[Pair], outputs: Callable[[list[Pair]], Tensor]) -> list[Tensor]:
         """Each pair's outputs, where `outputs` gives those of one micro-batch."""
-        return self._in_parts(pairs, lambda part: outputs([pairs[row] for row in part.rows]))
+        return self._micro_batches.infer(pairs, outputs)
 
     def accumulate(
         self,
@@ -75,18 +72,15 @@ class Learner(ABC):
         `loss(rows)` gives those pairs' share of it, and their outputs. The share must not depend on other pairs; those
         in one list of `together` always come in one call, in order.
         """
-
-        def run(part: MicroBatch) -> Tensor:
-            with torch.enable_grad():
-                share, outputs = loss(part.rows)
-                self.engine.backward(share * 0 if part.filler else share, last and part.last)
-            return outputs
-
-        return self._in_parts(pairs, run, together)
+        with phase("learning") as learning:
+            learning.tokens += last * sum(len(pair.answer) for pair in pairs) / ranks.world_size()
+            return self._micro_batches.accumulate(pairs, loss, last, together)
 
     def step(self, factors: Mapping[str, float] | None = None) -> float:
         """Update, with each group's rate times its factor. Returns the gradient's norm before clipping."""
-        norm = self.engine.step({group: rate * (factors or {}).get(group, 1.0) for group, rate in self.rates.items()})
+        rates = {group: rate * (factors or {}).get(group, 1.0) for group, rate in self.rates.items()}
+        with phase("learning"):
+            norm = self.engine.step(rates)
         self._skipped = 0 if math.isfinite(norm) else self._skipped + 1
         if self._skipped >= MAX_SKIPPED_STEPS:
             raise InputError(

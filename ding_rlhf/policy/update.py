@@ -59,7 +59,14 @@ def accumulate_objective(
 ) -> tuple[Tensor, dict[str, float]]:
     """Add the gradient, ready for `policy.step`. Returns the actor's [answers, tokens] log-probs, and metrics."""
     pairs, weights = pairs_of(batch), objective.weights(batch.mask)
-    mode = "compute_actor" if batch.returns is None else "compute_actor_critic"
+    # Taking turns halves the activations. ZeRO wants a gradient for every weight from each backward.
+    take_turns = batch.returns is not None and len(policy.model.networks) > 1 and not policy.model.sharding.zero_stage
+    mode = "compute_actor" if batch.returns is None or take_turns else "compute_actor_critic"
+
+    def critic_loss(rows: list[int]) -> tuple[Tensor, Tensor]:
+        targets = _Targets.of(batch, weights, rows, policy.model.device)
+        values = policy.engine([pairs[row] for row in rows], "compute_critic").values
+        return objective.value_weight * targets.value_loss(values, objective.value_clip), values
 
     def loss(rows: list[int]) -> tuple[Tensor, Tensor]:
         targets = _Targets.of(batch, weights, rows, policy.model.device)
@@ -75,9 +82,10 @@ def accumulate_objective(
         total = total + objective.value_weight * targets.value_loss(out.values, objective.value_clip)
         return total, torch.stack([out.log_probs, out.entropy, out.values], dim=1)
 
+    values = [torch.cat(policy.accumulate(pairs, critic_loss, last=False))] if take_turns else []
     outputs = policy.accumulate(pairs, loss)
     everything = _Targets.of(batch, weights, list(range(len(batch))), torch.device("cpu"))
-    return by_answer(batch, outputs)[..., 0], _metrics(objective, everything, *torch.cat(outputs).unbind(1))
+    return by_answer(batch, outputs)[..., 0], _metrics(objective, everything, *torch.cat(outputs).unbind(1), *values)
 
 
 def _metrics(

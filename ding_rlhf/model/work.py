@@ -1,0 +1,109 @@
+"""A running count of the work that this process has done, as a clock counts time, and the rate to hold it against."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ding_rlhf.distributed.hardware import synchronize, tuning
+from ding_rlhf.model.pairs import Pair, by_prompt
+from ding_rlhf.model.products import product
+
+Phase = Literal["sampling", "learning", "scoring"]
+
+
+@dataclass
+class Work:
+    tokens: float = 0  # of answers; a rank has an equal share of those that are learnt from
+    seconds: float = 0.0
+    flops: Counter[tuple[torch.device, torch.dtype]] = field(default_factory=Counter)
+
+    def since(self, earlier: Work) -> Work:
+        return Work(self.tokens - earlier.tokens, self.seconds - earlier.seconds, self.flops - earlier.flops)
+
+    @property
+    def seconds_at_limit(self) -> float:
+        """How long its FLOPs would take at the rate of a large matrix product."""
+        return sum(flops / product_rate(*where) for where, flops in self.flops.items())
+
+
+totals: dict[Phase, Work] = {"sampling": Work(), "learning": Work(), "scoring": Work()}
+_phase: ContextVar[Phase] = ContextVar("phase", default="scoring")
+
+
+@contextmanager
+def phase(name: Phase) -> Iterator[Work]:
+    token, began = _phase.set(name), perf_counter()
+    try:
+        yield totals[name]
+    finally:
+        totals[name].seconds += perf_counter() - began
+        _phase.reset(token)
+
+
+def count_pass(flops: int, model: Any) -> None:
+    """Of a stock model's forward, with its backward. A sampler counts for itself, since a plain one repeats work."""
+    if _phase.get() != "sampling":
+        count(totals[_phase.get()], flops, model)
+
+
+def count(work: Work, flops: int, model: Any) -> None:
+    work.flops[model.device, model.dtype] += flops
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The FLOPs that a model cannot do without: its matrix products, with no padding and each prompt once."""
+
+    weights: int  # that a token meets in the body
+    trained: int  # those of them that need a gradient
+    attention: int  # layers times the width of the queries
+
+    @classmethod
+    def of(cls, body: Any) -> Cost:
+        config = body.config.get_text_config()
+        tables = {id(layer.weight) for layer in body.modules() if isinstance(layer, nn.Embedding)}
+        chosen = getattr(config, "num_experts_per_tok", None)
+
+        def met(weight: nn.Parameter) -> int:
+            return weight.numel() // len(weight) * chosen if chosen and weight.ndim == 3 else weight.numel()
+
+        matrices = [weight for weight in body.parameters() if weight.ndim > 1 and id(weight) not in tables]
+        heads, layers = (getattr(config, name, None) or 0 for name in ("num_attention_heads", "num_hidden_layers"))
+        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        return cls(sum(map(met, matrices)), sum(met(w) for w in matrices if w.requires_grad), layers * width)
+
+    def of_span(self, start: int, stop: int, backward: bool = False) -> int:
+        """Of the tokens at these positions, each of which attends to all before it."""
+        linear, seen = 2 * self.weights * (stop - start), (stop * (stop + 1) - start * (start + 1)) // 2
+        attention = 4 * self.attention * seen
+        return 2 * linear + 2 * self.trained * (stop - start) + 3 * attention if backward else linear + attention
+
+    def of_pairs(self, pairs: Sequence[Pair], backward: bool = False) -> int:
+        prompts = sum(self.of_span(0, len(pairs[group[0]].prompt), backward) for group in by_prompt(pairs))
+        return prompts + sum(self.of_span(len(p), len(p) + len(a) - 1, backward) for p, a in pairs)
+
+
+@functools.cache
+def product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s: the best of a few large products."""
+    size, best = tuning(device).timed_product, math.inf
+    left = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    out = torch.empty_like(left)
+    for _ in range(8):
+        synchronize(device)
+        began = perf_counter()
+        product(left, left, out=out)
+        synchronize(device)
+        best = min(best, perf_counter() - began)
+    return 2 * size**3 / best

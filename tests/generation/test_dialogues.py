@@ -1,0 +1,131 @@
+"""The cache that lasts between turns, and the fixed-shape step, against loops that keep nothing."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+import tiny
+from ding_rlhf import InputError
+from ding_rlhf.distributed import hardware
+from ding_rlhf.generation import LocalSampler, SamplingParams, cache, probe, steps
+from ding_rlhf.generation.decode import decode_in_graphs, decode_shared
+from ding_rlhf.generation.protocol import Request
+
+PARAMS = SamplingParams(max_new_tokens=7, stop_ids=range(3, 9))
+REQUESTS = [Request(tiny.tokenizer()(row["prompt"]).input_ids, 1 + key % 3, key) for key, row in enumerate(tiny.ROWS)]
+
+
+def sampler(kind="llama", loop=None, **options):
+    local = LocalSampler(tiny.lm(kind), tiny.tokenizer(), **options)
+    local._loop = loop or local._loop
+    return local
+
+
+def converse(local, pace=0):
+    """What each dialogue is told depends on its number alone; `pace` decides when it begins and hears it."""
+    timing, unbegun, turns, replies, waiting = random.Random(pace), REQUESTS[::-1], {}, {}, []
+    with local.dialogues(PARAMS) as dialogues:
+        while unbegun or waiting or dialogues.busy:
+            while unbegun and timing.random() < 0.6:
+                for number in dialogues.begin(unbegun.pop()):
+                    script, turns[number] = random.Random(number), []
+                    replies[number] = [script.choices(range(9, 40), k=script.choice([0, 1, 4, 19])) for _ in range(3)]
+            for number, turn in dialogues.advance():
+                turns[number].append(turn)
+                waiting.append(number)
+            for number in [number for number in waiting if timing.random() < 0.3]:
+                waiting.remove(number)
+                if len(turns[number]) > number % 4:
+                    dialogues.end(number)
+                else:
+                    dialogues.reply(number, replies[number][len(turns[number]) - 1])
+    return turns, replies
+
+
+def assert_same_turns(found, expected):
+    found, expected = ([turn for each in turns.values() for turn in each] for turns in (found, expected))
+    assert [(turn.ids, turn.finish_reason) for turn in found] == [(turn.ids, turn.finish_reason) for turn in expected]
+    torch.testing.assert_close(*([turn.log_probs for turn in turns] for turns in (found, expected)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("loop", [decode_shared, decode_in_graphs])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
+def test_turns_do_not_depend_on_the_pace_the_memory_or_the_burst(kind, loop, monkeypatch):
+    expected, _ = converse(sampler(kind, path="plain"))
+    assert_same_turns(converse(sampler(kind, loop), pace=1)[0], expected)
+    assert_same_turns(converse(sampler(kind, loop, max_rows=4), pace=2)[0], expected)
+    monkeypatch.setattr(hardware, "_CPU", dataclasses.replace(hardware._CPU, decode_burst=4, token_budget=8))
+    monkeypatch.setattr(cache.CacheShape, "tokens_that_fit", lambda *_: 300)  # so it shrinks as the dialogues grow
+    assert_same_turns(converse(sampler(kind, loop), pace=3)[0], expected)
+
+
+def test_no_token_of_a_dialogue_runs_twice():
+    local, fed = sampler(), []
+    local.model.hf.get_input_embeddings().register_forward_hook(lambda _, inputs, out: fed.append(inputs[0].numel()))
+    turns, replies = converse(local)
+    sampled = sum(len(turn.ids) for each in turns.values() for turn in each) - len(turns)
+    heard = sum(len(reply) for number, each in turns.items() for reply in replies[number][: len(each) - 1])
+    assert sum(fed[1:]) == sum(len(request.prompt_ids) for request in REQUESTS) + sampled + heard
+
+
+def test_a_first_turn_is_what_complete_gives_even_if_none_of_those_before_it_gets_a_reply():
+    local, found = sampler(max_rows=3), {}
+    with local.dialogues(PARAMS) as dialogues:
+        for request in REQUESTS:
+            dialogues.begin(request)
+        while dialogues.busy:
+            found |= dialogues.advance()
+    expected = [completion.ids for group in local.complete(REQUESTS, PARAMS) for completion in group]
+    assert [found[number].ids for number in sorted(found)] == expected
+
+
+@pytest.mark.parametrize(("reply", "message"), [([999], "outside the vocabulary"), ([9] * 120, "context of 128")])
+def test_a_reply_that_the_model_cannot_read_is_refused(reply, message):
+    with sampler().dialogues(PARAMS) as dialogues:
+        (number,) = dialogues.begin(Request([9, 10]))
+        while dialogues.busy:
+            dialogues.advance()
+        with pytest.raises(InputError, match=message):
+            dialogues.reply(number, reply)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt", "qwen2", "gemma3_text"])
+def test_the_fixed_shape_step_gives_the_same_answers_from_a_few_shapes(kind, monkeypatch):
+    prompts, options = [row["prompt"] for row in tiny.ROWS], {"n": 3, "max_new_tokens": 14, "stop_ids": range(3, 8)}
+    expected, graphs = sampler(kind).generate(prompts, **options), []
+
+    def as_a_graph(step, device):
+        """Runs the step once too often, and gives its result in one place, as a captured graph does."""
+        graphs.append(result := step())
+        return lambda: result.copy_(step())
+
+    monkeypatch.setattr(steps, "replayable", as_a_graph)
+    monkeypatch.setattr(hardware, "_CPU", dataclasses.replace(hardware._CPU, decode_burst=3))
+    found = sampler(kind, decode_in_graphs).generate(prompts, **options)
+    assert found.ids == expected.ids
+    torch.testing.assert_close(found.padded()[1], expected.padded()[1], atol=1e-4, rtol=0)
+    assert 1 <= len(graphs) <= 2
+
+
+def frozen_at_capture(step, device):
+    result = step()
+    return lambda: result
+
+
+def refused(step, device):
+    raise RuntimeError("called a synchronizing CUDA operation")
+
+
+@pytest.mark.parametrize(
+    ("capture", "reason"), [(hardware.replayable, None), (frozen_at_capture, "differ"), (refused, "synchronizing")]
+)
+def test_graphs_prove_themselves_at_start_up_or_step_aside(capture, reason, monkeypatch, caplog):
+    caplog.set_level("INFO", "ding_rlhf")
+    monkeypatch.setattr(probe, "has_graphs", lambda device: True)
+    monkeypatch.setattr(steps, "replayable", capture)
+    assert sampler()._loop is (decode_shared if reason else decode_in_graphs)
+    assert (
+        ("cannot use CUDA graphs" in caplog.text and reason in caplog.text) if reason else "CUDA graphs" in caplog.text
+    )

@@ -1,0 +1,122 @@
+"""Each tuned kernel against its plain twin."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import runs
+import tiny
+from ding_rlhf.model import LanguageVAC, Pair, layers, probe, products, varlen
+from ding_rlhf.model.attention import PackedAttention
+from ding_rlhf.model.body import Kernels
+from ding_rlhf.model.hook import Scoring
+from ding_rlhf.model.packing import pack
+
+PAIRS = [Pair([5, 6, 7, 0, 9], [11, 12, 13, 0]), Pair([3], [4]), Pair([5, 6, 7, 0, 9], [20, 21, 5])]
+KERNELS = [("strips", torch.float32), ("turned", torch.float32), ("widened", torch.bfloat16), ("stock", torch.bfloat16)]
+KERNELS += [("onednn", torch.float32)] * torch.backends.mkldnn.is_available()
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), KERNELS)
+def test_every_product_kernel_gives_the_product(kernel, dtype, monkeypatch):
+    monkeypatch.setattr(products, "product_kernel", lambda *_: kernel)
+    monkeypatch.setattr(products, "SMALLEST", 0)
+    torch.manual_seed(0)
+    close = {"atol": 1e-4, "rtol": 1e-4} if dtype == torch.float32 else {"atol": 0.1, "rtol": 0.02}
+    for rows, columns, turn_left, turn_right in itertools.product((1, 5, 24, 100), (7, 64, 75), *[(False, True)] * 2):
+        left, right, bias = (torch.randn(size).to(dtype) for size in ((rows, 20), (20, columns), (columns,)))
+        left, right = (m.T.contiguous().T if turn else m for m, turn in ((left, turn_left), (right, turn_right)))
+        exact, out, total = left.float() @ right.float(), left.new_empty(rows, columns), torch.ones(rows, columns)
+        products.product(left, right, bias, out)
+        products.add_product(total, left, right)
+        found = products.product(left, right)
+        assert (found.dtype, found.is_contiguous()) == (dtype, True)
+        torch.testing.assert_close([found.float(), out.float(), total], [exact, exact + bias, exact + 1], **close)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2", "qwen3", "gemma2"])
+def test_lean_layers_add_to_the_engines_total_what_stock_layers_do(kind, checkpointing):
+    def gradients(lean):
+        policy = runs.make_policy(tiny.lm(kind, pad_token_id=0), None, gradient_checkpointing=checkpointing)
+        assert policy.model.actor.kernels.lean_layers
+        policy.model.actor.kernels = Kernels(lean)
+        for pairs, last in ((PAIRS, False), (PAIRS[:2], True)):
+            policy.engine.backward(policy.engine(pairs, "compute_actor").log_probs.sum(), last)
+        assert not any("forward" in vars(layer) for layer in policy.model.modules())
+        return runs.gradients(policy)
+
+    torch.testing.assert_close(gradients(True), gradients(False), atol=2e-4, rtol=1e-3)
+
+
+def test_lean_layers_that_are_wrong_step_aside(monkeypatch, caplog):
+    caplog.set_level("INFO", "ding_rlhf")
+    right = layers._GatedOutput.backward
+    monkeypatch.setattr(layers._GatedOutput, "backward", lambda ctx, upstream: right(ctx, 2 * upstream))
+    actor = LanguageVAC(tiny.lm("llama"), tokenizer=tiny.tokenizer()).actor
+    assert (actor.packed, actor.kernels.lean_layers) == (True, False)
+    assert "other gradients" in caplog.text
+
+
+def flash_as_documented(query, key, value, query_starts, key_starts, *longest, scale, window_size, enable_gqa=False):
+    """The kernel needs a GPU. It aligns the last query of a sequence with its last key."""
+    assert list(longest) == [int(starts.diff().max()) for starts in (query_starts, key_starts)]
+    assert enable_gqa or query.shape[1] == key.shape[1]
+    outputs = []
+    split = [t.split(s.diff().tolist()) for t, s in ((query, query_starts), (key, key_starts), (value, key_starts))]
+    for parts in zip(*split, strict=True):
+        q, k, v = (part.float().transpose(0, 1) for part in parts)
+        ahead = torch.arange(k.shape[1]) - torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None]
+        seen = (ahead <= window_size[1]) & ((ahead >= -window_size[0]) | (window_size[0] < 0))
+        outputs.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True))
+    return torch.cat(outputs, dim=1).transpose(0, 1).to(query.dtype)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([1, 4, 9, 270]), st.integers(1, 6)), min_size=1, max_size=5),
+    st.sampled_from([None, 1, 3]),
+    st.booleans(),
+)
+def test_the_flash_layout_gives_packed_attention_and_its_gradients(sizes, window, shares_key_heads):
+    row, results = pack([Pair([1] * prompt, [2] * answer) for prompt, answer in sizes]), []
+    torch.manual_seed(0)
+    parts = [torch.randn(len(row.ids), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(varlen, "varlen_attn", flash_as_documented)
+        patch.setattr(varlen, "_SHARES_KEY_HEADS", shares_key_heads)
+        for kind in (varlen.VarlenAttention, PackedAttention):
+            output = kind(row, torch.device("cpu"))(*parts, Scoring(0.4, window, None))
+            results.append([output, *torch.autograd.grad(output.square().sum(), parts)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def ignores_the_window(*args, window_size, **options):
+    return flash_as_documented(*args, window_size=(-1, 0), **options)
+
+
+def drops_a_gradient(query, key, *args, **options):
+    return flash_as_documented(query, key.detach() + 0 * key, *args, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernel", "reason"),
+    [
+        ("mistral", flash_as_documented, None),
+        ("mistral", ignores_the_window, "other outputs"),
+        ("llama", drops_a_gradient, "other gradients"),
+        ("gemma2", flash_as_documented, "cannot cap"),
+        ("llama", varlen.varlen_attn, "CPU"),
+    ],
+)
+def test_flash_attention_proves_itself_at_start_up_or_steps_aside(kind, kernel, reason, monkeypatch, caplog):
+    caplog.set_level("INFO", "ding_rlhf")
+    monkeypatch.setattr(probe, "has_flash_attention", lambda device: True)
+    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    model = LanguageVAC(tiny.lm(kind), None, tokenizer=tiny.tokenizer())
+    assert (model.packed, model.actor.kernels.flash) == (True, not reason)
+    assert (reason or "tuned path") in caplog.text
+    exact = model(PAIRS, "compute_actor").log_probs
+    torch.testing.assert_close(model.bfloat16()(PAIRS, "compute_actor").log_probs, exact, atol=0.2, rtol=0)

@@ -1,0 +1,103 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import runs
+import tiny
+from ding_rlhf import InputError
+from ding_rlhf.distributed import hardware
+from ding_rlhf.middleware import epoch_timer, multistep_trainer
+from ding_rlhf.model import Pair, work
+from ding_rlhf.model.backoff import Backoff
+from ding_rlhf.model.shape import Shape, budget_that_fits
+from ding_rlhf.policy import Objective, ReferenceText, micro_batches
+from ding_rlhf.policy.update import accumulate_objective
+
+
+def limit_memory(policy, tokens, during):
+    """In backward it fails half way, when the later layers have already added their gradients."""
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def watch(layer, inputs, output):
+        if inputs[0].shape[:2].numel() > tokens:
+            if during == "forward":
+                fail()
+            if inputs[0].requires_grad:
+                inputs[0].register_hook(fail)
+
+    policy.model.actor.hf.transformer.ln_f.register_forward_hook(watch)
+
+
+@pytest.mark.parametrize("during", ["forward", "backward"])
+@pytest.mark.parametrize("path", ["auto", "plain"])
+def test_running_out_of_memory_changes_the_micro_batches_and_not_the_gradient(path, during, caplog):
+    def gradients(limit):
+        policy = runs.make_policy("gpt2", tiny.classifier("llama"), path=path)
+        batch = runs.run(runs.up_to_advantages(policy))[0].train_data
+        limit_memory(policy, limit, during)
+        ReferenceText([{"text": "some text"}], weight=0.3, batch_size=2).accumulate(policy, step=0)
+        log_probs, _ = accumulate_objective(policy, batch, Objective())
+        torch.testing.assert_close(policy.log_probs(batch), log_probs, atol=1e-4, rtol=0)
+        return runs.gradients(policy), log_probs, policy.model.token_budget
+
+    *expected, roomy = gradients(10_000)
+    assert "ran out of memory" not in caplog.text
+    *found, tight = gradients(40)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+    assert tight < 60 < roomy
+    assert "ran out of memory" in caplog.text
+
+
+def test_scoring_backs_off_too_and_one_example_that_does_not_fit_is_named():
+    policy, pairs = runs.make_policy(), [Pair([first, 4, 5], [6] * 8) for first in range(9)]
+    expected = policy.score(pairs)
+    limit_memory(policy, 25, "forward")
+    torch.testing.assert_close(policy.score(pairs), expected)
+    with pytest.raises(InputError, match=r"One example of 30 tokens .*gradient_checkpointing"):
+        policy.score([Pair([3], [6] * 30)])
+
+
+def test_pairs_that_belong_together_are_not_cut_apart_and_zero_is_told_what_to_set():
+    pairs, together = [Pair([row], [1] * 10) for row in range(7)], [[0, 1, 2], [3, 4], [5, 6]]
+
+    def attempt():
+        return backoff.in_pieces(pairs, list(range(7)), together, run)
+
+    def run(rows, is_last):
+        if len(rows) > 3:
+            raise torch.OutOfMemoryError
+        return rows, is_last
+
+    backoff = Backoff(packed=True)
+    with pytest.raises(InputError, match=r"model\.token_budget to 35"):
+        backoff.surviving(attempt, None)
+    assert backoff.surviving(attempt, attempt) == [([0, 1, 2], False), ([3, 4], False), ([5, 6], True)]
+
+
+@pytest.mark.parametrize("given", [None, 100])
+def test_the_budget_is_sized_from_free_memory_unless_it_was_set(given, monkeypatch):
+    monkeypatch.setattr(micro_batches, "free_bytes", lambda device: 2**26)
+    policy = runs.make_policy("llama", token_budget=given)
+    runs.run([*runs.up_to_advantages(policy), multistep_trainer(policy)])
+    fitting = budget_that_fits(2**26, [Shape.of(tiny.lm("llama"))], 4, False, torch.device("cpu"))
+    assert policy.model.token_budget == (given or fitting)
+    assert fitting > hardware._CPU.token_budget
+    assert 2**24 < Shape.of(tiny.lm("llama")).activations(fitting, 4, False) < 2**26
+
+
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_the_work_counted_is_that_of_the_matrix_products_and_the_metrics_show_it(critic):
+    sizes = {"hidden_size": 128, "intermediate_size": 512}
+    policy = runs.make_policy(tiny.lm("llama", 0, 0.05, **sizes), critic if critic == "shared" else tiny.classifier())
+    steps = [epoch_timer(), *runs.up_to_advantages(policy), multistep_trainer(policy, epochs=2)]
+    metrics = runs.run(steps)[0].metrics
+    before = sum(total.flops.total() for total in work.totals.values())
+    in_place = {torch.ops.aten.addmm_: lambda total, left, right, **_: 2 * left[0] * left[1] * right[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        runs.run(steps)
+    counted = sum(total.flops.total() for total in work.totals.values()) - before
+    assert counted == pytest.approx(counter.get_total_flops(), rel=0.03)
+    assert min(metrics[f"tokens/per_second/{name}"] for name in ("sampling", "learning")) > metrics["tokens/per_second"]
+    assert all(metrics[f"time/share_of_limit/{name}"] > 0 for name in ("sampling", "learning", "iter"))
