@@ -1,0 +1,47 @@
+"""Models of real shapes with random weights, and a tokenizer for them, so that nothing is downloaded."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+_NAMES = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SHAPES = {
+    "Qwen2.5-0.5B": dict(zip(_NAMES, ("qwen2", 151936, 896, 4864, 24, 14), strict=True), num_key_value_heads=2),
+    "Llama-3.2-3B": dict(zip(_NAMES, ("llama", 128256, 3072, 8192, 28, 24), strict=True), num_key_value_heads=8),
+    "small": dict(zip(_NAMES, ("llama", 16384, 384, 1024, 4, 6), strict=True), num_key_value_heads=2),
+    "tiny": dict(zip(_NAMES, ("llama", 512, 32, 64, 2, 4), strict=True), num_key_value_heads=2),
+}
+END, PAD = 0, 1
+
+
+def tokenizer(shape: str) -> Any:
+    """Token 7 is the word `w7`."""
+    core = Tokenizer(models.WordLevel({f"w{n}": n for n in range(SHAPES[shape]["vocab_size"])}, unk_token="w2"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    ends = {"eos_token": transformers.AddedToken(f"w{END}", single_word=True)}
+    ends["pad_token"] = transformers.AddedToken(f"w{PAD}", single_word=True)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **ends)
+
+
+def model(shape: str, device: torch.device, auto_class: Any = transformers.AutoModelForCausalLM) -> Any:
+    ids = {"eos_token_id": END, "pad_token_id": PAD, "bos_token_id": None}
+    config = transformers.AutoConfig.for_model(**SHAPES[shape], **ids, tie_word_embeddings=True, num_labels=1)
+    config.initializer_range = config.hidden_size**-0.5  # so that attention is not flat, and a fault in it shows
+    torch.manual_seed(0)
+    with device:
+        return auto_class.from_config(config, dtype=torch.float32).eval()
+
+
+def save(shape: str, device: torch.device, folder: Path) -> tuple[str, str]:
+    """The folders of an actor, and of a classifier of the same shape."""
+    words = tokenizer(shape)
+    kinds = {"actor": transformers.AutoModelForCausalLM, "scorer": transformers.AutoModelForSequenceClassification}
+    for name, auto_class in kinds.items():
+        model(shape, device, auto_class).bfloat16().save_pretrained(folder / name)
+        words.save_pretrained(folder / name)
+    return str(folder / "actor"), str(folder / "scorer")
