@@ -27,7 +27,7 @@ class Tuning:
     timed_product: int  # the side of a square product that reaches the device's full rate
 
 
-_CPU = Tuning(1024, head_elements=2**26, softmax_elements=2**20, decode_rows=256, decode_burst=1, timed_product=768)
+_CPU = Tuning(1536, head_elements=2**26, softmax_elements=2**20, decode_rows=256, decode_burst=1, timed_product=768)
 _GPU = Tuning(8192, head_elements=2**28, softmax_elements=2**26, decode_rows=1024, decode_burst=8, timed_product=4096)
 
 

@@ -22,7 +22,7 @@ from ding_rlhf.generation.protocol import Completion, Dialogues, Request, Sampli
 from ding_rlhf.generation.samples import Samples
 from ding_rlhf.model.causal import CausalLM, ComputePath
 from ding_rlhf.model.pairs import Pair, plan
-from ding_rlhf.model.work import phase
+from ding_rlhf.model.work import count, phase
 
 
 class LocalSampler:
@@ -45,7 +45,7 @@ class LocalSampler:
         if not isinstance(model, CausalLM):
             where = torch.device(device or getattr(model, "device", None) or default_device())
             model = CausalLM.load(
-                model, tokenizer, compute_dtype(precision, where), where, trust_remote_code, path=path
+                model, tokenizer, compute_dtype(precision, where), where, trust_remote_code, path=path, role="model"
             )
         self.model: CausalLM = model
         self.chat = ChatFormat(model.tokenizer, chat_template, chat_template_kwargs, system_prompt)
@@ -98,14 +98,12 @@ class LocalSampler:
         for number, request in enumerate(requests, 1):
             self._check_fits(request.prompt_ids, params.max_new_tokens, number)
         groups = [drafts_for(request, rules) for request in requests]
-        with phase("sampling"):
+        with phase("sampling") as sampling:
             if groups:
                 self._loop(self.model, groups, params, self._max_rows)
-        for group in groups:
-            prompt = len(group[0].prompt)
-            count_sampling(self.model, 0, prompt, 0)
-            for draft in group:
-                count_sampling(self.model, prompt, prompt + len(draft.ids) - 1, len(draft.ids))
+        count(sampling, self.model.cost.of_prompts(request.prompt_ids for request in requests), self.model.hf)
+        for draft in (draft for group in groups for draft in group):
+            count_sampling(self.model, len(draft.prompt), len(draft.prompt) + len(draft.ids) - 1, len(draft.ids))
         return [[draft.completion() for draft in group] for group in groups]
 
     @contextmanager

@@ -14,6 +14,7 @@ from ding_rlhf.generation.cache import Layer, SharedCache, unseen_keys
 from ding_rlhf.model.body import run_row
 from ding_rlhf.model.hook import Scoring
 
+_LEAST_REACH = 256
 # The last token of each row, to its [rows, width] state. Each call moves on by a token, and none waits for the device.
 Step = Callable[[Tensor], Tensor]
 
@@ -109,7 +110,9 @@ class FixedSteps:
         prompts, stored, rows = (torch.tensor(part, device=self._body.device) for part in seating[:3])
         self._prompts.fill_(1)[:used] = prompts
         self._stored.zero_()[:used] = stored
-        sizes = min(_round_up(used, 4), capacity.slots), min(_round_up(seating.answer_reach, 256), capacity.answer)
+        # An idle seat must see its own key too: under a window it might see none, and would store NaN.
+        reach = max(seating.answer_reach, max(map(max, seating.stored)) + 1)
+        sizes = min(_round_up(used, 4), capacity.slots), min(_round_up(reach, _LEAST_REACH), capacity.answer)
         if sizes not in self._graphs:
             self._graphs[sizes] = self._capture(*sizes)
         replay, one = self._graphs[sizes], torch.ones_like(rows)

@@ -93,8 +93,10 @@ def asked_for(path: ComputePath) -> str | None:
 class CausalLM(Network):
     """Log-probs of answer tokens."""
 
-    def __init__(self, model: Any, tokenizer: Any, path: ComputePath = "auto", checkpointing: bool = False) -> None:
-        super().__init__(model, "actor", checkpointing)
+    def __init__(
+        self, model: Any, tokenizer: Any, path: ComputePath = "auto", checkpointing: bool = False, role: str = "actor"
+    ) -> None:
+        super().__init__(model, role, checkpointing)
         self.tokenizer = tokenizer
         self.embedded = model.config.get_text_config().vocab_size  # ids that the model can read
         self.vocab_size = min(self.embedded, max(tokenizer.get_vocab().values()) + 1)  # ids that it may write

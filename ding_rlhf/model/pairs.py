@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ class Pair(NamedTuple):
     answer: Sequence[int]
 
 
+SHORTEST_STEM = 16  # fewer tokens save less than their own attention call costs
 Groups = Sequence[Sequence[int]]  # lists of indices of pairs
 
 
@@ -30,6 +31,13 @@ def by_prompt(pairs: Sequence[Pair]) -> list[list[int]]:
     for index, pair in enumerate(pairs):
         groups.setdefault(tuple(pair.prompt), []).append(index)
     return list(groups.values())
+
+
+def stem_length(prompts: Iterable[Sequence[int]]) -> int:
+    """Of the start that different prompts all share, such as a system prompt. Each keeps a token of its own."""
+    distinct = set(map(tuple, prompts))
+    length = shared_length(*(prompt[:-1] for prompt in distinct)) if len(distinct) > 1 else 0
+    return length if length >= SHORTEST_STEM else 0
 
 
 def plan(
@@ -50,7 +58,8 @@ def plan(
 
 def _packed_size(pairs: Sequence[Pair], rows: Sequence[int]) -> int:
     prompts = {tuple(pairs[row].prompt) for row in rows}
-    return sum(map(len, prompts)) + sum(len(pairs[row].answer) - 1 for row in rows)
+    repeats = stem_length(prompts) * (len(prompts) - 1)
+    return sum(map(len, prompts)) - repeats + sum(len(pairs[row].answer) - 1 for row in rows)
 
 
 def _longest(pairs: Sequence[Pair], rows: Sequence[int]) -> int:
@@ -79,7 +88,8 @@ def _shared_prompts(pairs: Sequence[Pair], budget: int, world: int) -> Groups:
 
 
 def _plan_packed(pairs: Sequence[Pair], units: Groups, budget: int, world: int) -> list[list[int]]:
-    costs = [_packed_size(pairs, unit) for unit in units]
+    stem = min(stem_length(pair.prompt for pair in pairs), budget - 1)  # a micro-batch holds it once
+    costs, budget = [_packed_size(pairs, unit) - stem for unit in units], budget - stem
     count = world * math.ceil(sum(min(c, budget) for c in costs) / (budget * world))
     while True:
         bins = ranks.balance(costs, count)

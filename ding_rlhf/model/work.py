@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ding_rlhf.distributed.hardware import synchronize, tuning
-from ding_rlhf.model.pairs import Pair, by_prompt
+from ding_rlhf.model.pairs import Pair, stem_length
 from ding_rlhf.model.products import product
 
 Phase = Literal["sampling", "learning", "scoring"]
@@ -89,9 +89,14 @@ class Cost:
         attention = 4 * self.attention * seen
         return 2 * linear + 2 * self.trained * (stop - start) + 3 * attention if backward else linear + attention
 
+    def of_prompts(self, prompts: Iterable[Sequence[int]], backward: bool = False) -> int:
+        distinct = set(map(tuple, prompts))
+        stem = stem_length(distinct)
+        return self.of_span(0, stem, backward) + sum(self.of_span(stem, len(each), backward) for each in distinct)
+
     def of_pairs(self, pairs: Sequence[Pair], backward: bool = False) -> int:
-        prompts = sum(self.of_span(0, len(pairs[group[0]].prompt), backward) for group in by_prompt(pairs))
-        return prompts + sum(self.of_span(len(p), len(p) + len(a) - 1, backward) for p, a in pairs)
+        answers = sum(self.of_span(len(p), len(p) + len(a) - 1, backward) for p, a in pairs)
+        return self.of_prompts((pair.prompt for pair in pairs), backward) + answers
 
 
 @functools.cache

@@ -54,6 +54,7 @@ def assert_same_turns(found, expected):
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
 def test_turns_do_not_depend_on_the_pace_the_memory_or_the_burst(kind, loop, monkeypatch):
     expected, _ = converse(sampler(kind, path="plain"))
+    monkeypatch.setattr(steps, "_LEAST_REACH", 2)
     assert_same_turns(converse(sampler(kind, loop), pace=1)[0], expected)
     assert_same_turns(converse(sampler(kind, loop, max_rows=4), pace=2)[0], expected)
     monkeypatch.setattr(hardware, "_CPU", dataclasses.replace(hardware._CPU, decode_burst=4, token_budget=8))
@@ -129,3 +130,14 @@ def test_graphs_prove_themselves_at_start_up_or_step_aside(capture, reason, monk
     assert (
         ("cannot use CUDA graphs" in caplog.text and reason in caplog.text) if reason else "CUDA graphs" in caplog.text
     )
+
+
+def test_a_long_dialogue_that_waits_leaves_no_nan_in_the_cache(monkeypatch):
+    monkeypatch.setattr(steps, "_LEAST_REACH", 2)
+    with sampler("mistral", decode_in_graphs).dialogues(PARAMS) as dialogues:
+        long = dialogues.begin(REQUESTS[0])[0]
+        for go_on in (lambda: dialogues.reply(long, [9] * 60), lambda: dialogues.begin(REQUESTS[2]), lambda: None):
+            while dialogues.busy:
+                dialogues.advance()
+            go_on()
+        assert all(part.isfinite().all() for layer in dialogues._inner._decoder._slots.cache.layers for part in layer)

@@ -76,7 +76,7 @@ def flash_as_documented(query, key, value, query_starts, key_starts, *longest, s
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from([1, 4, 9, 270]), st.integers(1, 6)), min_size=1, max_size=5),
+    st.lists(st.tuples(st.sampled_from([1, 20, 29, 270]), st.integers(1, 6)), min_size=1, max_size=5),
     st.sampled_from([None, 1, 3]),
     st.booleans(),
 )
