@@ -29,14 +29,14 @@ def parse_json(text: str) -> Any:
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        raise InputError(f"not valid JSON ({_cause(error)} at column {error.colno}).") from error
+        raise InputError(f"not valid JSON ({syntax_fault(error)} at column {error.colno}).") from error
     except RecursionError as error:
         raise InputError(TOO_DEEP) from error
     except ValueError as error:
         raise InputError(f"not readable as JSON ({describe(error)}).") from error
 
 
-def _cause(error: json.JSONDecodeError) -> str:
+def syntax_fault(error: json.JSONDecodeError) -> str:
     before, after = error.doc[max(error.pos - 80, 0) : error.pos], error.doc[error.pos : error.pos + 3]
     if before.rstrip().endswith(",") and after.startswith(("}", "]")):
         return "A comma before the closing bracket"
@@ -124,7 +124,7 @@ class _Scan:
         except json.JSONDecodeError as error:
             end = window_end if error.msg.startswith("Unterminated") else self._base + error.pos
             if end - start <= MAX_ROW_BYTES:
-                raise self._broken(row, _cause(error), self._base + error.pos) from error
+                raise self._broken(row, syntax_fault(error), self._base + error.pos) from error
         except (RecursionError, ValueError) as error:
             cause = TOO_DEEP if isinstance(error, RecursionError) else f"not readable as JSON ({describe(error)})."
             raise InputError(f"{self._name}, row {row}: {cause}") from error

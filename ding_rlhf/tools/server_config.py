@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from ding_rlhf.data.json_rows import syntax_fault
 from ding_rlhf.data.messages import kind_of
 from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError, blaming, describe, suggestion
@@ -71,23 +72,38 @@ def read_servers(source: Any, variables: Mapping[str, str] | None = None) -> lis
 def _read(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"The file of MCP servers {path} does not exist.")
-    text = read_text(path)
+    if not (text := read_text(path)).strip():
+        raise InputError(f"{path} is empty.")
+    with blaming(str(path)):
+        try:
+            return json.loads(text, object_pairs_hook=_each_key_once)
+        except InputError:
+            raise
+        except (ValueError, RecursionError) as error:
+            if path.suffix.lower() == ".pydata":
+                return _literal(text)
+            if isinstance(error, json.JSONDecodeError):
+                raise InputError(f"it is not valid JSON ({syntax_fault(error)} at line {error.lineno}).") from error
+            raise InputError(f"it is not readable as JSON ({describe(error)}).") from error
+
+
+def _literal(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_each_key_once)
-    except (ValueError, RecursionError) as error:
-        if path.suffix.lower() != ".pydata":
-            raise InputError(f"{path} is not valid JSON ({describe(error)}).") from error
-    try:
-        return ast.literal_eval(text.strip())
+        tree = ast.parse(text.lstrip(" \t"), mode="eval")
+        content = ast.literal_eval(tree)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         line = f" at line {error.lineno}" if isinstance(error, SyntaxError) else ""
-        raise InputError(f"{path} is not a Python literal{line}. It is never run, so it may hold no code.") from None
+        raise InputError(f"it is not a Python literal{line}. It is never run, so it may hold no code.") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Dict):
+            _each_key_once([(key.value, None) for key in node.keys if isinstance(key, ast.Constant)])
+    return content
 
 
-def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _each_key_once(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
     keys = [key for key, _ in pairs]
     if twins := [key for key in keys if keys.count(key) > 1]:
-        raise ValueError(f"the key '{twins[0]}' is there twice")
+        raise InputError(f"the key '{twins[0]}' is there twice.")
     return dict(pairs)
 
 
@@ -118,7 +134,8 @@ def _server(name: str, entry: Mapping[str, Any], base: Path, values: Mapping[str
 
     def text(value: Any, key: str) -> str:
         if not isinstance(value, str | int | float | os.PathLike):
-            raise InputError(f"'{key}' must be text, but is a {type(value).__name__}.")
+            kind = "null" if value is None else f"a {type(value).__name__}"  # its content may be a secret
+            raise InputError(f"'{key}' must be text, but is {kind}.")
         return _expanded(json.dumps(value) if isinstance(value, bool) else str(value), values)
 
     def texts(key: str) -> dict[str, str]:
@@ -132,12 +149,21 @@ def _server(name: str, entry: Mapping[str, Any], base: Path, values: Mapping[str
             raise InputError("its 'url' must begin with http:// or https://.")
         ending = url.partition("?")[0].rstrip("/").rpartition("/")[2]
         usual = "sse" if ending == "sse" or (is_listed and ending != "mcp") else "http"  # RL-Factory's default is SSE
-        return Server(name, transport or usual, is_listed, url=url, headers=texts("headers"))
+        return Server(name, transport or usual, is_listed, url=url, headers=_sendable(texts("headers")))
     if not isinstance(arguments := entry.get("args") or [], list | tuple):
         raise InputError("'args' must be a list.")
     command = [text(entry["command"], "command"), *(text(argument, "args") for argument in arguments)]
     cwd = base / os.path.expanduser(text(entry["cwd"], "cwd")) if entry.get("cwd") else _home(command, base)
     return Server(name, "stdio", is_listed, command, str(cwd), texts("env"))
+
+
+def _sendable(headers: dict[str, str]) -> dict[str, str]:
+    """Checked here, since the HTTP library's own complaint would quote the secret."""
+    headers = {name: value.strip() for name, value in headers.items()}
+    for name, value in headers.items():
+        if odd := re.search(r"[^\t -~]", value):
+            raise InputError(f"the header '{name}' has the character U+{ord(odd[0]):04X}, which HTTP cannot send.")
+    return headers
 
 
 def _expanded(value: str, values: Mapping[str, str]) -> str:

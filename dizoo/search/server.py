@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import unicodedata
 from collections.abc import Callable, Mapping
 
 from ding_rlhf.data.cells import Cells
@@ -34,15 +35,20 @@ def read_passages(source: str) -> list[str]:
     return list(passages)
 
 
+def _composed(text: str) -> str:
+    """An accent that is stored apart from its letter would split the word."""
+    return unicodedata.normalize("NFC", text)
+
+
 def searcher(passages: list[str], top: int) -> Callable[[str], str]:
     import bm25s
 
     index = bm25s.BM25()
-    index.index(bm25s.tokenize(passages, show_progress=False), show_progress=False)
+    index.index(bm25s.tokenize(list(map(_composed, passages)), show_progress=False), show_progress=False)
 
     def search(query: str) -> str:
         """Find the passages that best match a query."""
-        words = bm25s.tokenize(query, return_ids=False, show_progress=False)
+        words = bm25s.tokenize(_composed(query), return_ids=False, show_progress=False)
         places, scores = index.retrieve(words, k=min(top, len(passages)), show_progress=False)
         found = [passages[place] for place, score in zip(places[0], scores[0], strict=True) if score > 0]
         return "\n".join(f"Doc {number}: {text}" for number, text in enumerate(found, 1)) or "Nothing was found."

@@ -57,6 +57,7 @@ def test_search_reads_search_r1s_files_and_only_the_models_answer_counts(tmp_pat
         ("<answer>no</answer> <answer>The  U.S.</answer>", "us", 1),
         ("<answer>us</answer> <answer>no</answer>", "us", 0),
         ("<answer>use <answer>1904</answer>", 1904, 1),
+        ("<answer>Caf\u00e9</answer>", "cafe\u0301", 1),
         ("<answer>in Paris</answer>", ["Paris"], 0),
         ("<answer>Paris", "Paris", 0),
         ("<answer></answer>", {"text": ["A"]}, 0),
@@ -65,6 +66,12 @@ def test_search_reads_search_r1s_files_and_only_the_models_answer_counts(tmp_pat
 )
 def test_the_last_answer_must_match(response, truth, score):
     assert exact_match(response, truth)["score"] == score
+
+
+def test_a_passage_is_found_however_its_accents_are_stored():
+    search = load_object(f"{SEARCH}/server.py:searcher")(["The cafe\u0301 is shut.", "A boat floats."], 3)
+    assert search("caf\u00e9") == "Doc 1: The cafe\u0301 is shut."
+    assert search("the") == search("") == search("zebra") == "Nothing was found."
 
 
 def test_a_squad_file_becomes_passages_and_questions(tmp_path):

@@ -9,7 +9,7 @@ from ding_rlhf.tools.server_config import read_servers, without_secrets
 SERVERS = {
     "local": {"command": "run", "args": ["--port", 80], "env": {"KEY": "${TEST_KEY}", "FAST": True}},
     "bare": {"url": "http://127.0.0.1:1/tools"},
-    "stated": {"url": "http://127.0.0.1:1/sse", "type": "streamable-http", "headers": {"A": "Bearer ${NONE:-x}"}},
+    "stated": {"url": "http://127.0.0.1:1/sse", "type": "streamable-http", "headers": {"A": "Bearer ${NONE:-x}\n"}},
     "off": {"command": "never", "disabled": True},
 }
 
@@ -42,7 +42,10 @@ def test_a_server_runs_where_its_script_is(tmp_path, monkeypatch):
         ("a.pydata", "[open('ran', 'w')]", "is not a Python literal"),
         ("a.pydata", "[\n{'mcpServers': }]", "not a Python literal at line 2"),
         ("a.pydata", "['code_interpreter']", "but found str 'code_interpreter'"),
-        ("a.json", '{"mcpServers": {},}', "not valid JSON.*line 1"),
+        ("a.json", '{"mcpServers": {},}', "not valid JSON.*A comma before the closing bracket at line 1"),
+        ("a.json", " \n", "is empty"),
+        ("a.pydata", "[{'a': {'command': 'x'}, 'a': {'command': 'y'}}]", "'a' is there twice"),
+        ("a.json", r'{"a": {"url": "http://127.0.0.1:1", "headers": {"K": "a\u00a0b"}}}', r"'K' has .* U\+00A0"),
         ("a.json", '{"mcpServers": {}}', "no server"),
         ("a.json", '{"a": {"command": "x"}, "a": {"command": "y"}}', "'a' is there twice"),
         ("a.json", '{"a": {"comand": "x"}}', "the server 'a': it needs either"),
