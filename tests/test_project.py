@@ -1,11 +1,12 @@
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 from click.testing import CliRunner
-from importlinter.cli import lint_imports
 
 import runs
 import tiny
@@ -16,7 +17,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_imports_point_down():
-    assert lint_imports(str(ROOT / "pyproject.toml"), no_cache=True) == 0
+    # In a process of its own, since the linter turns off every logger that exists.
+    program = "from importlinter.cli import lint_imports; exit(lint_imports(no_cache=True))"
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 
 
 @pytest.fixture
