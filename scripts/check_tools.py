@@ -65,7 +65,7 @@ def serve() -> None:
     from mcp.server.mcpserver import MCPServer
 
     server = MCPServer("check", log_level="CRITICAL")
-    for tool in (nap, flaky):
+    for tool in (sleep, nap, flaky):
         server.tool()(tool)
     server.run()
 
@@ -106,12 +106,12 @@ def main() -> None:
     folder, mcp = args.folder.resolve(), {"check": {"command": sys.executable, "args": [str(HERE), "serve"]}}
     actor = tiny_model(folder / "model")
     if args.check == "waiting":
-        for tool, source in (("sleep", {"tools": f"{HERE}:sleep"}), ("nap", {"mcp": mcp})):
-            rows = train(folder / tool, actor, args.nproc, 3, 64, parser=f"{HERE}:call_{tool}", **source)
+        served, own = {"mcp": mcp}, {"tools": f"{HERE}:sleep"}
+        for kind, tool, source in (("python", "sleep", own), ("mcp-async", "nap", served), ("mcp", "sleep", served)):
+            rows = train(folder / kind, actor, args.nproc, 3, 64, parser=f"{HERE}:call_{tool}", **source)
             waited, collected = (
                 statistics.median(row[f"time/{key}"] for row in rows) for key in ("env_wait", "ChatCollector")
             )
-            kind = "MCP" if "mcp" in source else "Python"
             print(
                 f"{kind} tool: {rows[0]['env/tool_calls']:.0f} calls in {TURNS - 1} turns; "
                 f"{waited / (TURNS - 1):.2f} s of waiting a turn, and {collected:.2f} s to collect."
