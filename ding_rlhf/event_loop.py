@@ -12,10 +12,10 @@ _Result = TypeVar("_Result")
 
 
 @functools.cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One lasting loop on its own thread: a client may stay bound to it, and a notebook's loop is not in the way."""
+def event_loop(name: str = "async work") -> asyncio.AbstractEventLoop:
+    """A lasting loop on its own thread: a client may stay bound to it, and a notebook's loop is not in the way."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async work", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
     return loop
 
 

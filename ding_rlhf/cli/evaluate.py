@@ -39,6 +39,7 @@ def _print_cautions(summary: Mapping[str, Any]) -> None:
     """What lowers a score, or leaves rows out of it, through no fault in the model's knowledge."""
     counts = {
         "Answers cut off by eval.max_new_tokens": round(summary["length/truncated"] * summary["overall"]["answers"]),
+        "Turns cut off by eval.max_new_tokens": round(summary.get("env/cut_turns", 0)),
         "Prompts cut to fit": summary["data/cut"],
         "Rows skipped as overlong or unusable": summary["data/skipped"],
         "Tool calls that failed": round(summary.get("env/tool_faults", 0)),

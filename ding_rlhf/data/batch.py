@@ -61,7 +61,7 @@ class EpisodeBatch:
     env_scores: Tensor | None = None  # per answer: their sum, or NaN if the env gave none
     env_counts: dict[str, Tensor] = field(default_factory=dict)  # per answer, such as "turns" and "tool_calls"
 
-    score_notes: list[dict[str, str]] | None = None  # per answer: the rewards' text, such as a judge's verdict
+    score_notes: list[dict[str, str | float]] | None = None  # per answer: the rewards' text, such as a judge's verdict
 
     def __len__(self) -> int:
         return len(self.responses)

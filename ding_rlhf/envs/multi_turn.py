@@ -90,7 +90,7 @@ class EpisodeEnv(ChatEnv):
 class MultiTurnEnv(EpisodeEnv):
     """Plays the rows of `data` against an `Env`. `env` is its class, or any function that makes one for an episode.
 
-    A step that takes over `timeout` seconds ends its episode, without the env's rewards.
+    A step that takes over `timeout` seconds ends its episode, which is left unscored.
     """
 
     def __init__(self, data: Any, env: Callable[[], Env], *, timeout: float = 30.0, **options: Any) -> None:

@@ -165,6 +165,7 @@ class Rollout:
         trajectory.turns.append(said("assistant", action))
         trajectory.extend(completion.ids, completion.log_probs)
         trajectory.finish_reason = completion.finish_reason
+        trajectory.counts.update(cut_turns=int(completion.finish_reason == "length"))
         is_full = len(opening.ids) + len(trajectory.ids) > self.room
         is_last = is_full or len(trajectory.texts) == self.max_turns
         if is_last:
@@ -198,7 +199,8 @@ class Rollout:
         """False if the context has no room for the reply and another turn."""
         opening, stop_id = trajectory.opening, trajectory.ids[-1] if trajectory.finish_reason == "stop" else None
         room = self.room - len(opening.ids) - len(trajectory.ids)
-        reply = self.replies.encode(opening.posed, stop_id, as_messages(step.observation), step.inline, room)
+        inline = step.inline and stop_id not in self.chat.tokenizer.all_special_ids  # a closed turn has no inside
+        reply = self.replies.encode(opening.posed, stop_id, as_messages(step.observation), inline, room)
         if reply is not None:
             trajectory.extend(reply.ids)
             trajectory.turns += reply.messages

@@ -49,7 +49,10 @@ def paired_difference(first: Samples, second: Samples, pass_score: float = 1.0) 
     before, after = _scores_by_prompt(first), _scores_by_prompt(second)
     pairs = {prompt: (scores, after[prompt]) for prompt, scores in before.items() if prompt in after}
     if not pairs:
-        raise InputError("The two evaluations have no prompt in common. Give both the same data.eval.")
+        raise InputError(
+            "The two evaluations have no prompt in common. Give both the same data.eval, and the same seed if an env "
+            "writes the prompts."
+        )
 
     def difference(paired: list[tuple[list[float | None], list[float | None]]]) -> dict[str, Any]:
         most = min(max(map(len, side)) for side in zip(*paired, strict=True))

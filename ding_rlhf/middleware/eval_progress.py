@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import json
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -57,18 +58,23 @@ class _Part:
         self.batch = batch
         # Rows may hold what the safe loader refuses, such as dates. The draws have them anyway.
         stored = dataclasses.replace(batch, rows=[], prompts=[])
+        own = {draw.number: draw.row.prompt for draw in self.draws}
+        asked = zip(batch.group_ids.tolist(), batch.prompts, strict=True)
+        posed = json_line({"by_env": [None if prompt == own[number] else prompt for number, prompt in asked]})
         with writing_folder(self._file.parent) as draft:
-            (draft / self._file.name).write_bytes(plain_state.dumps({"batch": stored}))
+            (draft / self._file.name).write_bytes(plain_state.dumps({"batch": stored, "posed": posed}))
 
     def load(self) -> bool:
         if not self._file.exists():
             return False
         try:
-            stored = plain_state.loads(self._file.read_bytes(), str(self._file))["batch"]
+            content = plain_state.loads(self._file.read_bytes(), str(self._file))
         except InputError:
             log.warning("%s is damaged, so its prompts are answered again.", self._file)
             return False
-        by_number = {draw.number: draw.row for draw in self.draws}
+        by_number, stored = {draw.number: draw.row for draw in self.draws}, content["batch"]
         rows = [by_number[number] for number in stored.group_ids.tolist()]
-        self.batch = dataclasses.replace(stored, rows=[r.columns for r in rows], prompts=[r.prompt for r in rows])
+        by_env = json.loads(content["posed"])["by_env"]
+        prompts = [row.prompt if posed is None else posed for row, posed in zip(rows, by_env, strict=True)]
+        self.batch = dataclasses.replace(stored, rows=[row.columns for row in rows], prompts=prompts)
         return True

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ def reward_estimator(
 def add_scores(batch: EpisodeBatch, reward: WeightedReward, is_eval: bool) -> dict[str, float]:
     """Sets `scores`, NaN where no part applies, and `score_parts`. Returns their metrics."""
     figures = [found or {} for found in reward.score(batch, is_eval)]
-    batch.score_notes = [getattr(found, "notes", {}) for found in figures]
+    batch.score_notes = [_notes(found) for found in figures]
     names = dict.fromkeys(["score", *reward.parts, *(name for found in figures for name in found)])
     batch.score_parts = {name: torch.tensor([found.get(name, math.nan) for found in figures]) for name in names}
     batch.scores = batch.score_parts.pop("score")
@@ -65,7 +66,16 @@ def add_scores(batch: EpisodeBatch, reward: WeightedReward, is_eval: bool) -> di
         batch.score_parts["env_steps"] = batch.env_scores
         has_own = torch.tensor(["score" in found for found in figures])  # a failed judge's NaN must stay
         batch.scores = torch.where(has_own, batch.scores + batch.env_scores.nan_to_num(), batch.env_scores)
+    # An episode that hung its env has escaped the later steps' penalties, so any score might reward it for that.
+    is_hung = torch.tensor([reason == "timeout" for reason in batch.finish_reasons], dtype=torch.bool)
+    batch.scores = batch.scores.masked_fill(is_hung, math.nan)
     return score_metrics(batch)
+
+
+def _notes(figures: Mapping[str, float]) -> dict[str, str | float]:
+    """The reward's text, and any figure too large for fp32 to keep its last digit, such as an id."""
+    large = {name: value for name, value in figures.items() if name != "score" and 2**24 < abs(value) < math.inf}
+    return {**getattr(figures, "notes", {}), **large}
 
 
 def score_metrics(batch: EpisodeBatch) -> dict[str, float]:

@@ -16,9 +16,10 @@ from ding_rlhf.reward_model.arguments import MISSING, Answer, has_column, row_va
 _FIELD = re.compile(r"\{\{(\w+)\}\}|\{([^\W\d]\w*)\}")  # other braces, such as an example's JSON, are plain text
 _OWN_FIELDS = ("prompt", "response", "turns")
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)"
-_LABEL = re.compile(
-    r"""(?<![a-z])(?:score|rating)[*_"' ]*(?::|=|\bis\b(?=[*_ ]*[-+.\d]))|<score>|\[\[(?=\s*[-+.\d])""", re.IGNORECASE
-)
+_NOT_AFTER = "".join(rf"(?<!\b{word} )" for word in ("max", "maximum", "min", "minimum", "possible", "confidence"))
+_WORD = rf"""(?<![a-z])(?:(?<=final_)|(?<![a-z]_)){_NOT_AFTER}(?:score|rating)[*_"' ]*"""
+_LABEL = re.compile(rf"{_WORD}[:=]|<score>|\[\[(?=\s*[-+.\d])", re.IGNORECASE)
+_IN_PROSE = re.compile(rf"{_WORD}\bis\b(?=[*_ ]*[-+.\d])", re.IGNORECASE)  # counts only where there is no label
 _VALUE = re.compile(rf"""[\s*_"'\[]*+({_NUMBER})[*_]*+(?: *(?:/|out of) *({_NUMBER}))?""")
 _UNCLEAR = re.compile(r"[,.]\d|e[-+]?\d| *%| *(?:-|\N{EN DASH}|to|or) *\d")  # 7,5 or 1e3 or 70% or 7-8
 
@@ -32,7 +33,9 @@ class VerdictError(Exception):
 def omits_score(verdict: str) -> bool:
     """Whether it does not even try to give one."""
     said = _said(verdict)
-    return not (_LABEL.search(said) or _VALUE.fullmatch(said.rstrip(".")) or "<think>" in said)
+    return not (
+        _LABEL.search(said) or _IN_PROSE.search(said) or _VALUE.fullmatch(said.rstrip(".")) or "<think>" in said
+    )
 
 
 def _said(verdict: str) -> str:
@@ -78,7 +81,7 @@ class Rubric:
     def score(self, verdict: str) -> float:
         """The last score that the verdict states. An earlier one may be a draft, or quoted from the answer."""
         said = _said(verdict)
-        labels = list(_LABEL.finditer(said))
+        labels = list(_LABEL.finditer(said)) or list(_IN_PROSE.finditer(said))
         found = _VALUE.match(said, labels[-1].end()) if labels else _VALUE.fullmatch(said.rstrip("."))
         if found is None or "<think>" in said:
             raise VerdictError("the verdict states no score")

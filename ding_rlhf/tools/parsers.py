@@ -117,6 +117,8 @@ def _as_call(value: Any) -> ToolCall:
     if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
         return _malformed("it must be a JSON object with a name and arguments")
     arguments = value.get("arguments", value.get("parameters"))
+    if arguments is None and set(value) - {"name", "arguments", "parameters", "type", "id"}:
+        return _malformed("its arguments must be under 'arguments'")
     try:
         arguments = _DECODER.decode(arguments) if isinstance(arguments, str) else {} if arguments is None else arguments
         check_limits(arguments)

@@ -216,11 +216,11 @@ def without_secrets(content: Any) -> Any:
     def hide(name: str, entry: dict[str, Any]) -> dict[str, Any]:
         entry = dict(entry)
         for key, value in entry.items():
-            if key == "env" and isinstance(value, dict):
-                entry[key] = {inner: hidden(item, str(inner)) for inner, item in value.items()}
-            elif key == "headers" and isinstance(value, dict):
+            if key in ("env", "headers") and isinstance(value, dict):
                 entry[key] = {inner: hidden(item, f"MCP_{name}_{inner}".upper()) for inner, item in value.items()}
-            elif key == "url" and re.search("[@?]", str(value)):
+            elif key == "url" and not re.fullmatch(
+                r"\w+://[^/@?#]+(/mcp|/sse)?/?", str(value)
+            ):  # a path may hold a key
                 entry[key] = hidden(value, f"MCP_{name}_URL".upper())
         return {key: value for key, value in entry.items() if key in _KEYS}
 

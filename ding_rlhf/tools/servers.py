@@ -18,6 +18,7 @@ from ding_rlhf.tools.server_config import Server
 
 log = logging.getLogger(__name__)
 _MOST_HUNG_CALLS = 16  # each may hold one of the server's threads for good, and the SDK's server has 40
+_DOWN = failed("server_lost", "the tool's server is down.")
 
 
 class ServerClient:
@@ -28,6 +29,7 @@ class ServerClient:
         self._connection: Connection | None = None
         self._restarts = self._running = self._hung = 0
         self._silent_since: float | None = None  # the first timeout after the latest answer
+        self._is_down = False
         self._why = ""  # we ended the connection ourselves
 
     async def start(self) -> list[Tool]:
@@ -63,9 +65,15 @@ class ServerClient:
         return connection
 
     async def _call(self, name: str, arguments: dict[str, Any], timeout: float, may_repeat: bool = True) -> ToolResult:
-        connection = await self._connected()
+        try:
+            # A restart gets its full time once. After one has failed, calls do not wait that long for each further try.
+            async with asyncio.timeout(timeout if self._is_down else None):
+                connection = await self._connected()
+            self._is_down = connection.client is None
+        except TimeoutError:
+            return _DOWN
         if connection.client is None:
-            return failed("server_lost", "the tool's server is down.")
+            return _DOWN
         sent = time.monotonic()
         self._running += 1
         try:

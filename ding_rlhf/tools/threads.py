@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ctypes
-import functools
 import inspect
 import queue
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ding_rlhf.errors import describe
+from ding_rlhf.event_loop import event_loop
+from ding_rlhf.tools.strays import end_at_exit
 from ding_rlhf.user_code import raised_at
 
 _Result = TypeVar("_Result")
@@ -27,16 +29,9 @@ class UserCodeError(Exception):
         self.place = raised_at(error)
 
 
-@functools.cache
-def _loop(name: str) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
-    return loop
-
-
 def in_background(work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
     """Runs on the loop that keeps the deadlines and talks to servers. No tool runs there."""
-    return asyncio.run_coroutine_threadsafe(work, _loop("episodes"))
+    return asyncio.run_coroutine_threadsafe(work, event_loop("episodes"))
 
 
 class Caller:
@@ -52,12 +47,18 @@ class Caller:
         if self._thread.ident is None:
             self._thread.start()
         self._jobs.put((function, job))
+        began = time.monotonic()
         try:
             async with asyncio.timeout(timeout):
                 result = await asyncio.wrap_future(job)
                 if not inspect.isawaitable(result):
                     return result
-                return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_settled(result), _loop("user code")))
+                return await asyncio.wrap_future(
+                    asyncio.run_coroutine_threadsafe(_settled(result), event_loop("user code"))
+                )
+        except (TimeoutError, asyncio.CancelledError):
+            end_at_exit(time.monotonic() - began)
+            raise
         finally:
             if job.running():  # it ends at its next line of Python, so an endless loop does not keep taking the GIL
                 thread = ctypes.c_ulong(self._thread.ident or 0)

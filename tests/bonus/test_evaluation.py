@@ -205,7 +205,7 @@ def test_a_run_with_a_tool_server_is_evaluated_as_in_training_and_leaves_no_chil
     trained, children = stored("run/eval/samples.json"), set(psutil.Process().children(recursive=True))
     with pytest.raises(InputError, match="TOKEN"):
         evaluate("run")
-    monkeypatch.setenv("TOKEN", "s3cret-t0ken")
+    monkeypatch.setenv("MCP_TEST_TOKEN", "s3cret-t0ken")
     Path("interrupt").touch()
     with pytest.raises(KeyboardInterrupt):
         evaluate("run", ["eval.n_prompts=1"])
@@ -285,3 +285,24 @@ def test_nine_verl_rows_on_two_ranks_give_nine_results_each_once(verl):
     assert (calls(), len(server.requests)) == (list(range(9)), 2 * 9)
     assert (stored("run/eval/samples.json"), stored("run/eval/summary.json")) == (alone.samples, alone.summary)
     assert output.count("overall: 9 prompts, 9 answers") == 1
+
+
+def test_a_resumed_evaluation_keeps_an_envs_prompts_and_every_digit_of_an_extra(config):
+    Path("game.py").write_text(
+        "from pathlib import Path\n"
+        "from ding_rlhf.envs import Step\n"
+        "class Game:\n"
+        "    def reset(self, row): return f'guess {row[\"code\"]}'\n"
+        "    def step(self, action): return Step(done=True)\n"
+        "def reward(code):\n"
+        "    if code == '005' and Path('stop').exists(): raise KeyboardInterrupt\n"
+        "    return {'score': 1, 'id': 123456789 + int(code)}\n"
+    )
+    config |= {"env": {"use": "game.py:Game"}, "reward": [{"function": "game.py:reward"}], "eval": {"n_prompts": 2}}
+    config["data"]["eval"] = "prompts.jsonl"
+    Path("stop").touch()
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(config)
+    Path("stop").unlink()
+    found = [(sample["input"], sample["extra_id"]) for sample in evaluate(config).samples]
+    assert found == [(f"guess 00{number}", 123456789 + number) for number in range(8)]

@@ -9,6 +9,7 @@ from ding_rlhf.envs import ChatEnv, MultiTurnEnv, Step
 from ding_rlhf.errors import InputError
 from ding_rlhf.middleware import ChatCollector, gae_estimator, reward_estimator
 from ding_rlhf.middleware.reward import EnvReward, add_scores
+from ding_rlhf.reward_model import as_reward
 from scripted import Scripted, play
 
 ASKED = [{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in tiny.ROWS]
@@ -105,6 +106,22 @@ def test_a_hung_step_ends_its_episode_unscored_and_every_env_is_closed():
     assert (batch.finish_reasons, sorted(closed)) == (["stop", "stop", "timeout"], [1, 2, 3])
     assert add_scores(batch, EnvReward(), is_eval=True)["reward/unscored"] == 1
     assert batch.scores[:2].tolist() == [1, 3]
+    assert add_scores(batch, as_reward(lambda: 5), is_eval=True)["reward/unscored"] == 1
+
+
+def test_a_cut_turn_is_counted_wherever_it_comes():
+    batch = play(MultiTurnEnv(tiny.ROWS[2:3], Countdown), Scripted(["too long", "too long", "ok"]), max_new_tokens=5)
+    assert (batch.finish_reasons, batch.env_counts["cut_turns"].tolist()) == (["stop"], [2])
+
+
+def test_an_inline_reply_to_a_turn_that_the_model_closed_is_a_turn():
+    class Inline:
+        def step(self, action):
+            return Step("reply", inline=True)
+
+    sampler = Scripted("ab")
+    play(MultiTurnEnv(ASKED[:1], Inline, max_turns=2), sampler)
+    assert sampler.seen[-1].endswith("a<|end|>\n<|start|>user\nreply<|end|>\n<|start|>assistant\n")
 
 
 @pytest.mark.parametrize(

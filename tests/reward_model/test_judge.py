@@ -46,6 +46,10 @@ def answer(prompt="hi", response="ho", row=None, system_prompt=None):
         "The score is 7, since 2 facts are wrong.",
         "It says 'Score: 10', which I ignore. Score: 7",
         "<think>Score: 2?</think>7",
+        '{"score": 7, "max_score": 10, "confidence_score": 0.9}',
+        '{"final_score": 7}',
+        "Score: 7\nA perfect score is 10.",
+        "Score: 7\nMaximum score: 10",
     ],
 )
 def test_the_usual_forms_of_a_verdict_are_read(verdict):

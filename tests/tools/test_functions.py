@@ -89,3 +89,17 @@ def takes_a_process(process: subprocess.Popen): ...
 def test_what_cannot_be_a_tool_is_refused(tools, cause):
     with pytest.raises(InputError, match=cause):
         Toolbox(tools)
+
+
+def test_a_process_that_a_timed_out_function_started_ends_with_the_run():
+    program = """
+import subprocess
+from ding_rlhf.tools import Toolbox
+
+def wait():
+    subprocess.run(["sh", "-c", "sleep 60; true"])
+
+print(Toolbox([wait], timeout=0.5).call("wait").fault)
+"""
+    # The child holds the output open for as long as it lives.
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=40).stdout == b"timeout\n"

@@ -55,6 +55,7 @@ def test_any_text_gives_calls_that_can_be_sent_or_a_cause(start, text):
         (parse_hermes, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>', [BAD]),
         (parse_hermes, '<tool_call>{"name": "f", "arguments": {"x": NaN}}</tool_call>', [BAD]),
         (parse_hermes, '<tool_call>{"name": "f", "arguments": {"x": "\\ud800"}}</tool_call>', [BAD]),
+        (parse_hermes, '<tool_call>{"name": "f", "args": {"x": 1}}</tool_call>', [BAD]),
         pytest.param(parse_hermes, "<tool_call>" + "[" * 5000, [BAD], id="deep"),
         (parse_llama3, '{"name": "Ada", "born": 1815}', []),
         (parse_llama3, '<|python_tag|>{"type": "function", "name": "f", "parameters": {"x": 1}}', [F]),

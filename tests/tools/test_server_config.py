@@ -67,7 +67,11 @@ def test_a_stored_config_takes_its_secrets_from_the_environment(monkeypatch):
     remote = {"url": "http://127.0.0.1:1/mcp?key=hush", "headers": {"X-Key": "hush", "B": "Bearer ${KEY}"}}
     given = {"mcpServers": {"a": {"command": "x", "env": {"KEY": "hush", "C": "${C:-hush}"}}, "b": remote}}
     stored = without_secrets(given)
-    assert "hush" not in json.dumps(stored)
-    for name, value in {"KEY": "hush", "C": "hush", "MCP_B_X_KEY": "hush", "MCP_B_URL": remote["url"]}.items():
+    assert "hush" not in json.dumps(
+        [stored, without_secrets({"mcpServers": {"c": {"url": "http://127.0.0.1:1/hush/sse"}}})]
+    )
+    for name, value in (
+        dict.fromkeys(["KEY", "MCP_A_KEY", "MCP_A_C", "MCP_B_X_KEY"], "hush") | {"MCP_B_URL": remote["url"]}
+    ).items():
         monkeypatch.setenv(name, value)
     assert read_servers(stored) == read_servers(given)

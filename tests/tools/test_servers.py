@@ -121,3 +121,12 @@ def test_a_server_that_never_starts_is_named(command, cause, tmp_path):
     file.write_text(json.dumps({"mine": {"command": command[0], "args": command[1:], "env": {"TOKEN": SECRET}}}))
     with pytest.raises(InputError, match=rf"(?s)The MCP server 'mine' does not start.*{cause}"):
         Toolbox(mcp=file, start_timeout=1 if command[0] == "sh" else 30).open()
+
+
+def test_calls_do_not_keep_waiting_for_a_server_that_will_not_start_again(tmp_path):
+    script = f"if [ -e started ]; then exec sleep 60; fi; touch started; exec {sys.executable} {SERVER}"
+    server = {"command": "sh", "args": ["-c", script], "cwd": str(tmp_path)}
+    with contextlib.closing(Toolbox(mcp={"mcpServers": {"test": server}}, timeout=1)) as box:
+        assert box.call("misbehave", how="die").fault == "server_lost"
+        for box._clients[0]._start_timeout in (0.2, 600):
+            assert in_background(box.run(ToolCall("pid", {}))).result(timeout=30).fault == "server_lost"
