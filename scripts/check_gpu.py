@@ -11,6 +11,7 @@ the time or the memory is reported as such. It exits with 1 if a check fails, or
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -21,7 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,12 @@ def outcome(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         return {"passed": False, "error": repr(error)}
     finally:
         gc.collect()
-        torch.cuda.empty_cache()
+        with contextlib.suppress(RuntimeError):  # after an assert on the device, every call fails
+            torch.cuda.empty_cache()
+
+
+def run_checks(shape: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    return ((name, outcome(check)) for name, check in Checks(shape).all().items())
 
 
 def why_not_trl(job: Job) -> str | None:
@@ -62,13 +68,20 @@ def why_not_trl(job: Job) -> str | None:
 def run_job(job: Job, shape: str, folder: Path, deadline: float) -> dict[str, Any]:
     rng, vocab = random.Random(0), random_models.SHAPES[shape]["vocab_size"]
     lengths = rng.choices(job.prompt_tokens, k=256)
-    set_up(folder, job, [" ".join(f"w{rng.randrange(3, vocab)}" for _ in range(length)) for length in lengths])
+    prompts = [" ".join(f"w{rng.randrange(3, vocab)}" for _ in range(length)) for length in lengths]
 
-    def side(name: str) -> dict[str, Any]:
+    def side(name: str, micro_batch: int = job.trl_micro_batch) -> dict[str, Any]:
+        set_up(folder, dataclasses.replace(job, trl_micro_batch=micro_batch), prompts)
         return outcome(lambda: measure(folder, name, timeout=deadline - time.monotonic()))
 
-    ours, why_not = side("ding_rlhf"), why_not_trl(job)
-    theirs = {"skipped": why_not} if why_not else side("trl")
+    ours, theirs = side("ding_rlhf"), {"skipped": why_not_trl(job)}
+    if "skipped" in ours and shape != LARGE:
+        ours["passed"] = False  # there was ample time, so it hung
+    if not theirs["skipped"]:
+        # TRL's best is the whole batch at once, if that fits.
+        for rows in sorted({job.n_prompts * job.answers_per_prompt, job.trl_micro_batch}, reverse=True):
+            if "error" not in (theirs := side("trl", rows) | {"micro_batch": rows}):
+                break
     return {"ding_rlhf": ours, "trl": theirs} | (ratios(ours, theirs) if "seconds" in ours.keys() & theirs else {})
 
 
@@ -85,11 +98,13 @@ def main() -> None:
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
         "precision": precision,
-        "checks": {name: outcome(check) for name, check in Checks(shapes[0]).all().items()},
+        "checks": {},
         "jobs": {},
     }
     write = functools.partial(args.result.write_text, encoding="utf-8")
-    write(json.dumps(result, indent=2))
+    for name, verdict in run_checks(shapes[0]):
+        result["checks"][name] = verdict
+        write(json.dumps(result, indent=2))
     for shape in shapes:
         if shape == LARGE and torch.cuda.mem_get_info()[1] < LARGE_NEEDS:
             result["jobs"][shape] = {"skipped": "it needs an 80 GB GPU"}

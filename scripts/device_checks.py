@@ -10,7 +10,7 @@ import random_models
 import torch
 from torch import Tensor
 
-from ding_rlhf.distributed.hardware import default_device, has_flash_attention, has_graphs
+from ding_rlhf.distributed.hardware import cast_parameters, default_device, has_flash_attention, has_graphs
 from ding_rlhf.generation import LocalSampler
 from ding_rlhf.generation.decode import decode_in_graphs, decode_shared
 from ding_rlhf.generation.protocol import Request, SamplingParams
@@ -34,8 +34,9 @@ class Checks:
             "tuned parts in use": self.parts_in_use,
             "gradient in fp32": lambda: self.gradient("fp32", 1e-3),
             "gradient in bf16": lambda: self.gradient("bf16", 0.1),
-            "sampling on lean steps": lambda: self.sampling(decode_shared),
-            "sampling on fixed steps": lambda: self.sampling(decode_in_graphs),
+            "sampling on lean steps": lambda: self.sampling(decode_shared, torch.float32, 2e-3),
+            "sampling on fixed steps": lambda: self.sampling(decode_in_graphs, torch.float32, 2e-3),
+            "sampling on fixed steps in bf16": lambda: self.sampling(decode_in_graphs, torch.bfloat16, 0.25),
             "gradient when memory runs out": lambda: self.gradient("fp32", 1e-3, most_tokens=450),
         }
 
@@ -85,10 +86,11 @@ class Checks:
         return {"worst_relative_error": worst, "token_budget": policy.model.token_budget, "passed": passed}
 
     @torch.no_grad()
-    def sampling(self, loop: Any) -> dict[str, Any]:
-        """Two turns, in fp32, with answers that end at different times."""
-        sampler, gaps, said = LocalSampler(self._stock, self._words), [], {}
+    def sampling(self, loop: Any, dtype: torch.dtype, allowed: float) -> dict[str, Any]:
+        """Two turns, with answers that end at different times."""
+        sampler, gaps, said = LocalSampler(random_models.model(self._shape, self._device), self._words), [], {}
         sampler._loop = loop
+        cast_parameters(sampler.model, dtype)
         params = SamplingParams(max_new_tokens=24, stop_ids=range(3, len(self._words), 16))
         with sampler.dialogues(params) as dialogues:
             for key, prompt in enumerate(self._prompts * 2):
@@ -105,4 +107,4 @@ class Checks:
                         said[number] = [*said[number], *turn.ids, *self._prompts[1]]
                         dialogues.reply(number, self._prompts[1])
         worst = torch.stack(gaps).max().item()
-        return {"worst_log_prob_gap": worst, "passed": worst < 2e-3}
+        return {"worst_log_prob_gap": worst, "passed": worst < allowed}

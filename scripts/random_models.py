@@ -9,12 +9,15 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-_NAMES = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHAPES = {
-    "Qwen2.5-0.5B": dict(zip(_NAMES, ("qwen2", 151936, 896, 4864, 24, 14), strict=True), num_key_value_heads=2),
-    "Llama-3.2-3B": dict(zip(_NAMES, ("llama", 128256, 3072, 8192, 28, 24), strict=True), num_key_value_heads=8),
-    "small": dict(zip(_NAMES, ("llama", 16384, 384, 1024, 4, 6), strict=True), num_key_value_heads=2),
-    "tiny": dict(zip(_NAMES, ("llama", 512, 32, 64, 2, 4), strict=True), num_key_value_heads=2),
+    name: dict(zip((*_NAMES, "num_key_value_heads", "attention_bias"), sizes, strict=True))
+    for name, sizes in {
+        "Qwen2.5-0.5B": (151936, 896, 4864, 24, 14, 2, True),
+        "Llama-3.2-3B": (128256, 3072, 8192, 28, 24, 8, False),
+        "small": (16384, 384, 1024, 4, 6, 2, False),
+        "tiny": (512, 32, 64, 2, 4, 2, True),
+    }.items()
 }
 END, PAD = 0, 1
 
@@ -30,7 +33,8 @@ def tokenizer(shape: str) -> Any:
 
 def model(shape: str, device: torch.device, auto_class: Any = transformers.AutoModelForCausalLM) -> Any:
     ids = {"eos_token_id": END, "pad_token_id": PAD, "bos_token_id": None}
-    config = transformers.AutoConfig.for_model(**SHAPES[shape], **ids, tie_word_embeddings=True, num_labels=1)
+    # All are Llamas: beside a Qwen2 config, transformers would read our tokenizer as Qwen's own.
+    config = transformers.LlamaConfig(**SHAPES[shape], **ids, tie_word_embeddings=True, num_labels=1)
     config.initializer_range = config.hidden_size**-0.5  # so that attention is not flat, and a fault in it shows
     torch.manual_seed(0)
     with device:

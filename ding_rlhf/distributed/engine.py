@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,9 +15,31 @@ from torch import Tensor, nn
 from ding_rlhf.distributed import ranks
 from ding_rlhf.distributed.gradients import summing_into
 from ding_rlhf.distributed.hardware import cast_parameters
+from ding_rlhf.errors import describe
 
+log = logging.getLogger(__name__)
 Slot = Literal["weight", "exp_avg", "exp_avg_sq"]
 SLOTS: tuple[Slot, ...] = ("weight", "exp_avg", "exp_avg_sq")
+
+
+@functools.cache
+def fuses(device: torch.device) -> bool:
+    """Whether the fused AdamW runs here, and moves a weight as the plain one does."""
+
+    def moved(**kernel: Any) -> Tensor:
+        weight = torch.linspace(-1, 1, 99, device=device)
+        optimizer = torch.optim.AdamW([weight], lr=0.1, **kernel)
+        for _ in range(2):
+            weight.grad = weight.cos()
+            optimizer.step()
+        return weight
+
+    try:
+        torch.testing.assert_close(moved(fused=True), moved(foreach=False))
+    except (RuntimeError, AssertionError) as error:
+        log.info("AdamW is not fused, because trying it raised %s.", describe(error))
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -31,7 +54,8 @@ class AdamW:
         for name, weight in weights.items():
             groups.setdefault(group_of(name), []).append(weight)
         named = [{"params": members, "name": group} for group, members in groups.items()]
-        return torch.optim.AdamW(named, betas=self.betas, eps=self.eps, weight_decay=self.weight_decay, fused=True)
+        kernel: dict[str, Any] = {"fused": True} if fuses(next(iter(weights.values())).device) else {"foreach": False}
+        return torch.optim.AdamW(named, betas=self.betas, eps=self.eps, weight_decay=self.weight_decay, **kernel)
 
     @staticmethod
     def fresh_state(master: Tensor) -> dict[str, Tensor]:

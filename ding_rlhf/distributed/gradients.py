@@ -18,7 +18,7 @@ def gradient_total(parameter: Tensor) -> Tensor | None:
 @contextmanager
 def summing_into(totals: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Each parameter with its total. They are marked on the parameter, since a GPU runs backward on another thread."""
-    totals = list(totals)
+    totals = [pair for pair in totals if not pair[0]._backward_hooks]  # a user's hook must see the gradient
     for parameter, total in totals:
         vars(parameter)[_NAME] = total
     try:

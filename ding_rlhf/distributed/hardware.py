@@ -143,9 +143,15 @@ def replayable(step: Callable[[], Tensor], device: torch.device) -> Callable[[],
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):  # NCCL has threads of its own
         result = step()
+    return _Replay(graph, result, step)
 
-    def replay() -> Tensor:
-        graph.replay()
-        return result
 
-    return replay
+@dataclass(frozen=True)
+class _Replay:
+    graph: torch.cuda.CUDAGraph
+    result: Tensor
+    step: Callable[[], Tensor]  # never called again, but it keeps alive the tensors that the graph reads
+
+    def __call__(self) -> Tensor:
+        self.graph.replay()
+        return self.result

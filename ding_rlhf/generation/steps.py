@@ -14,7 +14,7 @@ from ding_rlhf.generation.cache import Layer, SharedCache, unseen_keys
 from ding_rlhf.model.body import run_row
 from ding_rlhf.model.hook import Scoring
 
-_LEAST_REACH = 256
+_LEAST_REACH, _LEAST_ROWS = 256, 128  # a smaller step is hardly faster, and each shape costs a capture
 # The last token of each row, to its [rows, width] state. Each call moves on by a token, and none waits for the device.
 Step = Callable[[Tensor], Tensor]
 
@@ -112,7 +112,8 @@ class FixedSteps:
         self._stored.zero_()[:used] = stored
         # An idle seat must see its own key too: under a window it might see none, and would store NaN.
         reach = max(seating.answer_reach, max(map(max, seating.stored)) + 1)
-        sizes = min(_round_up(used, 4), capacity.slots), min(_round_up(reach, _LEAST_REACH), capacity.answer)
+        slots = _round_up(used, _LEAST_ROWS // capacity.seats)
+        sizes = min(slots, capacity.slots), min(_round_up(reach, _LEAST_REACH), capacity.answer)
         if sizes not in self._graphs:
             self._graphs[sizes] = self._capture(*sizes)
         replay, one = self._graphs[sizes], torch.ones_like(rows)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError
-from ding_rlhf.model.pairs import Groups, Pair, micro_batch_size
+from ding_rlhf.model.pairs import Groups, MicroBatch, Pair, micro_batch_size
 
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -45,6 +46,14 @@ class Backoff:
             else:
                 results.append(run(piece, not pieces))
         return results
+
+    def infer(
+        self, pairs: Sequence[Pair], outputs: Callable[[list[Pair]], Tensor], can_retry: bool, part: MicroBatch
+    ) -> Tensor:
+        def attempt() -> Tensor:
+            return torch.cat(self.in_pieces(pairs, part.rows, None, lambda rows, _: outputs([pairs[r] for r in rows])))
+
+        return self.surviving(attempt, attempt if can_retry else None)
 
     def surviving(self, attempt: Callable[[], _Result], again: Callable[[], _Result] | None) -> _Result:
         """Both run their model through `in_pieces`. Without `again`, nothing can be done but to say so."""

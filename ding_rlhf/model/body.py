@@ -20,6 +20,9 @@ from ding_rlhf.model.packing import PackedRow, pack
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.varlen import VarlenAttention
 
+# Each answer attends to a copy of its prompt's keys. Past this many for a token, backward makes them again.
+_MOST_KEY_COPIES = 8
+
 
 class Kernels(NamedTuple):
     """Which tuned parts a packed row runs on. The probe turns on those that prove right."""
@@ -28,9 +31,11 @@ class Kernels(NamedTuple):
     flash: bool = False
 
     def attention(self, row: PackedRow, body: Any) -> Attend:
-        if self.flash and body.dtype == torch.bfloat16:
-            return VarlenAttention(row, body.device)
-        return PackedAttention(row, body.device)
+        kind = VarlenAttention if self.flash and body.dtype == torch.bfloat16 else PackedAttention
+        attend: Attend = kind(row, body.device)
+        if torch.is_grad_enabled() and sum(block.key_count for block in row.blocks) > _MOST_KEY_COPIES * len(row.ids):
+            return functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+        return attend
 
     def layers(self, body: Any) -> AbstractContextManager[None]:
         return lean_layers(body) if self.lean_layers else nullcontext()

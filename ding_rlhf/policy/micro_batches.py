@@ -38,17 +38,7 @@ class MicroBatches:
     def infer(self, pairs: Sequence[Pair], outputs: Callable[[list[Pair]], Tensor]) -> list[Tensor]:
         sharding = self._model.sharding
         is_in_step = sharding.zero_stage == 3 or sharding.frozen != "whole"  # the ranks gather weights together
-
-        def run(part: MicroBatch) -> Tensor:
-            def attempt() -> Tensor:
-                pieces = self._backoff.in_pieces(
-                    pairs, part.rows, None, lambda rows, _: outputs([pairs[r] for r in rows])
-                )
-                return torch.cat(pieces)
-
-            return self._backoff.surviving(attempt, None if is_in_step else attempt)
-
-        return self._in_parts(pairs, run)
+        return self._in_parts(pairs, functools.partial(self._backoff.infer, pairs, outputs, not is_in_step))
 
     def accumulate(self, pairs: Sequence[Pair], loss: Loss, last: bool, together: Groups | None) -> list[Tensor]:
         self._size_budget()

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -16,10 +17,11 @@ from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.frozen import frozen
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.errors import InputError, blaming, suggestion
+from ding_rlhf.model.backoff import Backoff
 from ding_rlhf.model.causal import ComputePath
 from ding_rlhf.model.classifier import Classifier, LastValue, has_added_head, load_scorer
 from ding_rlhf.model.loading import ModelSource
-from ding_rlhf.model.pairs import MicroBatch, run_in_parts, whole_sequences
+from ding_rlhf.model.pairs import Pair, run_in_parts, whole_sequences
 from ding_rlhf.reward_model.base import Reward, Scores
 
 log = logging.getLogger(__name__)
@@ -71,6 +73,7 @@ class LanguageRewardModel(Reward):
         self._chat = ChatFormat(tokenizer, chat_template, chat_template_kwargs, system_prompt)
         self._limit = min(self.model.context, tokenizer.model_max_length, max_tokens or self.model.context)
         self._budget = (token_budget or tuning(where).token_budget) if self.model.takes_batches else 1
+        self._backoff, self._is_whole = Backoff(self.model.packed), sharding.frozen == "whole"
         self._has_cut = False
 
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
@@ -91,9 +94,10 @@ class LanguageRewardModel(Reward):
         encoded = [self._encode(*exchange) for exchange in zip(prompts, responses, origins, strict=True)]
         pairs = whole_sequences([self._chat.keep_end(ids, self._limit) for ids in encoded], list(map(repr, prompts)))
 
-        def run(part: MicroBatch) -> Tensor:
-            return self._from_logits(self._forward([pairs[row] for row in part.rows]))
+        def outputs(some: list[Pair]) -> Tensor:
+            return self._from_logits(self._forward(some))
 
+        run = functools.partial(self._backoff.infer, pairs, outputs, self._is_whole)
         scores = [float(score) for score in run_in_parts(pairs, self._budget, self.model.packed, run, per_token=False)]
         for score, origin in zip(scores, origins, strict=True):
             if not math.isfinite(score):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import random
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -55,6 +57,7 @@ def assert_same_turns(found, expected):
 def test_turns_do_not_depend_on_the_pace_the_memory_or_the_burst(kind, loop, monkeypatch):
     expected, _ = converse(sampler(kind, path="plain"))
     monkeypatch.setattr(steps, "_LEAST_REACH", 2)
+    monkeypatch.setattr(steps, "_LEAST_ROWS", 2)
     assert_same_turns(converse(sampler(kind, loop), pace=1)[0], expected)
     assert_same_turns(converse(sampler(kind, loop, max_rows=4), pace=2)[0], expected)
     monkeypatch.setattr(hardware, "_CPU", dataclasses.replace(hardware._CPU, decode_burst=4, token_budget=8))
@@ -93,7 +96,7 @@ def test_a_reply_that_the_model_cannot_read_is_refused(reply, message):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "opt", "qwen2", "gemma3_text"])
-def test_the_fixed_shape_step_gives_the_same_answers_from_a_few_shapes(kind, monkeypatch):
+def test_the_fixed_shape_step_gives_the_same_answers_from_one_shape(kind, monkeypatch):
     prompts, options = [row["prompt"] for row in tiny.ROWS], {"n": 3, "max_new_tokens": 14, "stop_ids": range(3, 8)}
     expected, graphs = sampler(kind).generate(prompts, **options), []
 
@@ -107,7 +110,7 @@ def test_the_fixed_shape_step_gives_the_same_answers_from_a_few_shapes(kind, mon
     found = sampler(kind, decode_in_graphs).generate(prompts, **options)
     assert found.ids == expected.ids
     torch.testing.assert_close(found.padded()[1], expected.padded()[1], atol=1e-4, rtol=0)
-    assert 1 <= len(graphs) <= 2
+    assert len(graphs) == 1
 
 
 def frozen_at_capture(step, device):
@@ -141,3 +144,12 @@ def test_a_long_dialogue_that_waits_leaves_no_nan_in_the_cache(monkeypatch):
                 dialogues.advance()
             go_on()
         assert all(part.isfinite().all() for layer in dialogues._inner._decoder._slots.cache.layers for part in layer)
+
+
+def test_a_graph_keeps_its_inputs_alive():
+    rows = torch.arange(3)
+    alive = weakref.ref(rows)
+    with mock.patch.object(torch, "cuda"), mock.patch.object(hardware, "_side_stream"):
+        replay = hardware.replayable(rows.neg, torch.device("cuda"))
+    del rows
+    assert (replay().tolist(), alive() is not None) == ([0, -1, -2], True)

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import runs
 import tiny
-from ding_rlhf.model import LanguageVAC, Pair, layers, probe, products, varlen
+from ding_rlhf.distributed import engine
+from ding_rlhf.model import LanguageVAC, Pair, body, layers, probe, products, varlen
 from ding_rlhf.model.attention import PackedAttention
 from ding_rlhf.model.body import Kernels
 from ding_rlhf.model.hook import Scoring
@@ -120,3 +121,45 @@ def test_flash_attention_proves_itself_at_start_up_or_steps_aside(kind, kernel, 
     assert (reason or "tuned path") in caplog.text
     exact = model(PAIRS, "compute_actor").log_probs
     torch.testing.assert_close(model.bfloat16()(PAIRS, "compute_actor").log_probs, exact, atol=0.2, rtol=0)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_many_short_answers_to_a_long_prompt_keep_no_copies_of_its_keys(checkpointing, monkeypatch):
+    model = LanguageVAC(tiny.lm("llama"), None, tokenizer=tiny.tokenizer(), gradient_checkpointing=checkpointing)
+
+    def run():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: (sizes.append(t.numel()), t)[1], lambda t: t):
+            out = model([Pair([5] * 100, [first, 7]) for first in range(30)], "compute_actor")
+        return torch.autograd.grad(out.log_probs.sum(), [*model.parameters()]), max(sizes)
+
+    found, largest = run()
+    monkeypatch.setattr(body, "_MOST_KEY_COPIES", 1000)
+    expected, with_copies = run()
+    torch.testing.assert_close(found, expected)
+    assert checkpointing or largest < with_copies / 4
+
+
+def test_a_hook_on_a_weight_sees_its_gradient():
+    policy = runs.make_policy("llama", None)
+    for weight in policy.model.parameters():
+        weight.register_hook(torch.ones_like)
+    policy.engine.backward(policy.engine(PAIRS, "compute_actor").log_probs.sum(), True)
+    assert all((gradient == 1).all() for gradient in runs.gradients(policy).values())
+
+
+def test_a_fused_optimizer_that_fails_steps_aside(monkeypatch, caplog):
+    def trained():
+        engine.fuses.cache_clear()
+        policy = runs.make_policy("llama", None)
+        policy.engine.backward(policy.engine(PAIRS, "compute_actor").log_probs.sum(), True)
+        policy.step()
+        engine.fuses.cache_clear()
+        return dict(policy.weights())
+
+    caplog.set_level("INFO", "ding_rlhf")
+    expected = trained()
+    assert "not fused" not in caplog.text
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *args, **options: None)
+    torch.testing.assert_close(trained(), expected)
+    assert "not fused" in caplog.text

@@ -12,6 +12,7 @@ from ding_rlhf.model.backoff import Backoff
 from ding_rlhf.model.shape import Shape, budget_that_fits
 from ding_rlhf.policy import Objective, ReferenceText, micro_batches
 from ding_rlhf.policy.update import accumulate_objective
+from ding_rlhf.reward_model import LanguageRewardModel
 
 
 def limit_memory(policy, tokens, during):
@@ -57,6 +58,17 @@ def test_scoring_backs_off_too_and_one_example_that_does_not_fit_is_named():
     torch.testing.assert_close(policy.score(pairs), expected)
     with pytest.raises(InputError, match=r"One example of 30 tokens .*gradient_checkpointing"):
         policy.score([Pair([3], [6] * 30)])
+
+
+def test_so_does_a_reward_model():
+    def fail(layer, inputs):
+        if inputs[0].numel() > 20:
+            raise torch.OutOfMemoryError
+
+    reward, texts = LanguageRewardModel(tiny.classifier(), tokenizer=tiny.tokenizer()), [r["prompt"] for r in tiny.ROWS]
+    expected = reward.estimate(texts, ["yes"] * len(texts))
+    reward.model.hf.get_input_embeddings().register_forward_pre_hook(fail)
+    assert reward.estimate(texts, ["yes"] * len(texts)) == pytest.approx(expected, abs=1e-4)
 
 
 def test_pairs_that_belong_together_are_not_cut_apart_and_zero_is_told_what_to_set():
