@@ -20,7 +20,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from ding_rlhf.distributed.gradients import gradient_total
-from ding_rlhf.model.products import add_product, product
+from ding_rlhf.model.products import add_product, is_turned, product
 
 
 def _weight_gradient(weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
@@ -125,12 +125,21 @@ def _linear(layer: Any, inputs: Tensor) -> Tensor:
     return outputs.view(*inputs.shape[:-1], outputs.shape[1])
 
 
+def _is_bare(layer: Any) -> bool:
+    """An adapter, or a hook such as ZeRO-3's, must see its layer called."""
+    is_plain = type(layer) is nn.Linear and layer.bias is None and type(layer.weight) is nn.Parameter
+    return is_plain and not (layer._forward_pre_hooks or layer._forward_hooks)
+
+
 def _gated_mlp(mlp: Any, inputs: Tensor) -> Tensor:
-    gate, up, down = mlp.gate_proj(inputs), mlp.up_proj(inputs), mlp.down_proj
-    # An adapter, or a hook such as ZeRO-3's, must see its layer called.
-    is_bare = type(down) is nn.Linear and down.bias is None and not (down._forward_pre_hooks or down._forward_hooks)
-    if not (is_bare and torch.is_grad_enabled()):
-        return down(mlp.act_fn(gate) * up)
+    rows, down, learns = inputs.flatten(0, -2), mlp.down_proj, torch.is_grad_enabled()
+    if not learns and all(map(_is_bare, (mlp.gate_proj, mlp.up_proj, down))) and is_turned(rows, down.weight):
+        columns = rows.T.contiguous()  # the wide tensors stay turned throughout
+        inner = functional.silu(mlp.gate_proj.weight @ columns, inplace=True).mul_(mlp.up_proj.weight @ columns)
+        return (down.weight @ inner).T.contiguous().unflatten(0, inputs.shape[:-1])
+    gate, up = mlp.gate_proj(inputs), mlp.up_proj(inputs)
+    if not (learns and _is_bare(down)):
+        return down(mlp.act_fn(gate) * up if learns else mlp.act_fn(gate).mul_(up))
     return _GatedOutput.apply(gate.flatten(0, -2), up.flatten(0, -2), down.weight).unflatten(0, inputs.shape[:-1])
 
 

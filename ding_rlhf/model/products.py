@@ -10,6 +10,14 @@ from ding_rlhf.distributed.hardware import product_kernel
 SMALLEST = 2**16  # numbers in the right factor, below which choosing a kernel costs more than it saves
 _FEW_ROWS = 96
 _STRIP = 32
+_TURNED_ROWS = range(11, 49)
+
+
+def is_turned(rows: Tensor, weight: Tensor) -> bool:
+    """Whether `weight @ rows.T` is the faster way. With the weight on the left, MKL reads it in place."""
+    return (
+        len(rows) in _TURNED_ROWS and weight.numel() >= SMALLEST and product_kernel(rows.device, rows.dtype) == "turned"
+    )
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -21,9 +29,10 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor
         result = left.float() @ right.float()
     elif kernel == "strips" and len(left) <= _FEW_ROWS and right.stride(0) == 1:
         result = _by_strips(left, right.T)
-    elif kernel == "turned" and 2 < len(left) <= _FEW_ROWS // 2 and right.stride(0) == 1:
-        # With the weight on the left, MKL reads it in place.
-        result = _by_strips(left, right.T) if len(left) <= 6 else (right.T @ left.T).T.contiguous()
+    elif is_turned(left, right) and right.stride(0) == 1:
+        result = (right.T @ left.T.contiguous()).T.contiguous()
+    elif kernel == "turned" and len(left) < _TURNED_ROWS.start and right.stride(0) == 1:
+        result = _by_strips(left, right.T)
     else:
         return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
     if bias is not None:

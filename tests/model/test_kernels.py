@@ -53,6 +53,17 @@ def test_lean_layers_add_to_the_engines_total_what_stock_layers_do(kind, checkpo
     torch.testing.assert_close(gradients(True), gradients(False), atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("kernel", ["turned", "strips"])
+@torch.no_grad()
+def test_lean_layers_give_the_stock_outputs_on_few_rows(kernel, monkeypatch):
+    monkeypatch.setattr(products, "product_kernel", lambda *_: kernel)
+    monkeypatch.setattr(products, "SMALLEST", 0)
+    model, ids = tiny.lm("llama"), torch.arange(24).view(2, 12)
+    with layers.lean_layers(model):
+        found = model(ids).logits
+    torch.testing.assert_close(found, model(ids).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_lean_layers_that_are_wrong_step_aside(monkeypatch, caplog):
     caplog.set_level("INFO", "ding_rlhf")
     right = layers._GatedOutput.backward
