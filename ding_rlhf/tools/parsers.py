@@ -98,7 +98,8 @@ def _json_call(text: str, start: int, name: str | None = None) -> tuple[ToolCall
     try:
         value, end = _DECODER.raw_decode(text, start)
     except (ValueError, RecursionError) as error:
-        return _malformed(f"it is not valid JSON ({getattr(error, 'msg', 'too large')})"), start
+        cause = getattr(error, "msg", "too large").removesuffix(" at").removesuffix(" starting")
+        return _malformed(f"it is not valid JSON ({cause})"), start
     return _as_call(value if name is None else {"name": name, "arguments": value}), end
 
 
