@@ -66,4 +66,6 @@ def _speeds(done: dict[work.Phase, work.Work], seconds: float) -> dict[str, floa
         if sum(tokens):
             speeds[f"tokens/per_second/{name}"] = sum(tokens) / max(taken)
             speeds[f"time/share_of_limit/{name}"] = statistics.fmean(needed) / max(taken)
+    if mine := sum(part.seconds_at_limit for part in done.values()):
+        speeds["time/limit_gflops"] = sum(part.flops.total() for part in done.values()) / mine / 1e9
     return speeds | ({"time/share_of_limit/iter": at_limit / seconds} if at_limit else {})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +19,8 @@ from ding_rlhf.model.pairs import Pair, stem_length
 from ding_rlhf.model.products import product
 
 Phase = Literal["sampling", "learning", "scoring"]
+_RETIME_SECONDS = 20
+_rates: dict[tuple[torch.device, torch.dtype], tuple[float, float]] = {}  # the best, and when it was last timed
 
 
 @dataclass
@@ -99,11 +100,18 @@ class Cost:
         return self.of_prompts((pair.prompt for pair in pairs), backward) + answers
 
 
-@functools.cache
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s: the best of a few large products."""
+    """FLOP/s: the best large product so far. It is timed again now and then, since a shared machine has slow spells."""
+    best, when = _rates.get((device, dtype), (0.0, -math.inf))
+    if perf_counter() - when > _RETIME_SECONDS:
+        best = max(best, _time_products(device, dtype))
+        _rates[device, dtype] = best, perf_counter()
+    return best
+
+
+def _time_products(device: torch.device, dtype: torch.dtype) -> float:
     size, best = tuning(device).timed_product, math.inf
-    left = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    left = torch.randn(size, size, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
     out = torch.empty_like(left)
     for _ in range(8):
         synchronize(device)
