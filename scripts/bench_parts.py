@@ -1,6 +1,6 @@
 """Time the parts beside their peers, and see how a whole iteration scales. Prints a JSON line for each.
 
-python scripts/bench_parts.py [sampler gae loop scaling memory]      # gae needs `pip install torchrl`
+python scripts/bench_parts.py [PART ...]      # gae needs `pip install torchrl`
 """
 
 from __future__ import annotations
@@ -42,20 +42,30 @@ def side_by_side(rounds: int, **sides: Callable[[], Any]) -> dict[str, float]:
 
 
 def sampler() -> dict[str, Any]:
-    """`ppo_chat`'s prompt lengths. Both sides stop at the same one in 32 of the tokens, so answers are uneven too."""
+    """With `ppo_chat`'s prompt lengths and token limit. Most answers reach the limit."""
+    return sampling_beside_generate(answers=3, stop_one_in=32)
+
+
+def sampler_uneven() -> dict[str, Any]:
+    """Twice the answers, of which most end early and a few run long."""
+    return sampling_beside_generate(answers=6, stop_one_in=8)
+
+
+def sampling_beside_generate(answers: int, stop_one_in: int) -> dict[str, Any]:
+    """Both sides stop at the same share of the vocabulary."""
     job, rng = JOBS["ppo_chat"], random.Random(0)
     local = LocalSampler(job.model)
     texts = [" ".join(rng.choices(["write", "a", "story", "about", "the", "city"], k=n)) for n in job.prompt_tokens]
-    stops, words, stock = list(range(2, local.model.vocab_size, 32)), local.model.tokenizer, local.model.hf
+    stops, words, stock = list(range(2, local.model.vocab_size, stop_one_in)), local.model.tokenizer, local.model.hf
     batch, tokens = words(texts, padding=True, padding_side="left", return_tensors="pt").to(stock.device), {}
 
     def ours() -> None:
-        samples = local.generate(texts, n=job.answers_per_prompt, max_new_tokens=job.max_new_tokens, stop_ids=stops)
+        samples = local.generate(texts, n=answers, max_new_tokens=job.max_new_tokens, stop_ids=stops)
         tokens["our_tokens"] = sum(map(len, samples.ids))
 
     def theirs() -> None:
         torch.manual_seed(0)
-        options = {"num_return_sequences": job.answers_per_prompt, "max_new_tokens": job.max_new_tokens, "top_k": 0}
+        options = {"num_return_sequences": answers, "max_new_tokens": job.max_new_tokens, "top_k": 0}
         ids = stock.generate(**batch, **options, do_sample=True, eos_token_id=stops, pad_token_id=job.unused_id)
         tokens["their_tokens"] = int((ids[:, batch.input_ids.shape[1] :] != job.unused_id).sum())
 
@@ -134,7 +144,7 @@ def memory() -> dict[str, Any]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (scaling, memory, sampler, gae, loop)}
+    parts = {part.__name__: part for part in (scaling, memory, sampler, sampler_uneven, gae, loop)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"of: {', '.join(parts)}")
     chosen = parser.parse_args().parts
