@@ -108,7 +108,7 @@ def test_the_work_counted_is_that_of_the_matrix_products_and_the_metrics_show_it
     before = sum(total.flops.total() for total in work.totals.values())
     in_place = {torch.ops.aten.addmm_: lambda total, left, right, **_: 2 * left[0] * left[1] * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        runs.run(steps)
+        runs.run(steps[1:])  # the timer multiplies matrices of its own now and then
     counted = sum(total.flops.total() for total in work.totals.values()) - before
     assert counted == pytest.approx(counter.get_total_flops(), rel=0.03)
     assert min(metrics[f"tokens/per_second/{name}"] for name in ("sampling", "learning")) > metrics["tokens/per_second"]
