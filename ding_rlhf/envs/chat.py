@@ -4,11 +4,12 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
+from torch import Tensor
 
-from ding_rlhf.data.batch import EpisodeBatch, length_mask, pad
+from ding_rlhf.data.batch import EpisodeBatch, FinishReason, length_mask, pad
 from ding_rlhf.data.chat import ChatFormat
 from ding_rlhf.data.messages import Messages
 from ding_rlhf.data.order import shuffled
@@ -142,25 +143,16 @@ class ChatEnv:
         requests = [Request(draw.ids, n, self._key(draw, stream)) for draw in draws]
         answers = [answer for group in sampler.complete(requests, params) for answer in group]
         asked = [draw for draw in draws for _ in range(n)]
-        lengths = torch.tensor([len(answer.ids) for answer in answers], dtype=torch.int64)
-        response_ids = pad([answer.ids for answer in answers], torch.int64)
-        return EpisodeBatch(
+        return batch_of(
+            asked,
+            answers,
+            params,
             prompts=[draw.row.prompt for draw in asked],
             prompt_ids=[list(draw.ids) for draw in asked],
             responses=[
                 answer.text(sampler.chat, draw.ids if sampler.chat.is_plain(draw.row.prompt) else ())
                 for answer, draw in zip(answers, asked, strict=True)
             ],
-            rows=[draw.row.columns for draw in asked],
-            origins=[draw.row.origin for draw in asked],
-            finish_reasons=[answer.finish_reason for answer in answers],
-            lengths=lengths,
-            group_ids=torch.tensor([draw.number for draw in asked], dtype=torch.int64),
-            policy_versions=torch.zeros_like(lengths),
-            response_ids=response_ids,
-            mask=length_mask(lengths, response_ids.shape[1]),
-            log_probs=pad([answer.log_probs for answer in answers], torch.float32),
-            temperature=params.temperature or 1.0,
         )
 
     def state_dict(self) -> dict[str, int]:
@@ -182,3 +174,35 @@ def room_for_prompt(context: int, max_new_tokens: int) -> int:
             f"{context} tokens."
         )
     return context - max_new_tokens
+
+
+class Sampled(Protocol):
+    @property
+    def ids(self) -> list[int]: ...
+
+    @property
+    def log_probs(self) -> list[float]: ...
+
+    @property
+    def finish_reason(self) -> FinishReason: ...
+
+
+def batch_of(
+    asked: Sequence[Draw], answers: Sequence[Sampled], params: SamplingParams, mask: Tensor | None = None, **fields: Any
+) -> EpisodeBatch:
+    """A draw for each answer. Without a `mask`, every token is the model's own."""
+    lengths = torch.tensor([len(answer.ids) for answer in answers], dtype=torch.int64)
+    response_ids = pad([answer.ids for answer in answers], torch.int64)
+    return EpisodeBatch(
+        rows=[draw.row.columns for draw in asked],
+        origins=[draw.row.origin for draw in asked],
+        finish_reasons=[answer.finish_reason for answer in answers],
+        lengths=lengths,
+        group_ids=torch.tensor([draw.number for draw in asked], dtype=torch.int64),
+        policy_versions=torch.zeros_like(lengths),
+        response_ids=response_ids,
+        mask=length_mask(lengths, response_ids.shape[1]) if mask is None else mask,
+        log_probs=pad([answer.log_probs for answer in answers], torch.float32),
+        temperature=params.temperature or 1.0,
+        **fields,
+    )

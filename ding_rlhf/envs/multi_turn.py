@@ -12,7 +12,7 @@ from ding_rlhf.data.chat import ChatFormat
 from ding_rlhf.data.messages import Messages, Rendered, as_messages
 from ding_rlhf.data.prompts import PromptRow
 from ding_rlhf.distributed import ranks
-from ding_rlhf.envs.chat import ChatEnv, Draw, room_for_prompt
+from ding_rlhf.envs.chat import ChatEnv, Draw, batch_of, room_for_prompt
 from ding_rlhf.envs.episodes import Episode, UserEpisode
 from ding_rlhf.envs.protocol import Env
 from ding_rlhf.envs.replies import ReplyEncoder
@@ -104,23 +104,16 @@ class MultiTurnEnv(EpisodeEnv):
 
 
 def _as_batch(asked: Sequence[Draw], played: Sequence[Trajectory], params: SamplingParams) -> EpisodeBatch:
-    lengths = torch.tensor([len(one.ids) for one in played], dtype=torch.int64)
     counts = [{**one.counts, "turns": len(one.texts)} for one in played]
     names = dict.fromkeys(name for found in counts for name in found)
-    return EpisodeBatch(
+    return batch_of(
+        asked,
+        played,
+        params,
         prompts=[one.opening.given for one in played],
         prompt_ids=[list(one.opening.ids) for one in played],
         responses=["\n".join(one.texts) for one in played],
-        rows=[draw.row.columns for draw in asked],
-        origins=[draw.row.origin for draw in asked],
-        finish_reasons=[one.finish_reason for one in played],
-        lengths=lengths,
-        group_ids=torch.tensor([draw.number for draw in asked], dtype=torch.int64),
-        policy_versions=torch.zeros_like(lengths),
-        response_ids=pad([one.ids for one in played], torch.int64),
         mask=pad([one.is_own for one in played], torch.bool),
-        log_probs=pad([one.log_probs for one in played], torch.float32),
-        temperature=params.temperature or 1.0,
         turns=[one.turns for one in played],
         step_rewards=pad([one.rewards for one in played], torch.float32),
         env_scores=torch.tensor([math.fsum(one.rewards) if one.is_rewarded else math.nan for one in played]),

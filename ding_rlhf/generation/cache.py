@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -115,18 +116,23 @@ class SharedCache:
         places = starts[rows] + columns
         # A padding query repeats its stretch's first, so that it has a key to see.
         padded_places = starts[:, None].repeat(1, longest).index_put_((rows, columns), places)
+        where = slots[rows], seats[rows], places
+
+        @functools.cache
+        def bias(window: int | None) -> Tensor:
+            unseen = unseen_keys(prompts[:, None, None], padded_places[..., None], prompt, answer, window)
+            return bias_of(unseen, self._dtype)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             layer = next(layers)
-            layer.store(slots[rows], seats[rows], places, key, value)
+            layer.store(*where, key, value)
             keys, values = (
                 torch.cat([shared[slots, :, :prompt], own[slots, :, seats, :answer]], dim=2)
                 for shared, own in zip(layer[:2], layer[2:], strict=True)
             )
             padded = keys.new_zeros(len(stretches), longest, *query.shape[1:])
             padded[rows, columns] = query.to(keys.dtype)
-            unseen = unseen_keys(prompts[:, None, None], padded_places[..., None], prompt, answer, scoring.window)
-            output = masked_attention(padded.transpose(1, 2), keys, values, bias_of(unseen, keys.dtype), scoring)
+            output = masked_attention(padded.transpose(1, 2), keys, values, bias(scoring.window), scoring)
             return output[rows, :, columns].to(query.dtype)
 
         return prompts[rows] + places, attend

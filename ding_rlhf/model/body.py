@@ -69,11 +69,9 @@ def attention_calls(body: Any) -> list[AttentionCall]:
     return calls
 
 
-def packed_states(
-    body: Any, pairs: Sequence[Pair], checkpointing: bool = False, kernels: Kernels | None = None
-) -> Tensor:
+def packed_states(body: Any, pairs: Sequence[Pair], checkpointing: bool, kernels: Kernels) -> Tensor:
     """[answer tokens, width]."""
-    row, kernels = pack(pairs), kernels or Kernels()
+    row = pack(pairs)
     ids, positions, outputs = (torch.tensor(part, device=body.device) for part in (row.ids, row.positions, row.outputs))
     attend = kernels.attention(row, body)
 

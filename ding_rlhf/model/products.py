@@ -11,6 +11,7 @@ SMALLEST = 2**16  # numbers in the right factor, below which choosing a kernel c
 _FEW_ROWS = 96
 _STRIP = 32
 _TURNED_ROWS = range(11, 49)
+_STRIP_ROWS = {"strips": range(_FEW_ROWS + 1), "turned": range(_TURNED_ROWS.start)}
 
 
 def is_turned(rows: Tensor, weight: Tensor) -> bool:
@@ -27,12 +28,10 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor
         result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     elif kernel == "widened" and (len(left) > _FEW_ROWS or right.stride(0) != 1):
         result = left.float() @ right.float()
-    elif kernel == "strips" and len(left) <= _FEW_ROWS and right.stride(0) == 1:
+    elif len(left) in _STRIP_ROWS.get(kernel, ()) and right.stride(0) == 1:
         result = _by_strips(left, right.T)
     elif is_turned(left, right) and right.stride(0) == 1:
         result = (right.T @ left.T.contiguous()).T.contiguous()
-    elif kernel == "turned" and len(left) < _TURNED_ROWS.start and right.stride(0) == 1:
-        result = _by_strips(left, right.T)
     else:
         return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
     if bias is not None:

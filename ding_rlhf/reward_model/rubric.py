@@ -33,9 +33,11 @@ class VerdictError(Exception):
 def omits_score(verdict: str) -> bool:
     """Whether it does not even try to give one."""
     said = _said(verdict)
-    return not (
-        _LABEL.search(said) or _IN_PROSE.search(said) or _VALUE.fullmatch(said.rstrip(".")) or "<think>" in said
-    )
+    return not (_labels(said) or _VALUE.fullmatch(said.rstrip(".")) or "<think>" in said)
+
+
+def _labels(said: str) -> list[re.Match[str]]:
+    return list(_LABEL.finditer(said)) or list(_IN_PROSE.finditer(said))
 
 
 def _said(verdict: str) -> str:
@@ -81,7 +83,7 @@ class Rubric:
     def score(self, verdict: str) -> float:
         """The last score that the verdict states. An earlier one may be a draft, or quoted from the answer."""
         said = _said(verdict)
-        labels = list(_LABEL.finditer(said)) or list(_IN_PROSE.finditer(said))
+        labels = _labels(said)
         found = _VALUE.match(said, labels[-1].end()) if labels else _VALUE.fullmatch(said.rstrip("."))
         if found is None or "<think>" in said:
             raise VerdictError("the verdict states no score")
