@@ -9,8 +9,11 @@ from pydantic_core import PydanticKnownError
 
 from ding_rlhf.bonus.env_schema import Episodes
 from ding_rlhf.bonus.eval_schema import Evaluation
+from ding_rlhf.bonus.log_schema import Log as Log
+from ding_rlhf.bonus.log_schema import RolloutLog as RolloutLog
 from ding_rlhf.bonus.reward_schema import RewardPart as RewardPart
 from ding_rlhf.bonus.reward_schema import RewardParts
+from ding_rlhf.bonus.sampler_schema import Servers
 from ding_rlhf.bonus.schema_types import (
     Beta,
     Count,
@@ -69,6 +72,7 @@ class Collect(Section):
     n_prompts: Count = 32
     answers_per_question: Count = 3
     max_new_tokens: Count = 64
+    min_new_tokens: Whole = 0
     temperature: Positive = 1.0
     top_p: TopP = 1.0
     top_k: Whole = 0
@@ -123,19 +127,6 @@ class Checkpointing(Section):
     keep: Count = 2
 
 
-class Log(Section):
-    every: Count = 1
-
-
-class RolloutLog(Log):
-    rollouts: bool = False
-    examples: Whole = 4
-    ignore_warnings: Annotated[
-        list[Literal["truncation", "flat_reward", "unscored", "overlong", "sampler_gap", "tool_faults", "no_tool_use"]],
-        BeforeValidator(as_list),
-    ] = Field(default_factory=list)
-
-
 class MiddlewareEdit(Section):
     use: Any = None
     args: dict[str, Any] = Field(default_factory=dict)
@@ -185,6 +176,7 @@ class RLConfig(RunConfig):
     env: Episodes | None = None
     reward: RewardParts = Field(default=None, validate_default=True)
     collect: Collect = Field(default_factory=Collect)
+    sampler: Servers | None = None
     learn: Learn = Field(default_factory=Learn)
     eval: Evaluation = Field(default_factory=Evaluation)
     log: RolloutLog = Field(default_factory=RolloutLog)
@@ -215,6 +207,8 @@ class RLConfig(RunConfig):
             raise ValueError(
                 "this algorithm compares a prompt's answers: collect.answers_per_question must be 2 or more"
             )
+        if self.collect.min_new_tokens > self.collect.max_new_tokens:
+            raise ValueError("collect.min_new_tokens must not pass collect.max_new_tokens")
         if (self.learn.overlong_buffer or 0) > self.collect.max_new_tokens:
             raise ValueError("learn.overlong_buffer must not pass collect.max_new_tokens")
         if self.eval.stop_value is not None and not self.eval.freq:

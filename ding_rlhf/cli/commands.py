@@ -16,11 +16,15 @@ from ding_rlhf.bonus.config import as_layer, overridden
 from ding_rlhf.bonus.eval_subject import is_task
 from ding_rlhf.bonus.schema import RLConfig, RunConfig
 from ding_rlhf.bonus.tasks import task_config
+from ding_rlhf.cli.bench import bench
+from ding_rlhf.cli.chat import chat
 from ding_rlhf.cli.data import data
 from ding_rlhf.cli.evaluate import evaluate
 from ding_rlhf.cli.launch import launch, nproc_option
+from ding_rlhf.cli.report import report
 from ding_rlhf.cli.results import print_needs, print_outcome
 from ding_rlhf.cli.serve import serve_reward
+from ding_rlhf.cli.tasks import init, tasks
 from ding_rlhf.console import show_log
 from ding_rlhf.distributed.watchdog import Watchdog
 from ding_rlhf.errors import InputError
@@ -118,9 +122,8 @@ def dpo(source: str, overrides: tuple[str, ...], resume: bool) -> Agent:
     return DPO(_config(source, overrides, DPO.schema, resume), resume=resume)
 
 
-main.add_command(data)
-main.add_command(evaluate)
-main.add_command(serve_reward)
+for _command in (bench, chat, data, evaluate, init, report, serve_reward, tasks):
+    main.add_command(_command)
 
 
 @main.command()

@@ -22,6 +22,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     stop_ids: Sequence[int] = ()  # besides the model's own
     stop_strings: Sequence[str] = ()
+    min_new_tokens: int = 0  # nothing ends an answer before it has so many, but max_new_tokens
 
     def __post_init__(self) -> None:
         if isinstance(self.stop_strings, str):
@@ -30,6 +31,7 @@ class SamplingParams:
             object.__setattr__(self, "stop_ids", (self.stop_ids,))
         for name, allowed, rule in (
             ("max_new_tokens", isinstance(self.max_new_tokens, int) and self.max_new_tokens >= 1, "1 or more"),
+            ("min_new_tokens", isinstance(self.min_new_tokens, int) and self.min_new_tokens >= 0, "0 or more"),
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("top_k", isinstance(self.top_k, int) and self.top_k >= 0, "0 or more"),
@@ -42,7 +44,8 @@ class SamplingParams:
     @property
     def is_pure(self) -> bool:
         """Whether tokens are drawn from the very distribution that their log-probs describe."""
-        return self.temperature > 0 and self.top_p == 1 and self.top_k == 0 and self.repetition_penalty == 1
+        unshaped = self.top_p == 1 and self.top_k == 0 and self.repetition_penalty == 1 and self.min_new_tokens == 0
+        return self.temperature > 0 and unshaped
 
 
 @dataclass(frozen=True)
@@ -94,3 +97,18 @@ class Sampler(Protocol):
 class DialogueSampler(Sampler, Protocol):
     def dialogues(self, params: SamplingParams) -> AbstractContextManager[Dialogues]:
         """Every rank enters together, and then holds dialogues of its own. A first turn is what `complete` gives."""
+
+
+class DetachedSampler(Protocol):
+    """Samples on another thread, from weights of its own, while the learner's move on."""
+
+    shared: bool  # whether one set of weights serves every rank, as on a server. Then rank 0 alone samples
+
+    def capture(self, version: int) -> None:
+        """Take the actor's weights as they are now, without waiting for the other thread. Every rank calls it."""
+
+    def latest(self) -> AbstractContextManager[tuple[DialogueSampler, int]]:
+        """For the other thread: a sampler and its version, no older than the last capture, and fixed inside.
+
+        Neither this nor the sampler calls on another rank.
+        """

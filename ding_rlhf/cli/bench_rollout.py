@@ -1,0 +1,6 @@
+import click
+
+
+@click.command()
+def rollout() -> None:
+    raise click.ClickException("This command is not built yet.")

@@ -1,0 +1,1 @@
+"""Reads signs of trouble from a run's metrics."""
