@@ -66,6 +66,11 @@ class Chooser:
             seen = [list({*draft.prompt, *draft.ids}) for draft in drafts]
             most = max(map(len, seen))
             self._history = torch.tensor([row + row[:1] * (most - len(row)) for row in seen], device=device)
+        rules = drafts[0].rules
+        self._early_calls = rules.least - min(len(draft.ids) for draft in drafts) if rules.ids else 0
+        if self._early_calls > 0:
+            self._stop_ids = torch.tensor(sorted(rules.ids), device=device)
+            self._may_stop_at = torch.tensor([draft.offset + rules.least for draft in drafts], device=device)
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """fp32 [drafts, vocabulary] to tokens and their log-probs."""
@@ -73,7 +78,7 @@ class Chooser:
         if params.temperature not in (0, 1):
             logits = logits / params.temperature
         masses = _block_masses(logits)
-        shaped = truncate(self._penalised(logits), params.top_k, params.top_p)
+        shaped = truncate(self._without_early_stops(self._penalised(logits)), params.top_k, params.top_p)
         if params.temperature == 0:
             tokens = shaped.argmax(1)
         else:
@@ -90,6 +95,14 @@ class Chooser:
         history = self._history.where(self._history < logits.shape[1], self._history.amin(1, keepdim=True))
         seen, penalty = logits.gather(1, history), self._params.repetition_penalty
         return logits.scatter(1, history, torch.where(seen < 0, seen * penalty, seen / penalty))
+
+    def _without_early_stops(self, logits: Tensor) -> Tensor:
+        if self._early_calls <= 0:
+            return logits
+        self._early_calls -= 1
+        is_early = (self._positions < self._may_stop_at)[:, None]
+        stops = logits.index_select(1, self._stop_ids).masked_fill_(is_early, -torch.inf)
+        return logits.index_copy(1, self._stop_ids, stops)
 
     def _draw(self, logits: Tensor, masses: Tensor) -> Tensor:
         noise, vocab = gumbel_noise(self._keys, self._positions, BLOCK + masses.shape[1]), logits.shape[1]

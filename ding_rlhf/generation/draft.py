@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from ding_rlhf.data.batch import FinishReason
@@ -15,17 +15,26 @@ from ding_rlhf.generation.protocol import Completion, Request
 
 class StopRules:
     def __init__(
-        self, limit: int, ids: Collection[int] = (), strings: Sequence[str] = (), chat: ChatFormat | None = None
+        self,
+        limit: int,
+        ids: Collection[int] = (),
+        strings: Sequence[str] = (),
+        chat: ChatFormat | None = None,
+        least: int = 0,
     ) -> None:
-        self.limit, self._ids, self._strings, self._chat = limit, set(ids), strings, chat
+        self.limit, self.least, self.ids, self._strings, self._chat = limit, least, set(ids), strings, chat
         self._reach = max((len(string.encode()) for string in strings), default=0)  # a token is at least a byte
 
     def reason(self, prompt: Sequence[int], ids: list[int]) -> FinishReason | None:
-        if ids[-1] in self._ids:
+        if ids[-1] in self.ids:
             return "stop"
-        if self._strings and self._chat is not None:
-            tail = self._chat.decode(ids[-self._reach :], after=ids[: -self._reach] or prompt, specials=True)
-            if any(string in tail for string in self._strings):
+        if self._strings and self._chat is not None and len(ids) >= self.least:
+            recent, earlier = ids[-self._reach :], ids[: -self._reach] or prompt
+            tail, old = self._chat.decode(recent, after=earlier, specials=True), 0
+            if self.least:  # a string that was passed over must not end the answer now
+                before = self._chat.decode(recent[:-1], after=earlier, specials=True)
+                old = len(before if tail.startswith(before) else before.rstrip("\N{REPLACEMENT CHARACTER}"))
+            if any(string in tail[max(old - len(string) + 1, 0) :] for string in self._strings):
                 return "stop_string"
         return "length" if len(ids) >= self.limit else None
 
@@ -39,6 +48,7 @@ class Draft:
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    on_token: Callable[[int, FinishReason | None], None] | None = None
 
     def add(self, token: int, log_prob: float) -> None:
         """A finished answer ignores more tokens: a device decodes a few steps before the host sees any."""
@@ -49,6 +59,8 @@ class Draft:
         self.ids.append(token)
         self.log_probs.append(log_prob)
         self.finish_reason = self.rules.reason(self.prompt, self.ids)
+        if self.on_token:
+            self.on_token(token, self.finish_reason)
 
     def next_turn(self, reply: Sequence[int]) -> Draft:
         said = [*self.ids, *reply]

@@ -20,6 +20,7 @@ from ding_rlhf.generation.metered import MeteredDialogues, count_sampling
 from ding_rlhf.generation.probe import choose_loop
 from ding_rlhf.generation.protocol import Completion, Dialogues, Request, SamplingParams
 from ding_rlhf.generation.samples import Samples
+from ding_rlhf.generation.watch import Watch, report_tokens
 from ding_rlhf.model.causal import CausalLM, ComputePath
 from ding_rlhf.model.pairs import Pair, plan
 from ding_rlhf.model.work import count, phase
@@ -53,13 +54,15 @@ class LocalSampler:
         self._max_rows = max_rows or tuning(model.device).decode_rows
         self._loop = choose_loop(model)
 
-    def generate(self, prompts: Any, n: int = 1, seed: int = 0, **params: Any) -> Samples:
+    def generate(
+        self, prompts: Any, n: int = 1, seed: int = 0, *, watch: Watch | None = None, **params: Any
+    ) -> Samples:
         """`n` answers to each prompt: text, token ids or messages. `params` are those of `SamplingParams`."""
         prompts = _listed(prompts)
         requests = [Request(self._encode(p, i), n, stable_key(seed, i)) for i, p in enumerate(prompts)]
         samples = Samples([], [], [], [], [])
         for prompt, request, group in zip(
-            prompts, requests, self.complete(requests, SamplingParams(**params)), strict=True
+            prompts, requests, self.complete(requests, SamplingParams(**params), watch), strict=True
         ):
             continued = request.prompt_ids if _is_ids(prompt) or self.chat.is_plain(prompt) else ()
             for completion in group:
@@ -93,11 +96,16 @@ class LocalSampler:
         )
 
     @torch.no_grad()
-    def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+    def complete(
+        self, requests: Sequence[Request], params: SamplingParams, watch: Watch | None = None
+    ) -> list[list[Completion]]:
+        """`watch` is called with each token, as soon as the host has it."""
         rules = self._stop_rules(params)
         for number, request in enumerate(requests, 1):
             self._check_fits(request.prompt_ids, params.max_new_tokens, number)
         groups = [drafts_for(request, rules) for request in requests]
+        if watch:
+            report_tokens(groups, watch)
         with phase("sampling") as sampling:
             if groups:
                 self._loop(self.model, groups, params, self._max_rows)
@@ -119,8 +127,10 @@ class LocalSampler:
 
     def _stop_rules(self, params: SamplingParams) -> StopRules:
         self._check_ids(params.stop_ids, self.model.vocab_size, "stop_ids")
-        ids = [*self.model.stop_ids, *params.stop_ids]
-        return StopRules(params.max_new_tokens, ids, params.stop_strings, self.chat)
+        ids = {token for token in (*self.model.stop_ids, *params.stop_ids) if 0 <= token < self.model.vocab_size}
+        if params.min_new_tokens and len(ids) == self.model.vocab_size:
+            raise InputError("min_new_tokens leaves no token to draw, because every token is a stop id.")
+        return StopRules(params.max_new_tokens, ids, params.stop_strings, self.chat, params.min_new_tokens)
 
     def on(self, model: CausalLM) -> LocalSampler:
         """The same sampler on a twin of its model, without a second start-up check."""

@@ -25,10 +25,10 @@ def sampler(kind="llama", loop=None, **options):
     return local
 
 
-def converse(local, pace=0):
+def converse(local, pace=0, params=PARAMS):
     """What each dialogue is told depends on its number alone; `pace` decides when it begins and hears it."""
     timing, unbegun, turns, replies, waiting = random.Random(pace), REQUESTS[::-1], {}, {}, []
-    with local.dialogues(PARAMS) as dialogues:
+    with local.dialogues(params) as dialogues:
         while unbegun or waiting or dialogues.busy:
             while unbegun and timing.random() < 0.6:
                 for number in dialogues.begin(unbegun.pop()):
@@ -63,6 +63,15 @@ def test_turns_do_not_depend_on_the_pace_the_memory_or_the_burst(kind, loop, mon
     monkeypatch.setattr(hardware, "_CPU", dataclasses.replace(hardware._CPU, decode_burst=4, token_budget=8))
     monkeypatch.setattr(cache.CacheShape, "tokens_that_fit", lambda *_: 300)  # so it shrinks as the dialogues grow
     assert_same_turns(converse(sampler(kind, loop), pace=3)[0], expected)
+
+
+@pytest.mark.parametrize("loop", [decode_shared, decode_in_graphs])
+def test_min_new_tokens_holds_for_every_turn(loop, monkeypatch):
+    params = SamplingParams(max_new_tokens=7, min_new_tokens=3, stop_ids=range(3, 30))
+    expected, _ = converse(sampler(path="plain"), params=params)
+    assert min(len(turn.ids) for turns in expected.values() for turn in turns[1:]) == 4
+    monkeypatch.setattr(hardware, "_CPU", dataclasses.replace(hardware._CPU, decode_burst=4))
+    assert_same_turns(converse(sampler(loop=loop), pace=1, params=params)[0], expected)
 
 
 def test_no_token_of_a_dialogue_runs_twice():

@@ -9,6 +9,8 @@ from ding_rlhf import InputError
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.distributed import hardware
 from ding_rlhf.generation import LocalSampler
+from ding_rlhf.generation.decode import decode_shared
+from ding_rlhf.generation.draft import StopRules
 from ding_rlhf.generation.plain import decode_by_generate, decode_without_cache
 
 PROMPTS = [row["prompt"] for row in tiny.ROWS]
@@ -24,7 +26,9 @@ def assert_same_answers(first, second):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
-@pytest.mark.parametrize("params", [{}, {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.3}])
+@pytest.mark.parametrize(
+    "params", [{}, {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.3}, {"min_new_tokens": 3}]
+)
 def test_answers_do_not_depend_on_the_loop_the_batch_or_the_burst(kind, params, monkeypatch):
     def answers(chosen):
         return chosen.generate(PROMPTS, n=3, max_new_tokens=14, stop_ids=range(3, 8), **params)
@@ -84,6 +88,42 @@ def test_a_stop_string_may_span_tokens():
     assert stopped.finish_reasons == ["stop_string"]
 
 
+def test_min_new_tokens_holds_back_stop_ids_as_stock_generate_does_and_leaves_log_probs_whole():
+    model, ids = tiny.lm("gpt2"), [5, 6, 7]
+    local = sampler(model=model)
+    stops = local.generate(ids, temperature=0, max_new_tokens=3).ids[0]
+    options = {"max_new_tokens": 15, "min_new_tokens": 4}
+    expected = model.generate(torch.tensor([ids]), do_sample=False, pad_token_id=0, eos_token_id=[0, *stops], **options)
+    assert local.generate(ids, temperature=0, stop_ids=stops, **options).ids == [expected[0, 3:].tolist()]
+    samples = local.generate(PROMPTS, n=4, stop_ids=range(3, 30), **options)
+    assert min(map(len, samples.ids)) == 5  # the stop token is not one of the four
+    torch.testing.assert_close(local.score(samples.prompt_ids, samples.ids).padded()[1], samples.padded()[1])
+
+
+def test_a_stop_string_counts_only_if_it_ends_at_or_after_min_new_tokens():
+    chat, text = ChatFormat(tiny.tokenizer()), "abcdabab"
+    ids = chat.encode(text)
+    for least, expected in enumerate([2, 2, 2, 6, 6, 6, 6, 8, 8]):
+        rules = StopRules(99, strings=["ab", "never said"], chat=chat, least=least)
+        assert next(end for end in range(1, 9) if rules.reason([5], ids[:end])) == expected
+
+
+@pytest.mark.parametrize("loop", [decode_shared, decode_by_generate, decode_without_cache])
+def test_a_watcher_hears_each_token_as_it_is_sampled_and_may_stop_the_call(loop):
+    local, events = sampler(), []
+    local._loop, options = loop, {"n": 2, "max_new_tokens": 6, "stop_ids": range(3, 9)}
+    local.model.hf.get_input_embeddings().register_forward_hook(lambda *_: events.append(None))
+    samples = local.generate(PROMPTS, watch=events.append, **options)
+    for number, sample in enumerate(samples):
+        heard = [token for token in events if token and (token.prompt, token.answer) == divmod(number, 2)]
+        assert [token.id for token in heard] == sample.ids
+        assert [token.finish_reason for token in heard] == [None] * (len(heard) - 1) + [sample.finish_reason]
+    assert None in events[next(place for place, token in enumerate(events) if token) :]  # the model ran on
+    with pytest.raises(ZeroDivisionError):
+        local.generate(PROMPTS, watch=lambda token: 1 / 0, **options)
+    assert_same_answers(local.generate(PROMPTS, **options), samples)
+
+
 @pytest.mark.parametrize("path", ["auto", "plain"])
 def test_ids_past_the_tokenizer_are_masked_in_sampling_and_scoring(path):
     model = tiny.lm("llama", vocab_size=4 * tiny.VOCAB)
@@ -130,6 +170,7 @@ def test_a_seed_repeats_and_another_differs(models):
         ([5, 999], {}, "outside the vocabulary"),
         ("abc", {"max_new_tokens": 126}, "context of 128"),
         ("abc", {"top_p": 0}, "top_p must be"),
+        ("abc", {"min_new_tokens": 1, "stop_ids": range(tiny.VOCAB)}, "every token is a stop id"),
         ("abc", {"n": 0}, "n must be"),
         ([{"role": "user"}], {}, "content"),
     ],

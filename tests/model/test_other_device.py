@@ -68,7 +68,7 @@ def test_decoding_stays_on_the_device_and_is_read_back_once_a_burst(kind, fixed_
     model, burst = elsewhere(kind).actor, 2
     monkeypatch.setattr(hardware, "_GPU", dataclasses.replace(hardware._GPU, decode_burst=burst))
     params = SamplingParams(max_new_tokens=1 + 2 * burst, top_p=0.9, repetition_penalty=1.2)
-    seats = [Seat(Draft([5, 6, 7], key, StopRules(params.max_new_tokens))) for key in range(3)]
+    seats = [Seat(Draft([5, 6, 7], key, StopRules(params.max_new_tokens, [0], least=3))) for key in range(3)]
     monkeypatch.setattr(torch.Tensor, "tolist", tolist)
     with OneDevice():
         decoder = Decoder(model, params, 8, fixed_shapes)
