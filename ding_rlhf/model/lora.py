@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ding_rlhf.errors import InputError, describe
+from ding_rlhf.extras import require_extra
 
 _TRAINED, _START = "default", "start"  # the second is a frozen copy of the adapter that training began from
 _PEFT_PREFIX = "base_model.model."
@@ -54,6 +55,8 @@ def lora_for(model: Any, lora: LoRA | None) -> LoRA | None:
             )
         return None
     start = adapter_folder(model)
+    if lora or start:
+        require_extra("peft", "LoRA")  # before the weights load
     return dataclasses.replace(lora or LoRA(), start=start) if start else lora
 
 
@@ -102,10 +105,9 @@ def add_adapters(model: Any, lora: LoRA | None, heads: Sequence[str] = ()) -> An
     """In place. Afterwards only the adapters are trainable, and the modules named in `heads`."""
     if lora is None:
         return model
-    try:
-        import peft
-    except ImportError as error:
-        raise InputError("LoRA needs peft, which is not installed. Run: pip install peft") from error
+    require_extra("peft", "LoRA")
+    import peft
+
     base = os.path.abspath(model.name_or_path) if os.path.isdir(model.name_or_path) else model.name_or_path
     try:
         config = _peft_config(model, lora, heads)

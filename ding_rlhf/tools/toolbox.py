@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import importlib.util
 import logging
 import threading
 import weakref
@@ -11,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.errors import InputError, suggestion
+from ding_rlhf.extras import require_extra
 from ding_rlhf.tools.calls import Tool, ToolCall, ToolResult, failed
 from ding_rlhf.tools.functions import function_tool
 from ding_rlhf.tools.server_config import read_servers
@@ -42,8 +42,8 @@ class Toolbox:
         self._servers = [] if mcp is None else read_servers(mcp, variables)
         if not self._functions and not self._servers:
             raise InputError("A toolbox needs a function or an MCP server.")
-        if self._servers and importlib.util.find_spec("mcp") is None:
-            raise InputError("MCP servers need the mcp package: pip install 'ding_rlhf[mcp]'")
+        if self._servers:
+            require_extra("mcp", "An MCP server")
         self._timeout, self._start_timeout = timeout, start_timeout
         self._offered = _by_name(self._functions)
         self._aliases: dict[str, Tool] = {}
