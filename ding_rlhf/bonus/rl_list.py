@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 def rl_middleware(agent: PPOF, parts: Mapping[str, Any]) -> Iterator[Middleware]:
     cfg, policy, collect, learn = agent.cfg, agent.policy, agent.cfg.collect, agent.cfg.learn
     yield mw.epoch_timer()
+    collector = mw.ChatCollector(policy, agent.env, **dict(collect))
     sampling: list[Middleware] = [
-        mw.ChatCollector(policy, agent.env, **dict(collect)),
+        mw.overlapped(collector, cfg.overlap) if cfg.overlap else collector,
         mw.reward_estimator(agent.reward, learn.reward_norm, learn.reward_clip, learn.missing_eos_penalty),
     ]
     if rounds := learn.dynamic_sampling_rounds:
@@ -78,6 +79,7 @@ def objective(cfg: RLConfig, parts: Mapping[str, Any]) -> Objective:
         kl_estimator=learn.kl_estimator,
         value_weight=learn.value_weight,
         value_clip=learn.value_clip,
+        importance_cap=learn.importance_cap,
     )
 
 

@@ -35,6 +35,10 @@ def _switched(value: Any) -> Any:
     return {} if value is True else None if value is False else value
 
 
+def _as_lag(value: Any) -> Any:
+    return int(value) if isinstance(value, bool) else value
+
+
 class Adapters(Section):
     rank: Count = 16
     alpha: Positive = 32.0
@@ -98,6 +102,7 @@ class Learn(Optimizer):
     aggregation: Any = "token_mean"
     clip_ratio: Positive = 0.2
     clip_ratio_high: Positive | None = None
+    importance_cap: Annotated[Number, Field(ge=1)] | None = 2.0
     entropy_weight: Number = 0.0
     adv_norm: bool = True
     discount_factor: Share = 1.0
@@ -177,6 +182,7 @@ class RLConfig(RunConfig):
     reward: RewardParts = Field(default=None, validate_default=True)
     collect: Collect = Field(default_factory=Collect)
     sampler: Servers | None = None
+    overlap: Annotated[Whole, BeforeValidator(_as_lag)] = 0
     learn: Learn = Field(default_factory=Learn)
     eval: Evaluation = Field(default_factory=Evaluation)
     log: RolloutLog = Field(default_factory=RolloutLog)

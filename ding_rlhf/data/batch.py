@@ -62,6 +62,11 @@ class EpisodeBatch:
     env_counts: dict[str, Tensor] = field(default_factory=dict)  # per answer, such as "turns" and "tool_calls"
 
     score_notes: list[dict[str, str | float]] | None = None  # per answer: the rewards' text, such as a judge's verdict
+    sampled_apart: bool = False  # by a server or by older weights, so `log_probs` are not the learner's
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A checkpoint may hold a batch from before a field existed."""
+        self.__init__(**state[1])  # type: ignore[misc]
 
     def __len__(self) -> int:
         return len(self.responses)

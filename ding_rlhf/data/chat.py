@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 import logging
@@ -53,6 +54,10 @@ class ChatFormat:
         self.system_prompt = system_prompt
         self.opening = self._opening_ids()
         self._probes: dict[tuple[str, str | None, bool], str] = {}
+
+    def twin(self) -> ChatFormat:
+        """For another thread: a fast tokenizer changes its own settings as it is called."""
+        return copy.deepcopy(self)
 
     def _opening_ids(self) -> list[int]:
         """The special tokens that the tokenizer puts before plain text."""

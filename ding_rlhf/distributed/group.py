@@ -5,6 +5,9 @@ from __future__ import annotations
 import atexit
 import datetime
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,11 +32,24 @@ class Group:
 
 _ALONE = Group()
 _joined: Group | None = None
+_is_alone = ContextVar("is_alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside, this thread acts as the only rank. Collectives from two threads would meet in any order."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 def join(timeout: float = DEFAULT_TIMEOUT) -> Group:
     """The first call connects. `timeout` is how long, in seconds, a rank may keep the others waiting."""
     global _joined
+    if _is_alone.get():
+        return _ALONE
     if _joined is not None:
         return _joined
     is_ours = not (dist.is_available() and dist.is_initialized())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import socket
 import time
@@ -67,6 +68,14 @@ def divide(
     set_random_state(shares[0][1])  # the work may have drawn different numbers on each rank
     results = {index: result for share, _ in shares for index, result in share}
     return [results[index] for index in range(len(items))]
+
+
+def gather_within_deadline(work: Callable[[], _Result], what: str) -> list[_Result]:
+    """Every rank's result of `work`, which `what` names if it hangs."""
+    watchdog = join().watchdog
+    with watchdog.working(what) if watchdog else contextlib.nullcontext():
+        mine = work()
+    return gather(mine)
 
 
 def on_main(work: Callable[[], _Result]) -> _Result:

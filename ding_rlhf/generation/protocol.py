@@ -112,3 +112,6 @@ class DetachedSampler(Protocol):
 
         Neither this nor the sampler calls on another rank.
         """
+
+    def interrupt(self) -> None:
+        """Make the sampling that runs on the other thread raise soon. The object is not used again."""

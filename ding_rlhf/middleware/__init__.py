@@ -8,6 +8,7 @@ from ding_rlhf.middleware.evaluator import interaction_evaluator
 from ding_rlhf.middleware.health import health_check
 from ding_rlhf.middleware.kl import kl_penalty, reference_scorer
 from ding_rlhf.middleware.loggers import eval_logger, metrics_logger, rollout_logger
+from ding_rlhf.middleware.overlap import overlapped
 from ding_rlhf.middleware.progress import progress_bar
 from ding_rlhf.middleware.reward import reward_estimator
 from ding_rlhf.middleware.saver import CkptSaver
@@ -29,6 +30,7 @@ __all__ = [
     "kl_penalty",
     "metrics_logger",
     "multistep_trainer",
+    "overlapped",
     "overlong_penalty",
     "progress_bar",
     "reference_scorer",

@@ -2,17 +2,27 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ding_rlhf.data.batch import EpisodeBatch
-from ding_rlhf.envs.chat import ChatEnv, room_for_prompt
+from ding_rlhf.envs.chat import ChatEnv, Draw, room_for_prompt
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import OnlineRLContext, Task
-from ding_rlhf.generation import SamplingParams
+from ding_rlhf.generation import Sampler, SamplingParams
 from ding_rlhf.middleware.control import stop_together
 from ding_rlhf.policy import LanguagePolicy
 
 log = logging.getLogger(__name__)
+
+
+class Drawn(NamedTuple):
+    """One iteration's prompts, and where the data stood after them."""
+
+    draws: list[Draw]
+    overlong: Counter[str]
+    epoch: float
+    is_last: bool
 
 
 class ChatCollector:
@@ -31,8 +41,8 @@ class ChatCollector:
         room_for_prompt(policy.sampler.context, self.params.max_new_tokens)
         if not self.params.is_pure:
             log.warning(
-                "Greedy decoding, top_p, top_k and repetition_penalty change what is sampled but not the log-probs "
-                "that are trained, so the gradient is biased."
+                "Greedy decoding, top_p, top_k, min_new_tokens and repetition_penalty change what is sampled but not "
+                "the log-probs that are trained, so the gradient is biased."
             )
 
     def attach(self, task: Task) -> None:
@@ -45,15 +55,28 @@ class ChatCollector:
         ctx.is_last = ctx.is_last or self.env.exhausted
 
     def __call__(self, ctx: OnlineRLContext) -> None:
+        sampler, drawn = self.policy.sampler, self.draw()
+        batch = self.play(sampler, drawn.draws, self.policy.engine.steps)
+        batch.sampled_apart = getattr(sampler, "remote", False)
+        self.deliver(ctx, drawn, batch, self.env.waited)
+
+    def draw(self) -> Drawn:
         draws, overlong = self.env.draw(self.n_prompts, self.policy.sampler, self.params)
-        batch = ctx.train_data = self.env.play(self.policy.sampler, draws, self.answers, self.params, "train")
-        batch.policy_versions.fill_(self.policy.engine.steps)
+        return Drawn(draws, overlong, self.env.epoch, self.env.exhausted)
+
+    def play(self, sampler: Sampler, draws: Sequence[Draw], version: int) -> EpisodeBatch:
+        batch = self.env.play(sampler, draws, self.answers, self.params, "train")
+        batch.policy_versions.fill_(version)
+        return batch
+
+    def deliver(self, ctx: OnlineRLContext, drawn: Drawn, batch: EpisodeBatch, env_wait: float | None) -> None:
+        ctx.train_data = batch
         ctx.env_step += len(batch)
         ctx.env_episode += len(batch)
-        ctx.metrics |= {**answer_metrics(batch, overlong), "data/epoch": self.env.epoch}
-        if self.env.waited is not None:
-            ctx.metrics["time/env_wait"] = self.env.waited
-        self._stop_if_exhausted(ctx)
+        ctx.metrics |= {**answer_metrics(batch, drawn.overlong), "data/epoch": drawn.epoch}
+        if env_wait is not None:
+            ctx.metrics["time/env_wait"] = env_wait
+        ctx.is_last = ctx.is_last or drawn.is_last
 
     def state_dict(self) -> dict[str, int]:
         return self.env.state_dict()

@@ -44,10 +44,8 @@ def multistep_trainer(
         size, factor = batch_size or len(batch), scheduled_factor(ctx, schedule, warmup_iters)
         factors = {"actor": factor * (ctx.iteration > critic_warmup_iters), "critic": factor}
         advantages = whiten(batch.advantages, batch.mask) if adv_norm else batch.advantages
-        if batch.old_log_probs is None and (size < len(batch) or (batch.policy_versions != policy.engine.steps).any()):
-            # The first pass would come after the weights have moved. The sampler's differ from the learner's by
-            # rounding, which is nothing to a token's clip but more than GSPO's narrow one.
-            batch.old_log_probs = policy.log_probs(batch) if objective.needs_whole_answers else batch.log_probs
+        if batch.old_log_probs is None:
+            batch.old_log_probs = _old_log_probs(policy, batch, objective, is_one_step=size >= len(batch))
         for _ in range(epochs):
             for rows in minibatches(batch, size, stable_key(seed, "minibatches", ctx.train_iter)):
                 metrics = {"loss/ptx": ptx.accumulate(policy, ctx.train_iter)} if ptx else {}
@@ -69,6 +67,20 @@ def multistep_trainer(
             ctx.metrics["value/explained_variance"] = explained_variance(values, returns)
 
     return step
+
+
+def _old_log_probs(
+    policy: LanguagePolicy, batch: EpisodeBatch, objective: Objective, is_one_step: bool
+) -> torch.Tensor | None:
+    """None where the first pass will give them, since it comes before the weights move."""
+    if batch.sampled_apart and objective.importance_cap is None:
+        return batch.log_probs  # the ratio itself then corrects for the sampler
+    if batch.sampled_apart:
+        return None if is_one_step else policy.log_probs(batch)
+    if is_one_step and (batch.policy_versions == policy.engine.steps).all():
+        return None
+    # The sampler's differ from the learner's by rounding, which is nothing to a token's clip but more than GSPO's.
+    return policy.log_probs(batch) if objective.needs_whole_answers else batch.log_probs
 
 
 def scheduled_factor(ctx: Context, schedule: Schedule, warmup_iters: int) -> float:

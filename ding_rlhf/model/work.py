@@ -38,24 +38,54 @@ class Work:
         return sum(flops / product_rate(*where) for where, flops in self.flops.items())
 
 
-totals: dict[Phase, Work] = {"sampling": Work(), "learning": Work(), "scoring": Work()}
+Ledger = dict[Phase, Work]
+
+
+def _new_ledger() -> Ledger:
+    return {"sampling": Work(), "learning": Work(), "scoring": Work()}
+
+
+totals = _new_ledger()
+_ledger: ContextVar[Ledger] = ContextVar("ledger")
 _phase: ContextVar[Phase] = ContextVar("phase", default="scoring")
+
+
+def ledger() -> Ledger:
+    """Where this thread's work is counted."""
+    return _ledger.get(totals)
+
+
+@contextmanager
+def counted_apart() -> Iterator[Ledger]:
+    """For a thread whose work belongs to a later iteration, which then calls `add`."""
+    token = _ledger.set(_new_ledger())
+    try:
+        yield ledger()
+    finally:
+        _ledger.reset(token)
+
+
+def add(done: Ledger) -> None:
+    for name, total in ledger().items():
+        total.tokens += done[name].tokens
+        total.seconds += done[name].seconds
+        total.flops += done[name].flops
 
 
 @contextmanager
 def phase(name: Phase) -> Iterator[Work]:
-    token, began = _phase.set(name), perf_counter()
+    token, began, work = _phase.set(name), perf_counter(), ledger()[name]
     try:
-        yield totals[name]
+        yield work
     finally:
-        totals[name].seconds += perf_counter() - began
+        work.seconds += perf_counter() - began
         _phase.reset(token)
 
 
 def count_pass(flops: int, model: Any) -> None:
     """Of a stock model's forward, with its backward. A sampler counts for itself, since a plain one repeats work."""
     if _phase.get() != "sampling":
-        count(totals[_phase.get()], flops, model)
+        count(ledger()[_phase.get()], flops, model)
 
 
 def count(work: Work, flops: int, model: Any) -> None:

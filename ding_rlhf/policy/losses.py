@@ -24,6 +24,7 @@ class Tokens:
     advantages: Tensor
     answers: Tensor  # int64; which answer each token is from
     mask: Tensor  # bool; the model's own tokens. The loss of the others is ignored
+    sampler_log_probs: Tensor | None = None  # where a server or older weights drew the tokens
 
     def answer_mean(self, values: Tensor) -> Tensor:
         """On each token, the mean over its answer. Only a `whole_answers` loss may use it."""

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.policy.losses import Aggregation, PolicyLoss, Tokens, clipped_loss, token_mean
+from ding_rlhf.rl_utils import truncated_importance
 from ding_rlhf.rl_utils.kl import KLEstimator, kl_estimate
 
 
@@ -20,6 +21,7 @@ class Objective:
     kl_estimator: KLEstimator = "k3"
     value_weight: float = 0.5
     value_clip: float | None = 0.2
+    importance_cap: float | None = 2.0  # of the weight that corrects for a sampler apart from the learner
 
     @property
     def needs_whole_answers(self) -> bool:
@@ -39,7 +41,13 @@ class Objective:
         loss, clipped = result if isinstance(result, tuple) else (result, None)
         if getattr(loss, "shape", None) != tokens.log_probs.shape:
             raise InputError("A policy loss must return a tensor with one number for each token that it is given.")
-        return loss, clipped
+        importance = self.importance(tokens)
+        return loss if importance is None else importance * loss, clipped
+
+    def importance(self, tokens: Tokens) -> Tensor | None:
+        if self.importance_cap is None or tokens.sampler_log_probs is None:
+            return None
+        return truncated_importance(tokens.old_log_probs, tokens.sampler_log_probs, self.importance_cap)
 
     def actor_loss(self, tokens: Tokens) -> Tensor:
         loss, _ = self.policy_terms(tokens)

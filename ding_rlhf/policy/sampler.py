@@ -10,11 +10,12 @@ from ding_rlhf.distributed import ranks, shards
 from ding_rlhf.distributed.hardware import cast_parameters
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.local import LocalSampler
-from ding_rlhf.generation.protocol import Completion, Dialogues, Request, SamplingParams
+from ding_rlhf.generation.protocol import Completion, DetachedSampler, Dialogues, Request, SamplingParams
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.probe import objection
 from ding_rlhf.model.vac import LanguageVAC
+from ding_rlhf.policy.copied import CopiedWeights
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,11 @@ class PolicySampler:
     def dialogues(self, params: SamplingParams) -> Iterator[Dialogues]:
         with self._whole_weights(), self._local.dialogues(params) as dialogues:
             yield dialogues
+
+    def detached(self) -> DetachedSampler:
+        sampler = self._local.on((self._copy or self._actor).twin(), graphs=False)
+        sampler.chat = self.chat.twin()
+        return CopiedWeights(self._actor, sampler)
 
     @contextmanager
     def _whole_weights(self) -> Iterator[None]:

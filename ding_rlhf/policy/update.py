@@ -26,6 +26,7 @@ class _Targets:
     ref_log_probs: Tensor | None
     old_values: Tensor | None
     returns: Tensor | None
+    sampler_log_probs: Tensor | None
 
     @classmethod
     def of(cls, batch: EpisodeBatch, weights: Tensor, rows: list[int], device: torch.device) -> _Targets:
@@ -40,14 +41,15 @@ class _Targets:
             batch.ref_log_probs,
             batch.values,
             batch.returns,
+            batch.log_probs if batch.sampled_apart else None,
         )
         return cls(*(None if f is None else f[rows][present].to(device) for f in fields))  # type: ignore[arg-type]
 
     def tokens(self, log_probs: Tensor, entropy: Tensor, part: slice = slice(None)) -> Tokens:
         # With no old log-probs yet, the weights have not moved since sampling, so this pass gives them for free.
         old = log_probs.detach() if self.old_log_probs is None else self.old_log_probs[part]
-        ref = None if self.ref_log_probs is None else self.ref_log_probs[part]
-        return Tokens(log_probs, entropy, old, ref, self.advantages[part], self.answers[part], self.mask[part])
+        ref, sampled = (None if f is None else f[part] for f in (self.ref_log_probs, self.sampler_log_probs))
+        return Tokens(log_probs, entropy, old, ref, self.advantages[part], self.answers[part], self.mask[part], sampled)
 
     def value_loss(self, values: Tensor, clip: float | None) -> Tensor:
         assert self.returns is not None
@@ -102,6 +104,9 @@ def _metrics(
         metrics["loss/kl"] = (
             targets.weights * kl_estimate(log_probs, tokens.ref_log_probs, objective.kl_estimator)
         ).sum()
+    if (importance := objective.importance(tokens)) is not None:
+        metrics["policy/importance_weight"] = importance[own].mean()
+        metrics["policy/importance_truncated"] = (importance[own] == objective.importance_cap).float().mean()
     if clipped is not None:
         metrics["policy/clip_fraction"] = clipped[own].float().mean()
     if values:

@@ -3,7 +3,7 @@
 from ding_rlhf.rl_utils.baselines import group_centred, group_normalized, leave_one_out, overlong_shaping
 from ding_rlhf.rl_utils.gae import gae
 from ding_rlhf.rl_utils.kl import adapt_kl_weight, kl_estimate
-from ding_rlhf.rl_utils.ppo import ppo_policy_loss, ppo_value_loss
+from ding_rlhf.rl_utils.ppo import ppo_policy_loss, ppo_value_loss, truncated_importance
 from ding_rlhf.rl_utils.schedule import rate_factor
 from ding_rlhf.rl_utils.statistics import RunningMoments, explained_variance, whiten
 
@@ -20,5 +20,6 @@ __all__ = [
     "ppo_policy_loss",
     "ppo_value_loss",
     "rate_factor",
+    "truncated_importance",
     "whiten",
 ]

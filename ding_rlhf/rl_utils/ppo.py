@@ -17,6 +17,11 @@ def ppo_policy_loss(
     return torch.maximum(free, held), held > free
 
 
+def truncated_importance(old_log_probs: Tensor, sampler_log_probs: Tensor, cap: float) -> Tensor:
+    """Each token's weight for having been drawn by the sampler, and not by the old policy (Ionides 2008)."""
+    return (old_log_probs - sampler_log_probs).exp().clamp(max=cap)
+
+
 def ppo_value_loss(values: Tensor, old_values: Tensor | None, returns: Tensor, clip: float | None) -> Tensor:
     error = (values - returns).square()
     if clip is not None and old_values is not None:
