@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ding_rlhf.data.batch import EpisodeBatch, unpad
+from ding_rlhf.data.token_texts import TokenTexts
 
 
 def plain(value: Any) -> Any:
@@ -26,10 +28,18 @@ def json_line(record: Mapping[str, Any]) -> str:
     return json.dumps(plain(record)) + "\n"  # ASCII, so that no reader splits a line at U+2028
 
 
-def rollouts(batch: EpisodeBatch, iteration: int) -> Iterator[dict[str, Any]]:
+@functools.lru_cache(maxsize=1)  # it remembers each token that it has decoded
+def _token_texts(tokenizer: Any) -> TokenTexts:
+    return TokenTexts(lambda ids: tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+
+def rollouts(batch: EpisodeBatch, iteration: int, tokenizer: Any = None) -> Iterator[dict[str, Any]]:
+    """With a `tokenizer` they hold each token's text, so that they can be read without the model."""
     per_token = ["response_ids", "log_probs", "ref_log_probs", "values", "advantages"]
     per_token += ["mask", "step_rewards"] if batch.turns is not None else []
     ragged = {name: unpad(found, batch.lengths) for name in per_token if (found := getattr(batch, name)) is not None}
+    if tokenizer is not None:
+        ragged["tokens"] = list(map(_token_texts(tokenizer), ragged["response_ids"]))
     for row in range(len(batch)):
         yield {
             "iter": iteration,
