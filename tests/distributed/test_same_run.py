@@ -29,6 +29,7 @@ CASES = [(job, engine) for job in ("shared", "separate") for engine in ENGINES]
 CASES += [("one_row", "ddp"), ("one_row", "zero3")]
 OTHER_CASES = [(job, engine) for job in ("sft", "dpo", "reward", "reward_lora") for engine in ("ddp", "zero3")]
 OTHER_CASES += [("dapo_lora", "zero2"), ("dapo_lora", "zero3"), ("gspo", "zero3"), ("from_adapter", "zero3")]
+OTHER_CASES += [("overlap", "ddp"), ("overlap", "zero2"), ("overlap", "zero3"), ("overlap_lora", "zero3")]
 RESUMES = [
     ("ddp", "ddp"),
     ("zero1", "zero1"),
@@ -89,6 +90,8 @@ def jobs(models, tmp_path_factory):
         "reward_lora": merged(supervised, {"stage": "reward", **lora}),
         "dapo_lora": merged(rl, {"algorithm": "dapo", **lora, "learn": {"kl_target": None, "kl_penalty_weight": 0.1}}),
         "gspo": merged(rl, {"algorithm": "gspo", "learn": {"kl_target": None, "batch_size": None}}),
+        "overlap": merged(rl, {"overlap": 1, "max_iter": 3}),
+        "overlap_lora": merged(rl, {"overlap": 1, "max_iter": 3, **lora, "collect": {"n_prompts": 1}}),
         "from_adapter": merged(rl, {"model": {"actor": str(adapter)}}),
     }
     return others | {"shared": shared, "separate": merged(shared, separate), "one_row": merged(shared, one_row)}
