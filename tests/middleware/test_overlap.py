@@ -145,7 +145,9 @@ def crash_at_four(ctx):
 
 @pytest.mark.parametrize(("algorithm", "before", "after"), [("ppo", 3, True), ("ppo", 1, 0), ("dapo", 2, 2)])
 def test_a_resume_loses_and_repeats_no_prompt(algorithm, before, after, config):
-    config = merged(config, {"algorithm": algorithm, "max_iter": 5, "checkpoint": {"freq": 2}, "log": {"rollouts": True}})
+    config = merged(
+        config, {"algorithm": algorithm, "max_iter": 5, "checkpoint": {"freq": 2}, "log": {"rollouts": True}}
+    )
     agent = PPOF(cfg={**config, "overlap": before})
     agent.middleware.append(crash_at_four)
     with pytest.raises(RuntimeError, match="crash"):
@@ -179,7 +181,11 @@ def test_an_env_of_several_turns_plays_ahead_while_evaluation_uses_it_too():
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
 def test_it_learns(algorithm, config):
-    more = {"collect": {"n_prompts": 8, "answers_per_question": 4}, "learn": {"learning_rate": 3e-3}, "eval": {"freq": 0}}
+    more = {
+        "collect": {"n_prompts": 8, "answers_per_question": 4},
+        "learn": {"learning_rate": 3e-3},
+        "eval": {"freq": 0},
+    }
     PPOF(cfg=merged(config, {"algorithm": algorithm, "overlap": 1, "max_iter": 25, **more})).train()
     rewards = [row["reward/mean"] for row in runs.lines("run/metrics.jsonl")]
     assert sum(rewards[-3:]) > 2.5 * sum(rewards[:3])
