@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
 
+from ding_rlhf.generation.backoff import RowLimit
 from ding_rlhf.generation.decode import Decoder
 from ding_rlhf.generation.draft import Draft, StopRules, drafts_for
 from ding_rlhf.generation.protocol import Completion, Request
@@ -16,8 +18,9 @@ from ding_rlhf.generation.slots import Seat
 class CachedDialogues:
     """A dialogue's keys and values stay in the cache between its turns."""
 
-    def __init__(self, decoder: Decoder, rules: StopRules) -> None:
-        self._decoder, self._rules, self._numbers = decoder, rules, itertools.count()
+    def __init__(self, make_decoder: Callable[[int], Decoder], limit: RowLimit, rules: StopRules) -> None:
+        self._make_decoder, self._limit, self._rules, self._numbers = make_decoder, limit, rules, itertools.count()
+        self._decoder, self._is_broken = make_decoder(limit.rows), False
         self._seats: dict[int, Seat] = {}
         self._speaking: list[int] = []
 
@@ -35,10 +38,26 @@ class CachedDialogues:
     @torch.no_grad()
     def advance(self) -> list[tuple[int, Completion]]:
         if self._speaking:
-            self._decoder.advance()
+            self._limit.surviving(self._step, len(self._seats))
         finished = [number for number in self._speaking if not self._seats[number].is_active]
         self._speaking = [number for number in self._speaking if self._seats[number].is_active]
         return [(number, self._seats[number].draft.completion()) for number in finished]
+
+    def _step(self, rows: int) -> None:
+        if self._is_broken:
+            self._reseat(rows)
+        self._is_broken = True  # unless the step ends: half of one leaves the cache in no known state
+        self._decoder.advance()
+        self._is_broken = False
+
+    def _reseat(self, rows: int) -> None:
+        """In an empty cache, where every token runs again."""
+        self._decoder, groups = self._make_decoder(rows), defaultdict(list)
+        for seat in self._seats.values():
+            seat.stored = 0
+            groups[tuple(seat.opening)].append(seat)
+        for seats in groups.values():
+            self._decoder.add(seats)
 
     def reply(self, dialogue: int, ids: Sequence[int]) -> None:
         self._decoder.reply(self._seats[dialogue], ids)

@@ -13,9 +13,10 @@ from ding_rlhf.data.prompts import check_prompt
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
+from ding_rlhf.generation.backoff import RowLimit
 from ding_rlhf.generation.decode import Decoder, decode_in_graphs, decode_shared
 from ding_rlhf.generation.dialogues import CachedDialogues, PlainDialogues
-from ding_rlhf.generation.draft import StopRules, drafts_for
+from ding_rlhf.generation.draft import Draft, StopRules, drafts_for
 from ding_rlhf.generation.metered import MeteredDialogues, count_sampling
 from ding_rlhf.generation.probe import choose_loop
 from ding_rlhf.generation.protocol import Completion, Dialogues, Request, SamplingParams
@@ -51,7 +52,7 @@ class LocalSampler:
         self.model: CausalLM = model
         self.chat = ChatFormat(model.tokenizer, chat_template, chat_template_kwargs, system_prompt)
         self.context: int = model.context
-        self._max_rows = max_rows or tuning(model.device).decode_rows
+        self._limit = RowLimit(max_rows or tuning(model.device).decode_rows)
         self._loop = choose_loop(model)
 
     def generate(
@@ -107,8 +108,7 @@ class LocalSampler:
         if watch:
             report_tokens(groups, watch)
         with phase("sampling") as sampling:
-            if groups:
-                self._loop(self.model, groups, params, self._max_rows)
+            self._finish(groups, params)
         count(sampling, self.model.cost.of_prompts(request.prompt_ids for request in requests), self.model.hf)
         for draft in (draft for group in groups for draft in group):
             count_sampling(self.model, len(draft.prompt), len(draft.prompt) + len(draft.ids) - 1, len(draft.ids))
@@ -118,12 +118,22 @@ class LocalSampler:
     def dialogues(self, params: SamplingParams) -> Iterator[Dialogues]:
         rules, inner = self._stop_rules(params), None
         if self._loop in (decode_shared, decode_in_graphs):
-            inner = CachedDialogues(Decoder(self.model, params, self._max_rows, self._loop is decode_in_graphs), rules)
+            inner = CachedDialogues(
+                lambda rows: Decoder(self.model, params, rows, self._loop is decode_in_graphs), self._limit, rules
+            )
         yield MeteredDialogues(
-            inner or PlainDialogues(lambda groups: self._loop(self.model, groups, params, self._max_rows), rules),
+            inner or PlainDialogues(lambda groups: self._finish(groups, params), rules),
             self.model,
             lambda prefix, number: self._check_fits(prefix, params.max_new_tokens, number),
         )
+
+    def _finish(self, groups: Sequence[Sequence[Draft]], params: SamplingParams) -> None:
+        def go_on(rows: int) -> None:
+            unfinished = ([draft for draft in group if not draft.finish_reason] for group in groups)
+            if left := list(filter(None, unfinished)):
+                self._loop(self.model, left, params, rows)
+
+        self._limit.surviving(go_on, sum(map(len, groups)))
 
     def _stop_rules(self, params: SamplingParams) -> StopRules:
         self._check_ids(params.stop_ids, self.model.vocab_size, "stop_ids")
@@ -132,10 +142,15 @@ class LocalSampler:
             raise InputError("min_new_tokens leaves no token to draw, because every token is a stop id.")
         return StopRules(params.max_new_tokens, ids, params.stop_strings, self.chat, params.min_new_tokens)
 
-    def on(self, model: CausalLM) -> LocalSampler:
-        """The same sampler on a twin of its model, without a second start-up check."""
+    def on(self, model: CausalLM, graphs: bool = True) -> LocalSampler:
+        """The same sampler on a twin of its model, without a second start-up check.
+
+        Turn `graphs` off if another thread will use the device meanwhile, which would spoil their capture.
+        """
         other = copy.copy(self)
         other.model = model
+        if not graphs and self._loop is decode_in_graphs:
+            other._loop = decode_shared
         return other
 
     def _encode(self, prompt: Any, index: int) -> list[int]:

@@ -11,8 +11,8 @@ from ding_rlhf.model.causal import CausalLM
 
 def count_sampling(model: CausalLM, start: int, stop: int, sampled: int) -> None:
     """The tokens at these positions ran, and so many were drawn."""
-    work.totals["sampling"].tokens += sampled
-    work.count(work.totals["sampling"], model.cost.of_span(start, stop) + model.head_flops * sampled, model.hf)
+    work.ledger()["sampling"].tokens += sampled
+    work.count(work.ledger()["sampling"], model.cost.of_span(start, stop) + model.head_flops * sampled, model.hf)
 
 
 class MeteredDialogues:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -22,9 +23,11 @@ _MOST_ROWS = 64  # these caches hold every answer's prompt, and have no budget
 
 
 def _batches(groups: Sequence[Sequence[Draft]], max_rows: int) -> Iterator[list[Draft]]:
-    drafts = sorted((draft for group in groups for draft in group), key=lambda draft: -len(draft.prompt))
-    size = min(max_rows, _MOST_ROWS)
-    return (drafts[start : start + size] for start in range(0, len(drafts), size))
+    """A batch's answers are equally far along, so that none runs past the context while the others finish."""
+    size, by_progress = min(max_rows, _MOST_ROWS), defaultdict(list)
+    for draft in sorted((draft for group in groups for draft in group), key=lambda draft: -len(draft.prompt)):
+        by_progress[len(draft.ids)].append(draft)
+    return (drafts[start : start + size] for drafts in by_progress.values() for start in range(0, len(drafts), size))
 
 
 def decode_by_generate(
@@ -56,8 +59,9 @@ def _generate(model: CausalLM, drafts: list[Draft], params: SamplingParams) -> N
     def finished(*args: Any, **kwargs: Any) -> Tensor:
         return torch.tensor([draft.finish_reason is not None for draft in drafts], device=model.device)
 
-    ids = pad([draft.prompt[::-1] for draft in drafts], torch.int64).flip(1).to(model.device)
-    mask = length_mask(torch.tensor([len(draft.prompt) for draft in drafts], device=model.device), ids.shape[1]).flip(1)
+    texts = [[*draft.prompt, *draft.ids] for draft in drafts]
+    ids = pad([text[::-1] for text in texts], torch.int64).flip(1).to(model.device)
+    mask = length_mask(torch.tensor([len(text) for text in texts], device=model.device), ids.shape[1]).flip(1)
     watching = (
         model.hf.get_output_embeddings().register_forward_pre_hook(keep_state) if model.chunked else nullcontext()
     )
@@ -65,7 +69,7 @@ def _generate(model: CausalLM, drafts: list[Draft], params: SamplingParams) -> N
         model.hf.generate(
             input_ids=ids,
             attention_mask=mask.long(),
-            max_new_tokens=params.max_new_tokens,
+            max_new_tokens=params.max_new_tokens - len(drafts[0].ids),
             do_sample=False,
             logits_processor=[force],
             stopping_criteria=[finished],

@@ -24,6 +24,11 @@ class Seat:
         return not self.draft.finish_reason
 
     @property
+    def opening(self) -> Sequence[int]:
+        """The first turn's prompt."""
+        return self.draft.prompt[: len(self.draft.prompt) - self.draft.offset]
+
+    @property
     def length(self) -> int:
         return self.draft.offset + len(self.draft.ids)
 
@@ -65,7 +70,7 @@ class Slots:
 
     def add(self, seats: Sequence[Seat]) -> None:
         """Answers to one prompt."""
-        prompt = seats[0].draft.prompt
+        prompt = seats[0].opening
         most = max(min(self._max_rows, (self._room - len(prompt)) // self._turn), 1)
         self.waiting += (Group(prompt, list(seats[start : start + most])) for start in range(0, len(seats), most))
 
