@@ -63,7 +63,7 @@ def group_estimator(baseline: Callable[[Tensor, Tensor], Tensor] = group_normali
         if 0 < groups == len(batch) and ctx.left_out_data is None:
             raise InputError("A group estimator compares a prompt's answers: answers_per_question must be 2 or more.")
         estimate(ctx)
-        if groups and "reward/flat_groups" not in ctx.metrics:  # dynamic sampling has counted those it left out
+        if groups and "reward/flat_groups" not in ctx.metrics:  # a user's own reward step has not counted them
             ctx.metrics["reward/flat_groups"] = 1 - len(batch.group_ids[batch.advantages.any(1)].unique()) / groups
 
     return step

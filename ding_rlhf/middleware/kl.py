@@ -40,6 +40,7 @@ def kl_penalty(
         )
         ctx.metrics |= {"kl/mean": kl, "kl/weight": current}
         if target is not None:
+            ctx.metrics["kl/target"] = target
             state["factor"] = adapt_kl_weight(state["factor"], kl, target, len(batch), horizon)
 
     return step

@@ -9,6 +9,7 @@ import torch
 
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
+from ding_rlhf.middleware import symptoms
 from ding_rlhf.reward_model import WeightedReward, as_reward
 from ding_rlhf.rl_utils import RunningMoments
 
@@ -80,15 +81,21 @@ def _notes(figures: Mapping[str, float]) -> dict[str, str | float]:
 
 def score_metrics(batch: EpisodeBatch) -> dict[str, float]:
     assert batch.scores is not None
-    given = batch.scores[~batch.scores.isnan()].double()
+    is_scored = ~batch.scores.isnan()
+    given, groups = batch.scores[is_scored].double(), batch.group_ids[is_scored]
     metrics: dict[str, float] = {"reward/unscored": len(batch) - len(given)}
     if len(given):
         spread = (given - given[0]).std(correction=0)
         summary = {"mean": given.mean(), "std": spread, "min": given.min(), "max": given.max()}
         metrics = {f"reward/{name}": float(value) for name, value in summary.items()} | metrics
+        metrics |= symptoms.flat_groups(given, groups)
+        metrics |= symptoms.length_correlation(given, batch.mask.sum(1)[is_scored], groups)
+    summed = [name for name in batch.score_parts if "/" not in name]  # the rest are a part's further figures
     for name, part in batch.score_parts.items():
         if not part.isnan().all():
             metrics[f"reward/{name}/mean"] = float(part.double().nanmean())
-        if "/" not in name and part.isnan().any():
+            if name in summed and len(summed) > 1:  # a lone part's spread is that of the score
+                metrics[f"reward/{name}/std"] = float(part[~part.isnan()].double().std(correction=0))
+        if name in summed and part.isnan().any():
             metrics[f"reward/{name}/unscored"] = int(part.isnan().sum())
     return metrics

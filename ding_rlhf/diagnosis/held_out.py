@@ -1,0 +1,54 @@
+"""Training reward against held-out reward, with allowance for the noise of both."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from ding_rlhf.diagnosis.history import Figures, History, figures, mean
+
+_REWARD = re.compile(r"eval/(reward(?:/[^/]+)?)/std")
+
+
+def evaluation_figures(row: Mapping[str, Any]) -> Figures:
+    """The evaluation's reward and those of its parts that are not trained on. A trained part may be traded away."""
+    names = [found[1] for key in row if (found := _REWARD.fullmatch(key))]
+    held_out = [name for name in names if name == "reward" or f"{name}/mean" not in row]
+    keys = [f"eval/{name}/{figure}" for name in held_out for figure in ("mean", "std")]
+    return figures(row, [*keys, "iter", "eval/data/rows", "reward/std", "data/rows"])
+
+
+def overoptimisation(now: Figures, past: History) -> str | Literal[False]:
+    keys = [key for key in now if key.endswith("/mean") and key.removesuffix("mean") + "std" in now]
+    falls = [_fall(key, now, past) for key in sorted(keys, key=len)]  # each one's peak is kept up to date
+    return next(filter(None, falls), False)
+
+
+def _fall(key: str, now: Figures, past: History) -> str | None:
+    # Errors count prompts, not answers, since the answers to one prompt are not independent.
+    prompts = now.get("eval/data/rows", 0)
+    if prompts < 2:
+        return None
+    value, variance = now[key], now[key.removesuffix("mean") + "std"] ** 2 / (prompts - 1)
+    peak = past.peaks.setdefault(key, {"value": -math.inf, "count": 0, "variances": 0.0})
+    peak["count"] += 1
+    peak["variances"] += variance
+    if value > peak["value"]:
+        peak |= {"value": value, "iter": now["iter"]}
+        peak |= {"trained": mean(past.recent_rewards)} if past.recent_rewards else {}
+    if value == peak["value"] or not past.recent_rewards:
+        return None
+    # The spread is pooled, since a small evaluation may have none by chance. The best of k evaluations is lucky by up
+    # to sqrt(2 ln k) errors.
+    error = math.sqrt(peak["variances"] / peak["count"])
+    has_fallen = peak["value"] - value > error * (2 + math.sqrt(2 * math.log(peak["count"])))
+    before, after = peak.get("trained", past.start("reward/mean")), mean(past.recent_rewards)
+    has_risen = after - before > 2 * now.get("reward/std", 0) / math.sqrt(max(now.get("data/rows", 1), 1) * 2)
+    if not (has_fallen and has_risen):
+        return None
+    return (
+        f"After iteration {peak['iter']:.0f}, the training reward rose from {before:.3g} to {after:.3g}, while {key} "
+        f"fell from {peak['value']:.3g} to {value:.3g} (standard error {error:.2g})."
+    )
