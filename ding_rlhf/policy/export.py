@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.model.loading import ModelSource
+from ding_rlhf.policy import model_card
 from ding_rlhf.policy.checkpoint import Checkpoint
 from ding_rlhf.policy.model_folder import auto_class_of, write_trained
 
@@ -20,6 +21,8 @@ def export_checkpoint(checkpoint: Checkpoint, folder: Path, trust_remote_code: b
 
     def describe(draft: Path) -> None:
         shutil.copytree(checkpoint.description, draft, dirs_exist_ok=True)
+        if not (checkpoint.description / model_card.FILE).exists():  # from before checkpoints held one
+            model_card.ModelCard().write(draft)
 
     try:
         write_trained(skeleton, weights, describe, folder.resolve(), trust_remote_code)
