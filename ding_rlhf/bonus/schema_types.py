@@ -22,6 +22,11 @@ def as_list(value: Any) -> Any:
     return value if value is None or isinstance(value, list | tuple) else [value]
 
 
+def switched(value: Any) -> Any:
+    """For a section that `true` turns on with its defaults, and `false` turns off."""
+    return {} if value is True else None if value is False else value
+
+
 Number = Annotated[float, BeforeValidator(_no_bool)]
 Whole = Annotated[int, BeforeValidator(_no_bool), Field(ge=0)]
 Count = Annotated[int, BeforeValidator(_no_bool), Field(ge=1)]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
 from ding_rlhf.bonus.config import as_layer, merged
 from ding_rlhf.bonus.presets import with_lora_rate
+from ding_rlhf.bonus.publishing import loggers
 from ding_rlhf.bonus.supervised_schema import DPOConfig, RewardConfig, SFTConfig
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.data import DemonstrationSet, PreferenceSet, split_by_prompt
@@ -33,7 +34,7 @@ class SupervisedAgent(Agent):
 
     step_names = (
         *("epoch_timer", "example_fetcher", "supervised_trainer", "supervised_evaluator"),
-        *("metrics_logger", "eval_logger", "progress_bar", "CkptSaver"),
+        *("metrics_logger", "eval_logger", "wandb_online_logger", "online_logger", "progress_bar", "CkptSaver"),
     )
     part_names = ("policy", "loss", "cfg", "folder")
     schema: ClassVar[type[SFTConfig]]
@@ -80,6 +81,7 @@ class SupervisedAgent(Agent):
             yield mw.supervised_evaluator(self.loss, self.eval_rows, cfg.eval.freq, cfg.eval.max_rows, data.overlong)
         yield mw.metrics_logger(self.folder)
         yield mw.eval_logger(self.folder)
+        yield from loggers(self)
         yield mw.progress_bar(cfg.log.every)
         yield mw.CkptSaver(self.policy, self.folder, cfg.checkpoint.freq, cfg.checkpoint.keep, self.resume)
 

@@ -1,0 +1,35 @@
+"""What a run tells the world: the config's loggers, and the settings for them and for its model card."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ding_rlhf.bonus.config import as_dict
+from ding_rlhf.bonus.run_folder import storable
+from ding_rlhf.framework import Middleware
+
+if TYPE_CHECKING:
+    from ding_rlhf.bonus.agent import Agent
+
+_ALGORITHMS = {"reward": "bradley_terry"}  # by stage, where its name is not the algorithm's
+_BOOKKEEPING = ("exp_name", "log", "checkpoint")  # they do not bear on the weights
+
+
+def loggers(agent: Agent) -> Iterator[Middleware]:
+    from ding_rlhf.middleware.tensorboard_logger import online_logger
+    from ding_rlhf.middleware.wandb_logger import wandb_online_logger
+
+    section = agent.cfg.log
+    samples = getattr(section, "samples", 0)
+    if section.wandb is not None:
+        config = {"stage": agent.stage, **storable(as_dict(agent.cfg))}
+        yield wandb_online_logger(agent.folder, config=config, samples=samples, **dict(section.wandb))
+    if section.tensorboard:
+        yield online_logger(agent.folder, samples=samples)
+
+
+def about_run(agent: Agent) -> dict[str, Any]:
+    """For `ModelCard.about`."""
+    settings = {key: value for key, value in storable(as_dict(agent.cfg)).items() if key not in _BOOKKEEPING}
+    return {"algorithm": settings.get("algorithm") or _ALGORITHMS.get(agent.stage, agent.stage), "settings": settings}
