@@ -2,33 +2,117 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import importlib.util
+import itertools
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
+from ding_rlhf.bonus.config import as_layer
+from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.data.containers import is_hub_id
+from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError, describe, suggestion
 
+log = logging.getLogger(__name__)
 ENTRY_POINTS = "ding_rlhf.tasks"
 # Found by path, because DI-engine's own `dizoo` package hides ours from `import` when it lies elsewhere.
 _BUILT_IN = Path(__file__).parents[2] / "dizoo"
+_NEEDS = "Needs:"
+
+
+@dataclass(frozen=True)
+class TaskSummary:
+    purpose: str
+    publisher: str | None  # None for a built-in task
+    downloads: list[str]
+    packages: list[str]
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.packages if not any(importlib.metadata.distributions(name=name))]
 
 
 def task_names() -> list[str]:
-    published = importlib.metadata.entry_points(group=ENTRY_POINTS).names
-    return sorted({*(config.parent.name for config in _BUILT_IN.glob("*/config.yaml")), *published})
+    return sorted({*_built_in(), *_published()})
 
 
 def task_config(name: str) -> Path:
-    if name not in task_names():
+    config, local = task_folder(name) / "config.yaml", Path(name, "config.yaml")
+    if local.is_file() and not local.samefile(config):
+        _warn_once(f"'{name}' means the ready task, not the folder here. For that, give {local}.")
+    return config
+
+
+def task_folder(name: str) -> Path:
+    if name in _built_in():
+        return _BUILT_IN / name
+    if (entry := _published().get(name)) is None:
         raise InputError(f"There is no task named '{name}'. {suggestion(name, task_names())}")
-    if (built_in := _BUILT_IN / name / "config.yaml").is_file():
-        return built_in
-    package = importlib.metadata.entry_points(group=ENTRY_POINTS)[name].module
+    package = entry.value.partition(":")[0].strip()
     try:
-        spec = importlib.util.find_spec(package)
-    except ImportError as error:
+        folder = next((folder for folder in _folders_of(package) if (folder / "config.yaml").is_file()), None)
+    except (Exception, SystemExit) as error:  # a package can raise anything when it is imported
         raise InputError(f"The task '{name}' cannot be loaded ({describe(error)}).") from error
-    for folder in (spec and spec.submodule_search_locations) or ():
-        if (config := Path(folder, "config.yaml")).is_file():
-            return config
-    raise InputError(f"The task '{name}' points to '{package}', which is not a package with a config.yaml.")
+    if folder is None:
+        raise InputError(f"The task '{name}' points to '{package}', which is not a package with a config.yaml.")
+    return folder
+
+
+def summarise_task(name: str) -> TaskSummary:
+    """From the config and its opening comment alone, so that none of the task's code runs."""
+    file = task_folder(name) / "config.yaml"
+    opening = itertools.takewhile(lambda line: line.startswith("#"), read_text(file).splitlines())
+    comment, config = [line.lstrip("#").strip() for line in opening], as_layer(file, RLConfig)
+    purpose = " ".join(itertools.takewhile(lambda line: line and not line.startswith(_NEEDS), comment))
+    stated = re.findall(
+        r"\w[\w.-]*", " ".join(line.removeprefix(_NEEDS) for line in comment if line.startswith(_NEEDS))
+    )
+    model, data, env = (found if isinstance(found := config.get(key), dict) else {} for key in ("model", "data", "env"))
+    parts = reward if isinstance(reward := config.get("reward"), list) else [reward]
+    local = [part for part in parts if isinstance(part, dict) and not part.get("url")]
+    models = [model.get("actor"), model.get("critic"), *(part.get("model") or part.get("judge") for part in local)]
+    sources = [value for value in (data.get(key) for key in ("train", "eval", "ptx")) if isinstance(value, str)]
+    downloads = [
+        *(value for value in models if isinstance(value, str) and value != "shared" and not Path(value).is_absolute()),
+        *(re.split("[:#]", value)[0] for value in sources if is_hub_id(value, file.parent)),
+    ]
+    implied = ["peft"] * (model.get("lora") not in (None, False)) + ["mcp"] * bool(env.get("mcp"))
+    package = None if name in _built_in() else _published()[name].dist
+    return TaskSummary(purpose, package and package.name, list(dict.fromkeys(downloads)), sorted({*stated, *implied}))
+
+
+def _built_in() -> list[str]:
+    return [config.parent.name for config in _BUILT_IN.glob("*/config.yaml")]
+
+
+def _published() -> dict[str, importlib.metadata.EntryPoint]:
+    """A package at a time: `entry_points()` gives none at all if one package's file is malformed."""
+    found: dict[str, importlib.metadata.EntryPoint] = {}
+    for package in importlib.metadata.distributions():
+        try:
+            entries = package.entry_points.select(group=ENTRY_POINTS)
+        except (OSError, ValueError, TypeError) as error:
+            _warn_once(f"The entry points of {package.name} cannot be read ({describe(error)}).")
+            continue
+        for entry in entries:
+            if entry.name in _built_in() or found.setdefault(entry.name, entry).value != entry.value:
+                _warn_once(f"The task '{entry.name}' of {package.name} is hidden by another of that name.")
+    return found
+
+
+def _folders_of(package: str) -> Iterator[Path]:
+    """First without importing the packages above it, which may take seconds."""
+    top, *inner = package.split(".")
+    for name, below in ((top, inner), (package, [])):
+        spec = importlib.util.find_spec(name)
+        yield from (Path(folder, *below) for folder in (spec and spec.submodule_search_locations) or ())
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

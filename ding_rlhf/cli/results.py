@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,9 @@ import click
 
 if TYPE_CHECKING:
     from ding_rlhf.bonus.memory import Needs
+
+# Control characters but for tab and line feed; those that reorder a line; and halves of a surrogate pair.
+_OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def print_outcome(folder: Path, examples: int) -> None:
@@ -69,3 +73,8 @@ def printable(text: str, width: int = 200) -> str:
     """On one line, and with no control character that a terminal would obey."""
     text = text if len(text) <= width else f"{text[: width - 3]}..."
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def inert(text: str) -> str:
+    """Whole, with its line breaks, joiners and wide spaces, but with whatever a terminal would obey spelt out."""
+    return _OBEYED.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -1,11 +1,59 @@
+from __future__ import annotations
+
+import shlex
+import shutil
+import textwrap
+from pathlib import Path
+
 import click
 
-
-@click.command()
-def init() -> None:
-    raise click.ClickException("This command is not built yet.")
+from ding_rlhf.bonus.task_copy import copy_task
+from ding_rlhf.bonus.tasks import summarise_task, task_names
+from ding_rlhf.cli.results import inert
+from ding_rlhf.errors import InputError
+from ding_rlhf.extras import REQUIREMENTS
 
 
 @click.command()
 def tasks() -> None:
-    raise click.ClickException("This command is not built yet.")
+    """List the ready tasks, built in or published by other packages."""
+    for name in task_names():
+        try:
+            task = summarise_task(name)
+        except InputError as error:
+            _print_task(name, [f"Broken: {error}"])
+            continue
+        lines = [task.purpose or "It has no description."]
+        lines += [f"Downloads: {', '.join(task.downloads)}"] * bool(task.downloads)
+        if task.packages:
+            lacking = f" (missing: {_install(task.missing)})" if task.missing else " (installed)"
+            lines.append(f"Needs: {', '.join(task.packages)}{lacking}")
+        _print_task(f"{name} (from {task.publisher})" if task.publisher else name, lines)
+    click.echo("Run one with `ding-rlhf train TASK`, or copy it to edit with `ding-rlhf init TASK`.")
+
+
+def _print_task(title: str, lines: list[str]) -> None:
+    width = min(shutil.get_terminal_size().columns, 120)
+    wrapper = textwrap.TextWrapper(width, "  ", "  ", break_long_words=False, break_on_hyphens=False)
+    click.secho(inert(title), bold=True)
+    click.echo("".join(wrapper.fill(inert(line)) + "\n" for line in lines))
+
+
+def _install(packages: list[str]) -> str:
+    return shlex.join(["pip", "install", *(pin for name in packages for pin in REQUIREMENTS.get(name, [name]))])
+
+
+@click.command()
+@click.argument("task")
+@click.argument("folder", required=False, type=click.Path(path_type=Path))
+def init(task: str, folder: Path | None) -> None:
+    """Copy a task's config, reward and data into FOLDER (my-TASK), to edit. Nothing is overwritten."""
+    missing = summarise_task(task).missing
+    folder = (folder or Path(f"my-{task}")).expanduser()  # not the task's own name, which `train` takes for the task
+    copy, config = copy_task(task, folder), str(folder / "config.yaml")
+    file, _, function = copy.reward.rpartition(":")
+    commands = [_install(missing)] * bool(missing)
+    commands.append(shlex.join(["ding-rlhf", "train", f"./{config}" if config.startswith("-") else config]))
+    click.echo(inert(f"Wrote {', '.join(map(str, copy.files))} to {folder}."))
+    click.echo(inert(f"The settings are in {config}, and the reward is `{function}` in {folder / file}. Next, run:"))
+    click.echo("".join(f"\n  {inert(command)}" for command in commands))

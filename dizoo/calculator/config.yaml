@@ -1,17 +1,19 @@
-# Arithmetic on numbers too large to guess, with a calculator behind an MCP server. The problems are generated.
-# So small a model must first be shown the form of a call: scripts/learn_calculator.py does that, and then runs this.
-algorithm: grpo
-max_iter: 10
+# SmolLM2-135M learns by GRPO to use a calculator behind an MCP server, on generated problems too large to guess.
+# So small a model must first be shown the form of a call, by SFT on problems.py:demonstrations.
+#
+# Paths are relative to this file. Any key can be overridden on the command line: learn.learning_rate=1e-5.
+algorithm: grpo  # compares the answers to one problem, so it needs no critic
+max_iter: 10  # each samples a batch, scores it and learns from it
 model:
-  actor: HuggingFaceTB/SmolLM2-135M-Instruct
+  actor: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
 data:
-  train: "problems.py:train"
+  train: "problems.py:train"  # a function that returns the rows
   eval: "problems.py:held_out"
 env:
   mcp:
-    calculator: {command: "${PYTHON}", args: [server.py]}
-  max_turns: 2
+    calculator: {command: "${PYTHON}", args: [server.py]}  # started and stopped with the run
+  max_turns: 2  # a call, then the answer
 reward:
   - {function: "problems.py:correct"}
-collect: {n_prompts: 5, answers_per_question: 4, max_new_tokens: 48}
-learn: {learning_rate: 2.0e-5, kl_penalty_weight: 0}
+collect: {n_prompts: 5, answers_per_question: 4, max_new_tokens: 48}  # an iteration's batch; the limit is for a turn
+learn: {learning_rate: 2.0e-5, kl_penalty_weight: 0}  # with no KL penalty, no reference model is kept

@@ -1,29 +1,32 @@
-# Question answering with a search engine, in the form of Search-R1 (Jin et al. 2025). The few passages and questions
-# here are made up, to show the files' form. Bring your own:
-#   ding-rlhf train search env.paths.passages=corpus.jsonl data.train=train.parquet data.eval=test.parquet
-algorithm: grpo
-max_iter: 20
+# SmolLM2-135M learns by GRPO with LoRA to answer questions with a search engine, as in Search-R1 (Jin et al. 2025).
+# The few passages and questions are made up, to show the files' form: bring your own.
+# Needs: bm25s
+#
+# Paths are relative to this file. Any key can be overridden on the command line:
+#   env.paths.passages=corpus.jsonl data.train=train.parquet data.eval=test.parquet
+algorithm: grpo  # compares the answers to one question, so it needs no critic
+max_iter: 20  # each samples a batch, scores it and learns from it
 system_prompt: >-
   To look something up, write <search>your query</search>. The results come between <information> and </information>.
   When you know the answer, write it in a few words as <answer>your answer</answer>.
 model:
-  actor: HuggingFaceTB/SmolLM2-135M-Instruct
-  lora: true
+  actor: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+  lora: true  # train adapters only
 data:
-  train: questions.jsonl
+  train: questions.jsonl  # `question` and `answer` on each line
 env:
-  paths: {passages: passages.jsonl}
+  paths: {passages: passages.jsonl}  # fills ${passages} below
   mcp:
-    search:
+    search:  # started and stopped with the run
       command: "${PYTHON}"
       args: [server.py, "${passages}", --top, "${SEARCH_TOP:-3}"]
       env: {PYTHONPATH: "${PYTHONPATH:-}"}
   start_timeout: 600  # the index is built at the start
-  parser: "calls.py:searches"
-  describe_tools: false
+  parser: "calls.py:searches"  # finds the calls in a turn's text
+  describe_tools: false  # the system prompt does that
   inline_results: "\n\n<information>{result}</information>\n\n"
   max_turns: 3
 reward:
   - {function: "reward.py:exact_match"}
 collect: {n_prompts: 4, answers_per_question: 4, max_new_tokens: 64, stop_strings: ["</search>", "</answer>"]}
-eval: {freq: 10, temperature: 0}
+eval: {freq: 10, temperature: 0}  # temperature 0 is greedy
