@@ -1,0 +1,126 @@
+"""Talking to a trained model, and to the one that it started from."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ding_rlhf.bonus.chat_subject import ChatSampling, ChatSubject
+from ding_rlhf.bonus.config_files import is_template_file
+from ding_rlhf.data.batch import FinishReason
+from ding_rlhf.data.messages import Messages, Rendered, said
+from ding_rlhf.data.text import read_text
+from ding_rlhf.data.text_stream import TextStream
+from ding_rlhf.distributed.randomness import stable_key
+from ding_rlhf.envs.chat import room_for_prompt
+from ding_rlhf.errors import InputError, blaming
+from ding_rlhf.generation import LocalSampler, Request, SamplingParams
+from ding_rlhf.generation.watch import Token
+from ding_rlhf.policy.checkpoint import Checkpoint
+from ding_rlhf.policy.export import export_checkpoint
+
+log = logging.getLogger(__name__)
+USUAL_ANSWER = 256  # tokens, where no run or override sets a limit
+
+
+class Conversation:
+    """With `is_text`, each line is continued on its own, and nothing is remembered."""
+
+    def __init__(self, sampler: LocalSampler, params: SamplingParams, is_text: bool, seed: int) -> None:
+        self.params, self.is_text = params, is_text
+        self.messages: Messages = []
+        self._sampler, self._chat, self._seed, self._asked = sampler, sampler.chat, seed, 0
+        self._room = room_for_prompt(sampler.context, params.max_new_tokens)
+
+    def pose(self, text: str) -> list[int]:
+        """The ids to answer from. The log says what had to go to make room."""
+        self._asked += 1
+        ids = self._chat.encode(Rendered(text)) if self.is_text else self._after_history(said("user", text))
+        if len(ids) > self._room:
+            log.warning(
+                "The prompt has %d tokens, and there is room for %d, so its first %d are dropped.",
+                len(ids), self._room, len(ids) - self._room,
+            )  # fmt: skip
+        return self._chat.keep_end(ids, self._room)
+
+    def _after_history(self, question: dict[str, str]) -> list[int]:
+        while len(ids := self._chat.encode([*self.messages, question])) > self._room and self.messages:
+            start = self.messages[0]["content"][:40]
+            log.warning("The context is full, so the exchange that began %r is dropped.", start)
+            del self.messages[:2]
+        return ids
+
+    def answer(self, text: str, ids: list[int], write: Callable[[str], None]) -> FinishReason:
+        """`ids` are from `pose(text)`. An answer that is interrupted is remembered as far as it came."""
+        stream = TextStream(self._chat, ids if self.is_text else ())
+
+        def watch(token: Token) -> None:
+            if token.finish_reason != "stop":
+                write(stream.add(token.id))
+
+        try:
+            request = Request(ids, key=stable_key(self._seed, self._asked))
+            ((completion,),) = self._sampler.complete([request], self.params, watch=watch)
+            write(stream.end())
+        finally:
+            if not self.is_text:
+                self.messages += [said("user", text), said("assistant", stream.text)]
+        return completion.finish_reason
+
+
+@contextlib.contextmanager
+def conversations(subject: ChatSubject, start: str | None, is_text: bool | None) -> Iterator[dict[str, Conversation]]:
+    """With the trained model, and with `start` under the same template, stop ids and noise."""
+    settings = subject.settings
+    options = settings.model_dump(exclude={*ChatSampling.model_fields, "seed"})
+    if settings.chat_template and is_template_file(settings.chat_template):
+        # The file may have changed since, and the model was saved with the text that it had.
+        is_runs = settings.chat_template == subject.config.get("chat_template")
+        with blaming("chat_template"):
+            options["chat_template"] = None if is_runs else read_text(Path(settings.chat_template))
+    with tempfile.TemporaryDirectory(prefix="ding-rlhf-chat-") as scratch:
+        folder = _exported(subject, Path(scratch, "model")) if subject.needs_export else subject.weights
+        samplers = {"trained": (trained := LocalSampler(str(folder), **options))}
+        if start:
+            with blaming("The starting model"):
+                samplers["start"] = LocalSampler(start, trained.chat.tokenizer, **options)
+        sampling = settings.model_dump(include=set(ChatSampling.model_fields))
+        sampling["max_new_tokens"] = settings.max_new_tokens or min(USUAL_ANSWER, trained.context // 2)
+        sampling["stop_ids"] = [*trained.model.stop_ids, *settings.stop_ids]
+        is_text = _is_text(subject, trained) if is_text is None else is_text
+        yield {
+            name: Conversation(sampler, SamplingParams(**sampling), is_text, settings.seed)
+            for name, sampler in samplers.items()
+        }
+
+
+def _is_text(subject: ChatSubject, sampler: LocalSampler) -> bool:
+    for key in ("chat_template", "system_prompt"):  # overriding one asks for a chat
+        if getattr(subject.settings, key) not in (None, subject.config.get(key)):
+            return False
+    if (found := subject.continues_text(sampler.chat)) is None:
+        log.warning("The run's data cannot be read here, so chat is assumed. If it was plain text, add --text.")
+    return bool(found)
+
+
+def _exported(subject: ChatSubject, folder: Path) -> Path:
+    """A live run may remove a checkpoint while it is being read. There is a newer one then."""
+    while True:
+        listed = set(subject.weights.glob("iter_*"))
+        try:
+            checkpoint = Checkpoint.find(subject.weights)
+            export_checkpoint(checkpoint, folder, subject.settings.trust_remote_code)
+        except Exception:
+            if not subject.weights.exists():
+                raise InputError(f"{subject.weights} was removed while it was being read.") from None
+            if listed == set(subject.weights.glob("iter_*")):
+                raise
+        else:
+            if checkpoint.path.exists():
+                log.info("The weights are those of %s.", checkpoint.path)
+                return folder
+        shutil.rmtree(folder, ignore_errors=True)
