@@ -10,6 +10,7 @@ from ding_rlhf import policy as losses
 from ding_rlhf import rl_utils
 from ding_rlhf.bonus.envs import max_turns
 from ding_rlhf.bonus.eval_schema import eval_options
+from ding_rlhf.bonus.publishing import loggers
 from ding_rlhf.bonus.schema import GROUP_ESTIMATORS, RLConfig
 from ding_rlhf.framework import Middleware
 from ding_rlhf.policy import LanguagePolicy, Objective, ReferenceText
@@ -45,6 +46,7 @@ def rl_middleware(agent: PPOF, parts: Mapping[str, Any]) -> Iterator[Middleware]
     if cfg.log.rollouts:
         yield mw.rollout_logger(agent.folder)
     yield mw.eval_logger(agent.folder, cfg.eval.pass_score)
+    yield from loggers(agent)
     yield mw.progress_bar(cfg.log.every)
     yield mw.CkptSaver(policy, agent.folder, cfg.checkpoint.freq, cfg.checkpoint.keep, agent.resume)
 

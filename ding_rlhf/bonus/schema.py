@@ -26,13 +26,10 @@ from ding_rlhf.bonus.schema_types import (
     TopP,
     Whole,
     as_list,
+    switched,
 )
 
 GROUP_ESTIMATORS = ("group_normalized", "group_centred", "leave_one_out")
-
-
-def _switched(value: Any) -> Any:
-    return {} if value is True else None if value is False else value
 
 
 def _as_lag(value: Any) -> Any:
@@ -46,7 +43,7 @@ class Adapters(Section):
 
 
 class ModelOptions(Section):
-    lora: Annotated[Adapters | None, BeforeValidator(_switched)] = None
+    lora: Annotated[Adapters | None, BeforeValidator(switched)] = None
     gradient_checkpointing: bool = False
     token_budget: Count | None = None
     path: Literal["auto", "plain"] = "auto"

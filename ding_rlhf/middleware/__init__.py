@@ -13,7 +13,9 @@ from ding_rlhf.middleware.progress import progress_bar
 from ding_rlhf.middleware.reward import reward_estimator
 from ding_rlhf.middleware.saver import CkptSaver
 from ding_rlhf.middleware.supervised import example_fetcher, supervised_evaluator, supervised_trainer
+from ding_rlhf.middleware.tensorboard_logger import online_logger
 from ding_rlhf.middleware.trainer import multistep_trainer
+from ding_rlhf.middleware.wandb_logger import wandb_online_logger
 
 __all__ = [
     "ChatCollector",
@@ -30,6 +32,7 @@ __all__ = [
     "kl_penalty",
     "metrics_logger",
     "multistep_trainer",
+    "online_logger",
     "overlapped",
     "overlong_penalty",
     "progress_bar",
@@ -40,4 +43,5 @@ __all__ = [
     "supervised_evaluator",
     "supervised_trainer",
     "termination_checker",
+    "wandb_online_logger",
 ]

@@ -11,6 +11,7 @@ from ding_rlhf.errors import InputError
 from ding_rlhf.framework import OnlineRLContext, Task
 from ding_rlhf.generation import Sampler, SamplingParams
 from ding_rlhf.middleware.control import stop_together
+from ding_rlhf.middleware.symptoms import repetition
 from ding_rlhf.policy import LanguagePolicy
 
 log = logging.getLogger(__name__)
@@ -91,6 +92,7 @@ def answer_metrics(batch: EpisodeBatch, overlong: Counter[str]) -> dict[str, flo
     if lengths:
         metrics["length/mean"], metrics["length/max"] = sum(lengths) / len(lengths), max(lengths)
         metrics["length/truncated"] = batch.finish_reasons.count("length") / len(lengths)
+        metrics |= repetition(batch.response_ids, batch.mask)
     if lengths and batch.env_counts:
         metrics |= {f"env/{name}": float(counts.double().nansum()) for name, counts in batch.env_counts.items()}
         metrics |= {

@@ -51,8 +51,6 @@ class _DynamicSampling(Serial):
         )
         sampled = EpisodeBatch.joined([scored, *unscored])
         ctx.metrics |= rounds[-1].metrics | answer_metrics(sampled, overlong) | score_metrics(sampled)
-        if len(scored):
-            ctx.metrics["reward/flat_groups"] = 1 - len(useful) / len(scored.group_ids.unique())
         ctx.metrics |= {"dynamic/rounds": len(rounds), "dynamic/left_out": len(ctx.left_out_data)}
 
 
