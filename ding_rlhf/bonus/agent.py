@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -15,6 +15,7 @@ from ding_rlhf.bonus import run_folder
 from ding_rlhf.bonus.config import as_dict
 from ding_rlhf.bonus.config_files import is_template_file
 from ding_rlhf.bonus.edits import prepare_edits
+from ding_rlhf.bonus.publishing import about_run
 from ding_rlhf.bonus.schema import ModelOptions, RunConfig
 from ding_rlhf.bonus.sharding import resolve_sharding
 from ding_rlhf.console import show_log
@@ -53,15 +54,16 @@ class Agent(ABC):
         self._edits = prepare_edits(cfg.middleware, self.step_names, self.part_names)
         self._sharding, precision = resolve_sharding(cfg, batch_size)
         # What every model of the run is loaded with.
-        self._options: dict[str, Any] = {"precision": precision, "sharding": self._sharding, **_chat_options(cfg)}
+        self._options: dict[str, Any] = {"precision": precision, "sharding": self._sharding, **chat_options(cfg)}
         self._ctx: Any = OnlineRLContext()
         self._has_begun = self._is_mid_iteration = False
+        self.resume_advice: Callable[[Agent], str] = _resume_advice  # the command line puts its own here
 
     @functools.cached_property
     def folder(self) -> Path:
         if self.cfg.exp_name:
             return Path(self.cfg.exp_name).expanduser().absolute()
-        resumed = as_dict(self.cfg) if self.resume else None
+        resumed = self.cfg if self.resume else None
         return self._ranks().on_main(lambda: run_folder.numbered_folder(self._stem, resumed)).absolute()
 
     def _ranks(self) -> Any:
@@ -113,6 +115,7 @@ class Agent(ABC):
         if self.cfg.exp_name and os.environ.get("WORLD_SIZE", "1") == "1":
             self._check_folder()  # before torch is imported, so that the answer comes at once
         self._sharding.check_installed()
+        self.cfg.log.check_installed()
         ranks = self._ranks()
         self._check_models()
         with (
@@ -121,9 +124,10 @@ class Agent(ABC):
         ):
             self._open(stack)
             folder = self.folder
-            ranks.on_main(lambda: self._take_folder(stack))
+            ranks.on_main(lambda: self._take_folder(task))
             ranks.require_shared(folder)
             log.info("The run folder is %s.", self.folder)
+            task.resume_advice = self.resume_advice(self)
             task.on("start", self._begin)
             for step in self.middleware:
                 task.use(step)
@@ -150,20 +154,26 @@ class Agent(ABC):
     def _check_folder(self) -> None:
         run_folder.refuse_to_overwrite(self.folder, self.resume or self._has_begun)
 
-    def _take_folder(self, stack: contextlib.ExitStack) -> None:
+    def _take_folder(self, task: Task) -> None:
         self._check_folder()
-        stack.enter_context(run_folder.locked(self.folder))
+        task.lock(self.folder)
         self._check_folder()  # again, now that nobody else can write there
         if self.resume and not self._has_begun:
-            run_folder.check_resume(self.folder, self.stage, as_dict(self.cfg))
+            run_folder.check_resume(self.folder, self.stage, self.cfg)
 
     def _begin(self, ctx: OnlineRLContext) -> None:
         self._has_begun = True
+        self.policy.card.about = about_run(self)
         config = {**as_dict(self.cfg), "exp_name": self.exp_name}
         self._ranks().on_main(lambda: run_folder.record(self.folder, self.stage, config))
 
 
-def _chat_options(cfg: RunConfig) -> dict[str, Any]:
+def _resume_advice(agent: Agent) -> str:
+    arguments = f"exp_name={str(agent.folder)!r}, resume=True"
+    return f"To go on, make the {type(agent).__name__} again with {arguments}, and call train as before."
+
+
+def chat_options(cfg: RunConfig) -> dict[str, Any]:
     template = cfg.chat_template
     if template and is_template_file(template):
         if not Path(template).is_file():

@@ -12,12 +12,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import yaml
+from pydantic import BaseModel
 
 import ding_rlhf
+from ding_rlhf.bonus.config import as_dict
+from ding_rlhf.bonus.config_changes import Change, changes
 from ding_rlhf.bonus.config_files import parse_yaml
 from ding_rlhf.errors import InputError, describe
+from ding_rlhf.framework.files import locked as locked
+from ding_rlhf.framework.files import writable as writable
 from ding_rlhf.framework.files import write_file
 from ding_rlhf.tools.server_config import without_secrets
 
@@ -29,13 +33,13 @@ _FROM_PYTHON = ", given from Python>"
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "deepspeed", "peft", "mcp")
 
 
-def numbered_folder(stem: str, resumed: Mapping[str, Any] | None) -> Path:
+def numbered_folder(stem: str, resumed: BaseModel | None) -> Path:
     """runs/<stem>-<n>: the latest with the `resumed` config's model, data and reward; or a new one, claimed at once."""
     while True:
         found = (re.fullmatch(rf"{re.escape(stem)}-(\d+)", path.name) for path in Path("runs").glob("*"))
         numbers = sorted((int(match[1]) for match in found if match), reverse=True)
-        for number in numbers if resumed else ():
-            if _is_same_job(Path("runs", f"{stem}-{number}"), _flat(storable(resumed))):
+        for number in numbers:
+            if resumed and _is_same_job(Path("runs", f"{stem}-{number}"), resumed):
                 return Path("runs", f"{stem}-{number}")
         latest = max(numbers, default=0)
         folder = Path("runs", f"{stem}-{latest + 1}")
@@ -47,20 +51,11 @@ def numbered_folder(stem: str, resumed: Mapping[str, Any] | None) -> Path:
             raise InputError("Cannot make a run folder in 'runs', which is a file. Set exp_name.")
 
 
-def _is_same_job(folder: Path, config: Mapping[str, Any]) -> bool:
+def _is_same_job(folder: Path, cfg: BaseModel) -> bool:
     try:
-        stored = _flat(parse_yaml((folder / "config.yaml").read_text(encoding="utf-8")))
-    except (OSError, ValueError, yaml.YAMLError):
+        return not any(change.is_under(*_FIXED_KEYS, *_JOB_KEYS) for change in _changes(folder, cfg))
+    except InputError:
         return False
-    return all(stored.get(key) == config.get(key) for key in (*_FIXED_KEYS, *_JOB_KEYS))
-
-
-@contextlib.contextmanager
-def writable(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot write to the run folder {folder} (exp_name): {error.strerror}.") from error
 
 
 def refuse_to_overwrite(folder: Path, resume: bool) -> None:
@@ -78,22 +73,6 @@ def refuse_to_overwrite(folder: Path, resume: bool) -> None:
 
 def _has_content(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The system frees the lock when the process ends, however it ends."""
-    with writable(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / ".lock")
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise InputError(f"Another process is training in {folder}, or evaluating there.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def storable(value: Any, key: str = "") -> Any:
@@ -115,14 +94,6 @@ def python_name(stored: Any) -> str | None:
     return found[1] if found else None
 
 
-def _flat(value: Any, key: str = "") -> dict[str, Any]:
-    if isinstance(value, list):  # without unset keys, so that a run from before a key existed compares equal
-        return {key: [{k: v for k, v in x.items() if v is not None} if isinstance(x, dict) else x for x in value]}
-    if not isinstance(value, dict):
-        return {key: value}
-    return {k: v for name, item in value.items() for k, v in _flat(item, f"{key}.{name}".lstrip(".")).items()}
-
-
 @contextlib.contextmanager
 def _reading(folder: Path) -> Iterator[None]:
     try:
@@ -140,19 +111,24 @@ def stage_of(folder: Path) -> str:
     return stage
 
 
-def check_resume(folder: Path, stage: str, config: Mapping[str, Any]) -> None:
+def _changes(folder: Path, cfg: BaseModel) -> list[Change]:
+    with _reading(folder):
+        stored = {**parse_yaml((folder / "config.yaml").read_text(encoding="utf-8"))}
+    return [change for change in changes(stored, storable(as_dict(cfg)), cfg) if change.key != "exp_name"]
+
+
+def check_resume(folder: Path, stage: str, cfg: BaseModel) -> None:
     """Say how the config differs from the run's, and refuse what cannot hold."""
     if not (folder / "config.yaml").exists() or not any(folder.glob("ckpt/iter_*")):
         return
-    its_stage = stage_of(folder)
-    with _reading(folder):
-        old, new = _flat(parse_yaml((folder / "config.yaml").read_text(encoding="utf-8"))), _flat(storable(config))
-    if its_stage != stage:
+    if (its_stage := stage_of(folder)) != stage:
         raise InputError(f"{folder} holds a run of another stage ({its_stage}). Choose another exp_name.")
-    for key in [key for key in new if key in old and old[key] != new[key] and key != "exp_name"]:
-        if key in _FIXED_KEYS or key.startswith("model.lora"):
-            raise InputError(f"The run in {folder} has {key}: {old[key]}, and cannot be resumed with {new[key]}.")
-        log.warning("The resumed run changes %s from %s to %s.", key, old[key], new[key])
+    found = _changes(folder, cfg)
+    if refused := [change for change in found if change.is_under(*_FIXED_KEYS, "model.lora")]:
+        causes = "; it ".join(f"has {c.key}: {c.old}, and cannot be resumed with {c.new}" for c in refused)
+        raise InputError(f"The run in {folder} {causes}. Undo the change, or choose another exp_name.")
+    for change in found:
+        log.warning("The resumed run %s.", change)
 
 
 def record(folder: Path, stage: str, config: Mapping[str, Any]) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ding_rlhf.errors import InputError
+from ding_rlhf.extras import require_extra
 
 Frozen = Literal["whole", "shard", "offload"]
 
@@ -38,5 +38,5 @@ class Sharding:
         return bool(self.zero_stage) or self.frozen != "whole"
 
     def check_installed(self) -> None:
-        if self.needs_deepspeed and importlib.util.find_spec("deepspeed") is None:
-            raise InputError("ZeRO needs DeepSpeed, which is not installed. Run: pip install 'deepspeed>=0.20.3'")
+        if self.needs_deepspeed:
+            require_extra("deepspeed", "ZeRO")

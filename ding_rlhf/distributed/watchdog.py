@@ -136,6 +136,15 @@ class Watchdog:
         os._exit(code)
 
 
+def end_every_rank(message: str, code: int) -> NoReturn:
+    """From any rank, or the only process. The message is printed once."""
+    if isinstance(watchdog := getattr(sys.excepthook, "__self__", None), Watchdog):
+        watchdog._fail(message, code)
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        print(message, file=sys.stderr)
+    sys.exit(code)
+
+
 def _node() -> str:
     """Named by its first rank."""
     return str(int(os.environ.get("RANK", "0")) - int(os.environ.get("LOCAL_RANK", "0")))

@@ -2,7 +2,8 @@
 
 from ding_rlhf.framework.context import Context, OnlineRLContext
 from ding_rlhf.framework.pipeline import Pipeline
+from ding_rlhf.framework.signals import Interrupted
 from ding_rlhf.framework.step import Middleware, declare, run_once
 from ding_rlhf.framework.task import Task, task
 
-__all__ = ["Context", "Middleware", "OnlineRLContext", "Pipeline", "Task", "declare", "run_once", "task"]
+__all__ = ["Context", "Interrupted", "Middleware", "OnlineRLContext", "Pipeline", "Task", "declare", "run_once", "task"]

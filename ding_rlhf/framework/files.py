@@ -1,12 +1,64 @@
-"""Files and folders that are whole or absent, whenever the process or the machine stops."""
+"""Files and folders that are whole or absent, whenever the process or the machine stops, or the disk fills up."""
 
 from __future__ import annotations
 
+import errno
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import filelock
+
+from ding_rlhf.errors import InputError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class DiskFullError(OSError, InputError):
+    def __init__(self, message: str, number: int | None = None) -> None:
+        super().__init__(message)
+        self.errno = number
+
+
+@contextmanager
+def reporting_full_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        # safetensors, tokenizers and shutil give the system's error only as text, in exceptions of their own.
+        found = re.search(r"\(os error (\d+)\)|\[Errno (\d+)\]", str(error))
+        if not found or (number := int(found[1] or found[2])) not in _NO_ROOM:
+            raise
+        raise DiskFullError(f"There is no room to write {path} ({os.strerror(number)}).", number) from error
+
+
+@contextmanager
+def writable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to the run folder {folder} (exp_name): {error.strerror or error}.") from error
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock when the process ends, however it ends."""
+    with writable(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / ".lock")
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise InputError(f"Another process is training in {folder}, or evaluating there.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _sibling(path: Path, suffix: str) -> Path:
@@ -24,33 +76,37 @@ def sync(path: Path) -> None:
 
 
 def write_file(path: Path, text: str, encoding: str = "utf-8") -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = _sibling(path, "partial")
-    draft.write_text(text, encoding=encoding, errors="backslashreplace", newline="")
-    sync(draft)
-    draft.replace(path)
+    try:
+        with reporting_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(text, encoding=encoding, errors="backslashreplace", newline="")
+            sync(draft)
+            draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 @contextmanager
 def writing_folder(path: Path) -> Iterator[Path]:
     """A scratch folder that takes the place of `path` once it is written and synced."""
     recover(path)
-    draft, old = _sibling(path, "partial"), _sibling(path, "replaced")
-    draft.mkdir(parents=True)
+    draft = _sibling(path, "partial")
     try:
-        yield draft
-        for written in [*draft.rglob("*"), draft]:
-            if written.is_file():  # safetensors makes its files private, whatever the umask
-                written.chmod(draft.stat().st_mode & 0o666)
-            sync(written)
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
-    if path.exists():
-        path.rename(old)
-    draft.rename(path)
-    sync(path.parent)
-    shutil.rmtree(old, ignore_errors=True)
+        with reporting_full_disk(path):
+            draft.mkdir(parents=True)
+            yield draft
+            for written in [*draft.rglob("*"), draft]:
+                if written.is_file():  # safetensors makes its files private, whatever the umask
+                    written.chmod(draft.stat().st_mode & 0o666)
+                sync(written)
+            if path.exists():
+                path.rename(_sibling(path, "replaced"))
+            draft.rename(path)
+            sync(path.parent)
+    finally:
+        recover(path)
 
 
 def remove_folder(path: Path) -> None:

@@ -3,10 +3,13 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
 from typing import Any, Self
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework.context import Context
+from ding_rlhf.framework.files import locked
 from ding_rlhf.framework.order import check_order
 from ding_rlhf.framework.step import Middleware, Serial, by_name, flattened, owner_of, suspended
 
@@ -20,6 +23,7 @@ class Task:
     `run` emits these events, each with the context:
 
     - "restore", then "start", before the first iteration;
+    - "next" before each iteration, still with the context of the one before;
     - "report", then "checkpoint", when an iteration is whole; "report" also before iteration 1;
     - "finish" after the last iteration, and "exit" however the run ends.
 
@@ -32,6 +36,9 @@ class Task:
 
     def _clear(self) -> None:
         self.resuming = False  # whether this run takes over the files of an earlier one
+        self.resume_advice = "To go on, run the same list again, with resume=True in its CkptSaver."
+        self._held = ExitStack()
+        self._locked: set[Path] = set()
         self._entered = False
         self._steps: list[Middleware] = []
         self._wrappers: list[Callable[[Middleware], Middleware]] = []
@@ -52,7 +59,19 @@ class Task:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._held.close()
         self._clear()
+
+    def hold(self, manager: AbstractContextManager[Any]) -> None:
+        """Enter `manager` now, and leave it after the "exit" event, with any error that ended the run."""
+        self._held.enter_context(manager)
+
+    def lock(self, folder: Path) -> None:
+        """Keep other processes and tasks out of `folder` until the run ends."""
+        if (real := folder.resolve()) not in self._locked:
+            self.hold(locked(folder))
+            self._locked.add(real)
+            self._held.callback(self._locked.remove, real)
 
     def use(self, middleware: Middleware) -> Self:
         if not callable(middleware):
@@ -87,13 +106,15 @@ class Task:
         for wrapper in self._wrappers:
             steps = {name: wrapper(step) for name, step in steps.items()}
         last = None if max_step is None else self.ctx.total_step + max_step
-        try:
-            self._begin(last)
-            while steps and not self.finish:
-                self._iterate(steps, last)
-            self.emit("finish", self.ctx)
-        finally:
-            self.emit("exit", self.ctx)
+        with self._held:
+            try:
+                self._begin(last)
+                while steps and not self.finish:
+                    self.emit("next", self.ctx)
+                    self._iterate(steps, last)
+                self.emit("finish", self.ctx)
+            finally:
+                self.emit("exit", self.ctx)
 
     def _begin(self, last: int | None) -> None:
         ctx = self.ctx

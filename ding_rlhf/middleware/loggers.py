@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.files import write_json
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, Task, declare
+from ding_rlhf.framework.files import reporting_full_disk
 from ding_rlhf.middleware.eval_report import write_evaluation
 from ding_rlhf.middleware.records import json_line, rollouts
 
@@ -29,36 +31,47 @@ class _JsonLines:
 
     def attach(self, task: Task) -> None:
         if ranks.is_main():
-            task.on("restore", lambda ctx: self._refuse_to_overwrite(task))
+            task.on("restore", lambda ctx: self._take_over(task))
             task.on("start", self._rewind)
             task.on("report", self._write)
 
     def _size(self) -> int:
         return self._path.stat().st_size if self._path.exists() else 0
 
-    def _refuse_to_overwrite(self, task: Task) -> None:
+    def _take_over(self, task: Task) -> None:
+        task.lock(self._path.parent)
         if self._size() and not self._length and not task.resuming:
             raise InputError(f"{self._path} holds an earlier run. Resume that, or choose another folder.")
 
     def _rewind(self, ctx: Context) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
         if self._size() < self._length:
             log.warning("%s is shorter than when the checkpoint was saved, so some of its rows are gone.", self._path)
             self._length = self._path.read_bytes().rfind(b"\n") + 1 if self._path.exists() else 0
-        with self._path.open("ab") as file:
+        with self._appending() as file:
             file.truncate(self._length)
 
+    @contextlib.contextmanager
+    def _appending(self) -> Iterator[BinaryIO]:
+        try:
+            with reporting_full_disk(self._path), self._path.open("ab") as file:
+                yield file
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.truncate(self._path, self._length)  # no half row stays
+            raise
+
     def _write(self, ctx: Context) -> None:
-        with self._path.open("ab") as file:
-            file.write("".join(map(json_line, self._records(ctx))).encode())
-            self._length = file.tell()
+        rows = "".join(map(json_line, self._records(ctx))).encode()
+        with self._appending() as file:
+            file.write(rows)
+        self._length += len(rows)
 
     def __call__(self, ctx: Context) -> None:
         """Nothing to do until the iteration is whole."""
 
     def state_dict(self) -> dict[str, int]:
         if self._length:  # the rows must reach the disk before a checkpoint that counts them
-            with self._path.open("ab") as file:
+            with self._appending() as file:
                 os.fsync(file.fileno())
         return {"length": self._length}
 
@@ -76,12 +89,12 @@ def metrics_logger(folder: str | Path) -> Middleware:
     return _JsonLines("metrics_logger", Path(folder) / "metrics.jsonl", records)
 
 
-def rollout_logger(folder: str | Path) -> Middleware:
-    """Writes every answer to rollouts.jsonl."""
+def rollout_logger(folder: str | Path, tokenizer: Any = None) -> Middleware:
+    """Writes every answer to rollouts.jsonl; with the actor's `tokenizer`, each token's text too."""
 
     def records(ctx: OnlineRLContext) -> list[dict[str, Any]]:
         batches = [batch for batch in (ctx.train_data, ctx.left_out_data) if batch is not None]
-        return [record for batch in batches for record in rollouts(batch, ctx.iteration)]
+        return [record for batch in batches for record in rollouts(batch, ctx.iteration, tokenizer)]
 
     return _JsonLines("rollout_logger", Path(folder) / "rollouts.jsonl", records)
 

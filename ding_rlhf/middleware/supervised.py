@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -79,6 +80,7 @@ def supervised_trainer(loss: SupervisedLoss, schedule: Schedule = "constant", wa
         learner, factor = loss.learner, scheduled_factor(ctx, schedule, warmup_iters)
         metrics = loss.accumulate(ctx.train_data)
         metrics["learn/grad_norm"] = learner.step(dict.fromkeys(learner.rates, factor))
+        ctx.metrics["learn/skipped_steps"] = int(not math.isfinite(metrics["learn/grad_norm"]))
         ctx.train_output.append(metrics)
         ctx.train_iter += 1
         ctx.metrics |= metrics | {"learn/rate": learner.rates[learner.exported] * factor}

@@ -53,8 +53,11 @@ class Checkpoint:
                 checkpoint.verify()
             except DamagedCheckpointError as error:
                 if checkpoint is checkpoints[0]:
-                    raise
-                log.warning("%s The one before it is used.", error)
+                    raise DamagedCheckpointError(
+                        f"{error} There is no whole one in {folder}, and nothing was changed. Put back a copy, or "
+                        "start a new run."
+                    ) from error
+                log.warning("%s The one before it is tried.", error)
             else:
                 return checkpoint
         return None

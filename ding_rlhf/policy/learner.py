@@ -20,6 +20,7 @@ from ding_rlhf.model.lora import is_trained_adapter
 from ding_rlhf.model.pairs import Groups, Pair
 from ding_rlhf.model.work import phase
 from ding_rlhf.policy.micro_batches import MicroBatches
+from ding_rlhf.policy.model_card import ModelCard
 from ding_rlhf.policy.model_folder import write_trained
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,8 @@ class Learner(ABC):
         self._start = fingerprint(self.model.get_submodule(self.exported))
         self.engine = _engine(model, self._group_of, adam)
         self._micro_batches = MicroBatches(model, self.engine, self.per_token)
-        self._skipped = 0
+        self.skipped_in_a_row = 0
+        self.card = ModelCard(self.model.get_submodule(self.exported).name, self.model.chat)
 
     def _group_of(self, name: str) -> str:
         return name.partition(".")[0]
@@ -81,13 +83,13 @@ class Learner(ABC):
         rates = {group: rate * (factors or {}).get(group, 1.0) for group, rate in self.rates.items()}
         with phase("learning"):
             norm = self.engine.step(rates)
-        self._skipped = 0 if math.isfinite(norm) else self._skipped + 1
-        if self._skipped >= MAX_SKIPPED_STEPS:
+        self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
+        if self.skipped_in_a_row >= MAX_SKIPPED_STEPS:
             raise InputError(
-                f"The gradient was not finite in {self._skipped} steps in a row. Check the advantages and the loss, "
-                "or lower the learning rate."
+                f"The gradient was not finite in {self.skipped_in_a_row} steps in a row. Those steps were skipped. "
+                "Check the advantages and the loss, or lower the learning rate."
             )
-        if self._skipped:
+        if self.skipped_in_a_row:
             log.warning("The gradient is not finite, so this step is skipped.")
         return norm
 
@@ -100,8 +102,17 @@ class Learner(ABC):
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             is_in_base = self.model.lora and isinstance(tensor, nn.Parameter) and name not in trained
             if id(tensor) not in seen and name.startswith(prefix) and not is_in_base:
-                yield name, self.engine.read(name, "weight") if name in trained else shards.whole(tensor)
+                yield name, self._trained_weight(name) if name in trained else shards.whole(tensor)
             seen.add(id(tensor))
+
+    def _trained_weight(self, name: str) -> Tensor:
+        weight = self.engine.read(name, "weight")
+        if not weight.isfinite().all():
+            raise InputError(
+                f"The weight {name} is no longer finite, so it is not saved over good ones. Lower the learning rate, "
+                "and resume."
+            )
+        return weight
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Weights and optimizer state by name, so that they load under any engine and number of ranks."""
@@ -129,7 +140,8 @@ class Learner(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint keeps beside the tensors."""
-        return {"steps": self.engine.steps, "start": self._start, "template": self.model.chat.template}
+        counts = {"steps": self.engine.steps, "skipped_in_a_row": self.skipped_in_a_row}
+        return {**counts, "start": self._start, "template": self.model.chat.template, "card": self.card.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["start"] != self._start:
@@ -137,18 +149,24 @@ class Learner(ABC):
                 f"The weights of '{self.model.get_submodule(self.exported).name}' are not those that this run started "
                 "from. Put the original model back to resume, or start a new run."
             )
-        self.engine.steps = state["steps"]
+        self.engine.steps, self.skipped_in_a_row = state["steps"], state.get("skipped_in_a_row", 0)
         self.model.chat.template = self.model.chat.template or state["template"]  # the default, if that came into use
+        self.card.load_state_dict(state.get("card", {}))
 
     @abstractmethod
     def describe(self, folder: Path) -> None:
         """Write all of a model folder but its weights."""
 
+    def describe_with_card(self, folder: Path) -> None:
+        self.describe(folder)
+        self.card.write(folder)
+
     def export(self, folder: str | Path) -> None:
         """Write a plain Hugging Face folder, replacing any that is there."""
         prefix, stock = f"{self.exported}.hf.", self.model.get_submodule(self.exported).hf
         weights = {name.removeprefix(prefix): weight.cpu() for name, weight in self.weights(prefix) if ranks.is_main()}
-        ranks.on_main(lambda: write_trained(stock, weights, self.describe, Path(folder), self.model.trust_remote_code))
+        describe, is_trusted = self.describe_with_card, self.model.trust_remote_code
+        ranks.on_main(lambda: write_trained(stock, weights, describe, Path(folder), is_trusted))
 
 
 def fingerprint(model: nn.Module) -> str:

@@ -15,6 +15,9 @@ from ding_rlhf.user_code import load_object, raised_at
 
 
 def serve() -> None:
+    # A scheduler signals every process of a job, and the trainer then needs us for its last iteration.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # not SIG_IGN, which the function's own children would inherit
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what the function prints must not reach the replies

@@ -1,0 +1,75 @@
+"""A training command that is stopped: its exit code, and the command that goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ding_rlhf.bonus.agent import Agent, TrainingReturn
+from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE, end_every_rank
+from ding_rlhf.framework import Interrupted
+from ding_rlhf.framework.signals import handling_signals
+
+
+@contextlib.contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Exit with 130 for Ctrl-C and 143 for SIGTERM, also while models load and after a second signal."""
+    received: list[signal.Signals] = []
+
+    def cut_short(number: signal.Signals) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    with handling_signals(cut_short):
+        try:
+            yield
+        except Interrupted as stop:
+            sys.exit(stop.code)
+        except (KeyboardInterrupt, Exception) as error:  # an import that is cut short may raise anything
+            if not received and isinstance(error, Exception):
+                raise
+            number = received[0] if received else signal.SIGINT
+            end_every_rank(f"Stopped by {number.name}.", 128 + number)
+
+
+def train_resumably(agent: Agent, command: str, source: str, overrides: Sequence[str]) -> TrainingReturn:
+    agent.resume_advice = lambda agent: _resume_advice(agent, command, source, overrides)
+    return agent.train()
+
+
+def _resume_advice(agent: Agent, command: str, source: str, overrides: Sequence[str]) -> str:
+    """The command as it was given, since the run's config.yaml lacks secrets and Python objects."""
+    given = [source, *overrides, *([] if agent.cfg.exp_name else [f"exp_name={os.path.relpath(agent.folder)}"])]
+    is_own_launch, size = LAUNCHER_VARIABLE in os.environ, os.environ.get("WORLD_SIZE", "1")
+    options = ["--resume", *["--nproc", size] * is_own_launch]
+    has_dash = any(argument.startswith("-") for argument in given)
+    arguments = [command, *options, "--", *given] if has_dash else [command, *given, *options]
+    program = _program() if is_own_launch or size == "1" else _launcher()
+    if program is None:
+        return f"To go on, launch it as before, with the arguments:\n  {shlex.join(arguments)}"
+    return f"To go on, run:\n  {shlex.join([*program, *arguments])}"
+
+
+def _program() -> list[str]:
+    script = sys.argv[0]
+    if Path(script).name != "ding-rlhf":
+        return [sys.executable, "-m", "ding_rlhf"]
+    return ["ding-rlhf" if shutil.which("ding-rlhf") == script else script]
+
+
+def _launcher() -> list[str] | None:
+    """What stood before our own arguments in the command of the parent, such as torchrun."""
+    import psutil
+
+    ours = [argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")]
+    with contextlib.suppress(psutil.Error):
+        words: list[str] = psutil.Process(os.getppid()).cmdline()
+        if words[-len(ours) :] == ours and "ding_rlhf" in words[: -len(ours)]:
+            return words[: -len(ours)]
+    return None
