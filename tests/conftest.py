@@ -2,7 +2,8 @@ import json
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # every model here is made on the spot
-os.environ["WANDB_MODE"], os.environ["WANDB_ERROR_REPORTING"] = "offline", "false"
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import hypothesis

@@ -11,7 +11,8 @@ from ding_rlhf.bonus import PPOF
 from ding_rlhf.bonus.config import merged
 from ding_rlhf.envs import ChatEnv, MultiTurnEnv, Step
 from ding_rlhf.framework import OnlineRLContext, Task
-from ding_rlhf.model import LoRA
+from ding_rlhf.model import LanguageVAC, LoRA
+from ding_rlhf.policy import LanguagePolicy
 
 PATIENCE = 60  # seconds, for what happens at once unless it is broken
 
@@ -33,8 +34,8 @@ def has_thread():
 @pytest.mark.parametrize(
     ("lag", "options"), [(1, {}), (3, {}), (1, {"precision": "bf16"}), (2, {"lora": LoRA(2)}), (1, {"path": "plain"})]
 )
-def test_each_answer_is_from_the_very_weights_that_its_version_names(lag, options):
-    policy = runs.make_policy("llama", learning_rate=3e-2, **options)
+def test_each_answer_is_from_the_very_weights_that_its_version_names(lag, options, models):
+    policy = LanguagePolicy(LanguageVAC(models["llama"], **{"precision": "fp32", **options}), 3e-2)
     weights = []
 
     def remember(ctx):
