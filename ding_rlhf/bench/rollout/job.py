@@ -1,0 +1,104 @@
+"""What is to be measured, from a task or a training config. Making a job needs no torch."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from pydantic import field_validator, model_validator
+
+import ding_rlhf
+from ding_rlhf.bonus.agent import chat_options
+from ding_rlhf.bonus.config import as_dict, as_layer, overridden
+from ding_rlhf.bonus.envs import EnvMaker
+from ding_rlhf.bonus.eval_subject import Subject, is_task
+from ding_rlhf.bonus.presets import with_preset
+from ding_rlhf.bonus.run_folder import storable
+from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.bonus.tasks import task_config
+from ding_rlhf.bonus.validation import validate
+from ding_rlhf.data import PromptSet
+from ding_rlhf.errors import blaming
+
+if TYPE_CHECKING:
+    from ding_rlhf.envs import ChatEnv
+    from ding_rlhf.generation import LocalSampler, SamplingParams
+    from ding_rlhf.generation.servers import ServerSampler
+
+_MEASURED = {
+    "": ("seed", "precision", "chat_template_kwargs", "system_prompt"),
+    "model": ("actor", "path"),
+    "data": ("prompt_key", "layout", "max_prompt_tokens", "overlong"),
+}
+
+
+class _Config(RLConfig):
+    """A training config's keys, without the rules that only training has."""
+
+    @field_validator("reward", mode="wrap")
+    @classmethod
+    def _unless_the_env_rewards(cls, given: Any, check: Any, known: Any) -> Any:
+        return [] if given in (None, []) else check(given)
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.collect.min_new_tokens > self.collect.max_new_tokens:
+            raise ValueError("collect.min_new_tokens must not pass collect.max_new_tokens")
+        return self
+
+
+class Job:
+    def __init__(self, source: str, overrides: Sequence[str] = (), max_rows: int | None = None) -> None:
+        given = overridden(as_layer(task_config(source) if is_task(source) else source, RLConfig), overrides, RLConfig)
+        cfg = validate(with_preset(given), _Config)
+        self.cfg = cfg = cfg.model_copy(update={"data": cfg.data.model_copy(update={"shuffle": False})})
+        self._chat, self._envs, self._max_rows = chat_options(cfg), EnvMaker(cfg, None), max_rows
+        with blaming("data.train"):
+            prompts = PromptSet(cfg.data.train, cfg.data.prompt_key, cfg.data.layout)
+        self.prompts = prompts.select(np.arange(max_rows)) if max_rows and max_rows < len(prompts) else prompts
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that must stay the same from one batch to the next, by the name that a user knows it by."""
+        config = as_dict(self.cfg)
+        stored, found = storable(config), {}
+        sections = _MEASURED | {name: stored[name] or () for name in ("collect", "env", "sampler")}
+        for section, keys in sections.items():
+            found |= {f"{section}.{key}".lstrip("."): (stored[section] if section else stored)[key] for key in keys}
+        found |= {"chat_template": self._chat["chat_template"], "--max-rows": self._max_rows}
+        found["ding_rlhf's version"] = ding_rlhf.__version__
+        rows = hashlib.sha256()
+        for row in self.prompts:
+            rows.update(json.dumps(row.columns, default=str).encode())
+        found["the rows of data.train"] = rows.hexdigest()[:24]
+        for key, value in (("model.actor", self.cfg.model.actor), ("env", config["env"])):
+            found[f"the files of {key}"] = value and Subject({key: value}, None, None).fingerprint()
+        return json.loads(json.dumps(found))  # as it will be read back
+
+    @functools.cached_property
+    def env(self) -> ChatEnv:
+        return self._envs.make(self.prompts, max_epochs=1)
+
+    @functools.cached_property
+    def params(self) -> SamplingParams:
+        from ding_rlhf.generation import SamplingParams
+
+        return SamplingParams(**self.cfg.collect.model_dump(exclude={"n_prompts", "answers_per_question"}))
+
+    @functools.cached_property
+    def sampler(self) -> LocalSampler | ServerSampler:
+        from ding_rlhf.generation import LocalSampler
+
+        cfg, options = self.cfg, {"trust_remote_code": self.cfg.model.trust_remote_code, **self._chat}
+        if cfg.sampler is None:
+            with blaming("model.actor"):
+                return LocalSampler(cfg.model.actor, precision=cfg.precision, path=cfg.model.path, **options)
+        from ding_rlhf.bonus.served import server_sampler
+
+        sampler = server_sampler(cfg.sampler, cfg.model.actor, **options)
+        sampler.connect()
+        return sampler
