@@ -4,6 +4,8 @@ import os
 os.environ["HF_HUB_OFFLINE"] = "1"  # every model here is made on the spot
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["WANDB_X_DISABLE_STATS"] = "true"
+os.environ["WANDB_X_DISABLE_MACHINE_INFO"] = "true"  # it would ask a cloud's metadata address
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import hypothesis

@@ -44,7 +44,7 @@ def rl_middleware(agent: PPOF, parts: Mapping[str, Any]) -> Iterator[Middleware]
     yield mw.health_check(ignore=cfg.log.ignore_warnings)
     yield mw.metrics_logger(agent.folder)
     if cfg.log.rollouts:
-        yield mw.rollout_logger(agent.folder)
+        yield mw.rollout_logger(agent.folder, policy.model.chat.tokenizer)
     yield mw.eval_logger(agent.folder, cfg.eval.pass_score)
     yield from loggers(agent)
     yield mw.progress_bar(cfg.log.every)

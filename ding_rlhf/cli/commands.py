@@ -24,6 +24,7 @@ from ding_rlhf.cli.launch import launch, nproc_option
 from ding_rlhf.cli.report import report
 from ding_rlhf.cli.results import print_needs, print_outcome
 from ding_rlhf.cli.serve import serve_reward
+from ding_rlhf.cli.stopping import exiting_on_signals, train_resumably
 from ding_rlhf.cli.tasks import init, tasks
 from ding_rlhf.console import show_log
 from ding_rlhf.distributed.watchdog import Watchdog
@@ -66,16 +67,18 @@ def _training_command(name: str, metavar: str) -> Callable[[Callable[..., Agent]
         @click.option("--resume", is_flag=True, help="Go on from the run folder's latest checkpoint.")
         @nproc_option
         @click.option("--dry-run", is_flag=True, help="Print the memory and disk needed on --nproc ranks, and stop.")
+        @exiting_on_signals()
         def command(source: str, overrides: tuple[str, ...], resume: bool, nproc: int | None, dry_run: bool) -> None:
             if (nproc or 1) > 1 and not dry_run:
-                sys.exit(launch([name, *["--resume"] * resume, "--", source, *overrides], nproc or 1))
+                arguments = [name, *["--resume"] * resume, "--", source, *overrides]
+                sys.exit(launch(arguments, nproc or 1, saves_at_signal=True))
             agent, is_main = agent_for(source, overrides, resume), os.environ.get("RANK", "0") == "0"
             if dry_run:
                 ranks = nproc or int(os.environ.get("WORLD_SIZE", "1"))
                 if is_main:
                     print_needs(agent.needs(ranks), ranks)
                 return
-            folder = agent.train().folder
+            folder = train_resumably(agent, name, source, overrides).folder
             if is_main:
                 print_outcome(folder, getattr(agent.cfg.log, "examples", 0))
 

@@ -1,8 +1,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import random
-import statistics
 
 import torch
 
@@ -59,7 +59,9 @@ def multistep_trainer(
                 ctx.train_iter += 1
                 if batch.old_log_probs is None:
                     batch.old_log_probs = log_probs
-        ctx.metrics |= {name: statistics.fmean(out[name] for out in ctx.train_output) for name in ctx.train_output[-1]}
+        steps = ctx.train_output  # not fmean, which raises at infinities of both signs
+        ctx.metrics |= {name: sum(out[name] for out in steps) / len(steps) for name in steps[-1]}
+        ctx.metrics["learn/skipped_steps"] = sum(not math.isfinite(out["learn/grad_norm"]) for out in steps)
         ctx.metrics["learn/rate"] = policy.rates["actor"] * factors["actor"]
         if batch.values is not None and batch.returns is not None:
             values, returns = batch.values[batch.mask], batch.returns[batch.mask]
