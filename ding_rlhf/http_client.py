@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import datetime
 import email.utils
 import functools
@@ -14,7 +15,7 @@ import random
 import re
 import ssl
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import httpx
@@ -27,6 +28,8 @@ _Reply = TypeVar("_Reply")
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # seconds between tries, where the server names no time
 _LONGEST_RETRY_AFTER = 600.0
 _LEAST_SILENT = 8  # requests in a row with no reply to any try, before the server counts as down
+_KEEP_ALIVE = 2.0  # seconds; servers close an idle connection after 5, and a request that meets that is lost
+_WRONG_FORM = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 _SECRET_NAME = re.compile(r"key|token|secret|password|^(sig|auth|code)", re.IGNORECASE)
 
 
@@ -36,6 +39,14 @@ class RequestError(Exception):
     def __init__(self, message: str, *, may_pass: bool = False, is_silence: bool = False) -> None:
         super().__init__(message)
         self.may_pass, self.is_silence = may_pass or is_silence, is_silence
+
+
+class NoServerError(RequestError):
+    """Nothing took the connection, or nothing came back in time."""
+
+
+class NoRouteError(InputError):
+    """The server is there, but has nothing at this path."""
 
 
 class HttpClient:
@@ -58,10 +69,11 @@ class HttpClient:
             raise InputError("concurrency must be 1 or more, retries 0 or more, and timeout above 0.")
         self.url = _checked(url)
         self._key = read_key(api_key_env) if api_key_env else None
-        self._concurrency, self._retries, self._timeout = concurrency, retries, timeout
+        self._concurrency, self._retries, self.timeout = concurrency, retries, timeout
         self._jitter = random.Random()  # the global generator's state is part of a run
         self._not_before = 0.0
         self._was_reached = False
+        self._idle: list[httpx.AsyncClient] = []
 
     def redacted(self, text: str) -> str:
         """For showing what the server said, which may repeat the key."""
@@ -74,11 +86,52 @@ class HttpClient:
 
         What no later request could get past is an InputError: a refused key, a wrong URL, a server that is not there.
         """
-        url = self.url.copy_with(path=self.url.path.rstrip("/") + path) if path else self.url
+        url = self._at(path)
         results = run_in_background(self._post_all(url, bodies, read))
         if results and not self._was_reached:
             raise InputError(f"The server at {url} cannot be reached: {results[0]}.")
         return results
+
+    async def send(self, path: str, body: Any = None, read: Callable[[Any], Any] = lambda reply: reply) -> Any:
+        """One try, which is a GET if there is no `body`. It returns `read(reply)`; an empty reply is None."""
+        async with self._lent() as session, self._exchange(session, self._at(path), body) as response:
+            return self._read(await response.aread() or b"null", read)
+
+    async def stream(self, path: str, body: Any, read: Callable[[Any], bool | None]) -> None:
+        """One try. `read` gets each server-sent event, and hangs up by returning True."""
+        async with self._lent() as session, self._exchange(session, self._at(path), body) as response:
+            if "json" in response.headers.get("content-type", ""):  # the server does not stream
+                self._read(await response.aread(), read)
+                return
+            rest = b""
+            async for chunk in response.aiter_bytes():  # `aiter_lines` would also split at U+2028 inside a text
+                *lines, rest = (rest + chunk).split(b"\n")
+                for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+                    if data not in (b"", b"[DONE]") and self._read(data, read):
+                        return
+
+    async def retried(self, attempt: Callable[..., Awaitable[_Reply]], *arguments: Any) -> _Reply:
+        """With this client's retries, unless the server is not there at all."""
+        return await self._retrying(but=NoServerError)(attempt, *arguments)
+
+    async def disconnect(self) -> None:
+        """Close the connections that `send` and `stream` have kept open."""
+        while self._idle:
+            await self._idle.pop().aclose()
+
+    @contextlib.asynccontextmanager
+    async def _lent(self) -> AsyncIterator[httpx.AsyncClient]:
+        """A session for each request in flight: httpx looks over all of a session's connections for every request."""
+        session = self._idle.pop() if self._idle else self._session()
+        try:
+            yield session
+        finally:
+            self._idle.append(session)
+
+    def _at(self, path: str) -> httpx.URL:
+        path, _, query = path.partition("?")
+        url = self.url.copy_with(path=self.url.path.rstrip("/") + path) if path else self.url
+        return url.copy_merge_params(query) if query else url
 
     async def _post_all(self, url: httpx.URL, bodies: Sequence[Any], read: Callable[..., Any]) -> list[Any]:
         results: list[Any] = [RequestError("it was not sent, since the server had stopped replying")] * len(bodies)
@@ -107,57 +160,76 @@ class HttpClient:
             headers={"Content-Type": "application/json"}
             | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
             # The deadline is ours: httpx's own bounds each read, so a trickling reply would never meet it.
-            timeout=httpx.Timeout(None, connect=self._timeout / 2),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=self._concurrency),
+            timeout=httpx.Timeout(None, connect=self.timeout / 2),
+            limits=httpx.Limits(
+                max_connections=None, max_keepalive_connections=self._concurrency, keepalive_expiry=_KEEP_ALIVE
+            ),
             verify=_certificates(),
             trust_env=not is_loopback(self.url.host),  # a proxy's loopback is not ours
         )
 
-    def _retrying(self) -> tenacity.AsyncRetrying:
-        backoff = tenacity.wait_exponential(_FIRST_WAIT, _LONGEST_WAIT)
+    def _retrying(self, but: type[RequestError] | tuple[()] = ()) -> tenacity.AsyncRetrying:
         return tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(lambda error: isinstance(error, RequestError) and error.may_pass),
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, RequestError) and error.may_pass and not isinstance(error, but)
+            ),
             stop=tenacity.stop_after_attempt(self._retries + 1),
-            wait=lambda state: backoff(state) * self._jitter.uniform(0.5, 1),
+            wait=lambda state: self.backoff(state.attempt_number),
             reraise=True,
         )
 
+    def backoff(self, failures: int) -> float:
+        """Seconds to wait after so many failures in a row."""
+        return min(_FIRST_WAIT * 2 ** min(failures - 1, 32), _LONGEST_WAIT) * self._jitter.uniform(0.5, 1)
+
     async def _post(self, session: httpx.AsyncClient, url: httpx.URL, body: Any, read: Callable[..., Any]) -> Any:
+        async with self._exchange(session, url, body) as response:
+            return self._read(await response.aread(), functools.partial(read, body))
+
+    @contextlib.asynccontextmanager
+    async def _exchange(self, session: httpx.AsyncClient, url: httpx.URL, body: Any) -> AsyncIterator[httpx.Response]:
+        """A successful response, whose content must be read before the deadline too."""
         while (pause := self._not_before - time.monotonic()) > 0:
             await asyncio.sleep(pause)
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body, default=str))
         try:
-            async with asyncio.timeout(self._timeout):
-                response = await session.post(url, content=json.dumps(body, default=str))
+            async with asyncio.timeout(self.timeout), session.stream(method, url, content=content) as response:
+                self._was_reached = True
+                if not response.is_success:
+                    await response.aread()
+                    raise self._refusal(response, url)
+                yield response
         except TimeoutError:
             self._was_reached = True
-            raise RequestError(f"no reply within {self._timeout:g} s", is_silence=True) from None
+            raise NoServerError(f"no reply within {self.timeout:g} s", is_silence=True) from None
         except httpx.HTTPError as error:
-            self._was_reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
-            raise RequestError(self.redacted(describe(error)), is_silence=True) from None
-        self._was_reached = True
-        if not response.is_success:
-            raise self._refusal(response, url)
-        try:
-            return read(body, response.json())
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-            raise RequestError(f"the reply has the wrong form: {self._quoted(response)}", may_pass=True) from None
+            is_absent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+            self._was_reached |= not is_absent
+            kind = NoServerError if is_absent else RequestError
+            raise kind(self.redacted(describe(error)), is_silence=True) from None
 
-    def _quoted(self, response: httpx.Response) -> str:
-        return f"{self.redacted(response.text)!r:.300}"
+    def _read(self, content: bytes, read: Callable[[Any], _Reply]) -> _Reply:
+        try:
+            return read(json.loads(content))
+        except _WRONG_FORM:
+            raise RequestError(f"the reply has the wrong form: {self._quoted(content)}", may_pass=True) from None
+
+    def _quoted(self, content: bytes) -> str:
+        return f"{self.redacted(content.decode(errors='replace'))!r:.300}"
 
     def _refusal(self, response: httpx.Response, url: httpx.URL) -> Exception:
-        status = response.status_code
+        status, said = response.status_code, self._quoted(response.content)
         if status in (401, 403):  # these replies often quote a part of the key
             fault = "refuses the key" if self._key else "needs a key. Name its environment variable in api_key_env"
             return InputError(f"The server at {url} answers {status}: it {fault}.")
         if status in (404, 405) or response.is_redirect:
-            return InputError(f"The server at {url} answers {status}: {self._quoted(response)}. Check the URL.")
+            return NoRouteError(f"The server at {url} answers {status}: {said}. Check the URL.")
         may_pass = status in (408, 429) or status >= 500
         if may_pass and (wait := retry_after(response.headers)) is not None:
             if wait > _LONGEST_RETRY_AFTER:
                 return RequestError(f"the server answered {status}, and asks for a wait of {wait:.0f} s")
             self._not_before = max(self._not_before, time.monotonic() + wait)
-        return RequestError(f"the server answered {status}: {self._quoted(response)}", may_pass=may_pass)
+        return RequestError(f"the server answered {status}: {said}", may_pass=may_pass)
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

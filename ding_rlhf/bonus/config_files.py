@@ -122,6 +122,7 @@ _PATHS: dict[str, Callable[[str, Path], str]] = {
     **dict.fromkeys(["reward.rubric", "eval.reward.rubric"], _rubric),
     **dict.fromkeys(["env.use", "env.tools", "env.parser", "env.call_reward"], _code),
     "env.mcp": _absolute,
+    "sampler.weights": _absolute,
     "chat_template": _template,
     "distributed.deepspeed_config": _absolute,
 }

@@ -1,0 +1,206 @@
+"""Several URLs as one server: requests go to those that are sound, a bounded number at a time, with retries."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import dataclasses
+import itertools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Coroutine, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ding_rlhf.errors import InputError, suggestion
+from ding_rlhf.event_loop import event_loop
+from ding_rlhf.generation.protocol import SamplingParams
+from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
+from ding_rlhf.generation.servers.llama_cpp import LlamaCpp
+from ding_rlhf.generation.servers.openai import OpenAI
+from ding_rlhf.generation.servers.server import Server, Wanted, sentence
+from ding_rlhf.generation.servers.sglang import SGLang
+from ding_rlhf.generation.servers.vllm import VLLM
+from ding_rlhf.http_client import HttpClient, RequestError
+
+_Result = TypeVar("_Result")
+DIALECTS: dict[str, type[Dialect]] = {"vllm": VLLM, "sglang": SGLang, "llama_cpp": LlamaCpp, "openai": OpenAI}
+_TICK = 0.25  # seconds after which a waiting request looks at the clock
+
+
+@dataclass
+class Route:
+    """Where related requests went last. Their prompt is in that server's prefix cache."""
+
+    server: Server | None = None
+
+
+@dataclass
+class Trip:
+    """Of one answer, over all its tries."""
+
+    route: Route
+    needs_log_probs: bool = False
+    started: float | None = None  # by `time.perf_counter`
+    url: str = ""
+
+
+class ServerPool:
+    """`server` is the kind of all `urls`: vllm, sglang, llama_cpp or openai.
+
+    `api_key_env` names the variable that holds the key, or one for each URL. `concurrency` is per URL, and `timeout`
+    per try. With no sound server, a request waits for `patience` seconds. `tolerance` is how far, in nats, a server's
+    log-probs may be from the learner's.
+    """
+
+    def __init__(
+        self,
+        server: str,
+        urls: str | Sequence[str],
+        *,
+        api_key_env: str | Sequence[str | None] | None = None,
+        model: str | None = None,
+        concurrency: int = 64,
+        retries: int = 4,
+        timeout: float = 600.0,
+        patience: float = 300.0,
+        tolerance: float = 0.2,
+    ) -> None:
+        if server not in DIALECTS:
+            raise InputError(f"Unknown server '{server}'. {suggestion(server, DIALECTS)}")
+        urls = [urls] if isinstance(urls, str) else list(urls)
+        keys = [api_key_env] * len(urls) if api_key_env is None or isinstance(api_key_env, str) else list(api_key_env)
+        if not urls or len(keys) != len(urls):
+            raise InputError("Give one or more urls, and as api_key_env one variable for all of them or one for each.")
+        self.dialect, self._changed = DIALECTS[server], asyncio.Event()
+        self.servers: list[Server] = []
+        for url, key in zip(urls, keys, strict=True):
+            client = HttpClient(url, api_key_env=key, concurrency=concurrency, retries=retries, timeout=timeout)
+            client.url = self.dialect.base_of(client.url)
+            if any(client.url == other.dialect.client.url for other in self.servers):
+                raise InputError(f"urls names {client.url} twice.")
+            self.servers.append(Server(self.dialect(client, model), tolerance, self._changed))
+        self._concurrency, self._retries, self._patience = concurrency, retries, patience
+        self._queue = asyncio.Semaphore(concurrency * len(urls))
+        self.lock = threading.RLock()  # held through a batch, so that no other thread changes the weights under it
+        self._keepers: list[asyncio.Task[None]] = []
+        self.counts: defaultdict[str, float] = defaultdict(int)
+
+    def metrics(self) -> dict[str, float]:
+        """The retries and the seconds are those since the last call."""
+        counts, self.counts = self.counts, defaultdict(int)
+        out = sum(server.fault is not None for server in self.servers)
+        return {"sampler/retries": counts["retries"], "sampler/servers_out": out, "time/push": counts["seconds"]}
+
+    def refuse_what_it_cannot_honour(self, params: SamplingParams, own_stop_ids: Sequence[int] = ()) -> None:
+        params = dataclasses.replace(params, stop_ids=tuple(set(params.stop_ids) - set(own_stop_ids)))
+        for name in self.dialect.cannot_honour:
+            if getattr(params, name) != getattr(SamplingParams, name):
+                raise InputError(f"{self.dialect.name} cannot honour {name}. Leave it out, or use another sampler.")
+
+    @staticmethod
+    def start(work: Coroutine[Any, Any, _Result]) -> concurrent.futures.Future[_Result]:
+        """On a loop of its own, which no user's tool or reward can block."""
+        return asyncio.run_coroutine_threadsafe(work, event_loop("inference servers"))
+
+    @contextlib.contextmanager
+    def serving(self, wanted: Wanted) -> Iterator[concurrent.futures.Future[None]]:
+        """Inside, `send` reaches only servers that serve this. The future is done when all have been tried."""
+        with self.lock:
+            if self._keepers:
+                raise RuntimeError("These servers are already sampling a batch on this thread.")
+            opening = self.start(self._open(wanted))
+            try:
+                yield opening
+            finally:
+                opening.cancel()
+                self.start(self._close()).result()
+
+    async def _open(self, wanted: Wanted) -> None:
+        """It does not wait for a server that was out before: that one joins when it can."""
+        is_first = not any(server.was_ready for server in self.servers)
+        for server in self.servers:
+            server.want(wanted)
+            self._keepers.append(asyncio.create_task(server.keep()))
+        while not all(server.is_ready or server.fault for server in self.servers):
+            await self._wait()
+        while True:
+            for server in self.servers:
+                if is_first and server.failures and isinstance(server.fault, InputError):
+                    raise server.fault
+            if any(server.is_ready for server in self.servers):
+                return
+            if why := self._why_hopeless():
+                raise InputError(sentence(RequestError(f"Sampling cannot begin: {why}")))
+            await self._wait()
+
+    async def _close(self) -> None:
+        keepers, self._keepers = self._keepers, []
+        for keeper in keepers:
+            keeper.cancel()
+        await asyncio.gather(*keepers, return_exceptions=True)
+        for server in self.servers:
+            await server.dialect.client.disconnect()
+
+    async def _wait(self) -> None:
+        for keeper in self._keepers:
+            if keeper.done():
+                keeper.result()  # a bug there must not pass for a slow server
+        self._changed.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TICK):
+                await self._changed.wait()
+
+    def _why_hopeless(self) -> str | None:
+        """A server that has worked is waited for, as it may be restarting. Any other fault gets only the retries."""
+        for server in self.servers:
+            if server.fault is None or not server.failures:
+                return None
+            may_return = server.was_ready and getattr(server.fault, "may_pass", False)
+            has_time = time.monotonic() - server.out_since < self._patience
+            if has_time if may_return else server.failures <= self._retries:
+                return None
+        faults = "; ".join(f"{server.url}: {str(server.fault).removesuffix('.')}" for server in self.servers)
+        return f"no server can be used ({faults})"
+
+    async def send(self, ask: Ask, trip: Trip) -> Reply:
+        """A RequestError means that this request has failed for good."""
+        failed: Server | None = None
+        async with self._queue:
+            for tries in itertools.count(1):
+                server = await self._choose(trip.route, failed)
+                why_not = server.dialect.why_no_log_probs(ask.params)
+                if why_not and trip.needs_log_probs:
+                    raise InputError(f"The log-probs of the server at {server.url} cannot be trained on: {why_not}.")
+                trip.url, trip.started = server.url, trip.started or time.perf_counter()
+                server.in_flight += 1
+                try:
+                    return await server.generate(dataclasses.replace(ask, log_probs=False) if why_not else ask)
+                except (RequestError, InputError) as fault:
+                    if may_pass := getattr(fault, "may_pass", True):
+                        server.set_aside(fault)
+                    if not may_pass or tries > self._retries:
+                        raise RequestError(f"{server.url}, on try {tries}: {fault}") from None
+                finally:
+                    server.in_flight -= 1
+                    self._changed.set()
+                self.counts["retries"] += 1
+                failed = server
+                if not any(other.is_ready for other in self.servers):
+                    await asyncio.sleep(server.dialect.client.backoff(tries))
+        raise AssertionError
+
+    async def _choose(self, route: Route, failed: Server | None) -> Server:
+        while True:
+            ready = [server for server in self.servers if server.is_ready]
+            ready = [server for server in ready if server is not failed] or ready
+            if free := [server for server in ready if server.in_flight < self._concurrency]:
+                if route.server not in free:
+                    route.server = min(free, key=lambda server: server.in_flight)
+                assert route.server is not None
+                return route.server
+            if why := self._why_hopeless():
+                raise RequestError(why)
+            await self._wait()

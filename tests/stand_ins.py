@@ -1,0 +1,352 @@
+"""Stand-ins for vLLM, SGLang and a plain OpenAI-compatible server: real HTTP over a real tiny model.
+
+Routes, checks and the forms of replies follow vLLM's entrypoints/openai/completion and entrypoints/serve/dev, and
+SGLang's sampling_params.py and tokenizer_manager.py. Where those fill a missing field from the model's generation
+config, these use values that are far from neutral.
+"""
+
+import contextlib
+import json
+import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+_TASTE = {"temperature": 0.6, "top_p": 0.5, "top_k": 2, "min_p": 0.3, "repetition_penalty": 1.5}
+
+
+class RefusalError(Exception):
+    def __init__(self, status, message):
+        self.status, self.message = status, message
+
+
+def _require(condition, message, status=400):
+    if not condition:
+        raise RefusalError(status, message)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def setup(self):
+        super().setup()
+        self.server.connections.add(self.connection)
+
+    def do_GET(self):
+        self._serve(None)
+
+    def do_POST(self):
+        self._serve(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+
+    def _serve(self, body):
+        try:
+            status, reply = 200, self.server.owner.answer(self.command, self.path, self.headers, body)
+        except RefusalError as refusal:
+            status, reply = refusal.status, {"error": {"message": refusal.message, "code": refusal.status}}
+        if status is None:
+            self.close_connection = True
+            return
+        is_stream = isinstance(reply, list)
+        if is_stream:
+            texts = [event if isinstance(event, str) else json.dumps(event, ensure_ascii=False) for event in reply]
+            data = "".join(f"data: {text}\n\n" for text in texts).encode()
+        else:
+            data = b"" if reply is None else json.dumps(reply).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "text/event-stream" if is_stream else "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        if status == 429:
+            self.send_header("Retry-After", "0")
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass
+
+
+class _Http(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def handle_error(self, request, client_address):
+        with contextlib.suppress(OSError, json.JSONDecodeError):  # a client may hang up
+            raise
+
+
+class StandIn:
+    """`fail` spoils the next answers, but not the client's own probes. `requests` has the bodies of those answers."""
+
+    def __init__(self, folder, key=None, dtype=torch.float32, labels=True, name=None):
+        self.folder, self.key, self.dtype, self.labels, self.name = str(folder), key, dtype, labels, name or str(folder)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+        self._original = {name: weight.clone() for name, weight in self.model.state_dict().items()}
+        self.requests, self.loads, self.faults, self.port = [], [], [], 0
+        self.ignores_loads, self.before_answer = False, lambda body: None
+        self.in_flight = self.most_in_flight = 0
+        self._lock, self._http = threading.RLock(), None
+        self.start()
+
+    def start(self):
+        self.forget()
+        self._http = http = _Http(("127.0.0.1", self.port), _Handler)
+        http.owner, http.connections, self.port = self, set(), http.server_port
+        self.url = f"http://127.0.0.1:{self.port}"
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        http, self._http = self._http, None
+        if http is not None:
+            http.shutdown()
+            http.server_close()
+            for connection in list(http.connections):
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def forget(self):
+        """What a restart does. Called alone, it is one behind a proxy: no connection breaks."""
+        with self._lock:
+            self.model.load_state_dict(self._original)
+            self.label, self.is_paused = "default", False
+
+    def fail(self, fault, times=1):
+        """A status, hang_up, slow, cut, abort, two_choices, or no_, short_, nan_ or positive_log_probs, or no_ids."""
+        self.faults += [fault] * times
+
+    def answer(self, method, path, headers, body):
+        _require(self.key is None or headers["Authorization"] == f"Bearer {self.key}", "Unauthorized", 401)
+        if (method, path) == ("GET", "/v1/models"):
+            return {"object": "list", "data": [{"id": self.name, "object": "model"}]}
+        route = getattr(self, f"{method}{path}".lower().replace("/", "_"), None)
+        _require(route, "Not Found", 404)
+        return route(body)
+
+    def load(self, path):
+        _require((Path(path) / "config.json").exists(), f"Cannot find any model weights with `{path}`", self.load_fails)
+        self.loads.append(path)
+        weights = load_file(Path(path) / "model.safetensors")
+        missing = {name for name, _ in self.model.named_parameters()} ^ set(weights)
+        _require(not missing, f"Weights that do not fit: {missing}", self.load_fails)
+        with self._lock:
+            if not self.ignores_loads:
+                self.model.load_state_dict(weights, strict=False)
+
+    @contextlib.contextmanager
+    def _answering(self, body, is_probe):
+        if is_probe:
+            yield None
+            return
+        with self._lock:
+            self.requests.append(body)
+            self.in_flight += 1
+            self.most_in_flight = max(self.most_in_flight, self.in_flight)
+            fault = self.faults.pop(0) if self.faults else None
+        try:
+            self.before_answer(body)
+            if fault == "slow":
+                time.sleep(30)
+            _require(fault not in ("hang_up", "slow"), "", None)
+            _require(not isinstance(fault, int), "It went wrong.", fault)
+            yield fault
+        finally:
+            with self._lock:
+                self.in_flight -= 1
+
+    @torch.no_grad()
+    def generate(self, prompt, most, least, options, stop_ids, stops, seed):
+        context = self.model.config.max_position_embeddings
+        _require(len(prompt) + most <= context, f"This model's maximum context length is {context} tokens.")
+        _require(max(prompt) < self.model.config.vocab_size, "Token id is out of vocabulary")
+        _require(least <= most, "min_tokens must be less than or equal to max_tokens")
+        options, generator = {**_TASTE, **options}, torch.Generator().manual_seed(seed)
+        stop_ids, temperature = [self.tokenizer.eos_token_id, *stop_ids], options["temperature"]
+        out = SimpleNamespace(ids=[], raw=[], tempered=[], processed=[], reason="length")
+        with self._lock:
+            out.label = self.label
+            while len(out.ids) < most and out.reason == "length":
+                ids = torch.tensor([[*prompt, *out.ids]])
+                raw = self.model(input_ids=ids, use_cache=False).logits[:, -1].float()
+                logits = transformers.RepetitionPenaltyLogitsProcessor(float(options["repetition_penalty"]))(ids, raw)
+                if len(out.ids) < least:
+                    logits[:, stop_ids] = -torch.inf
+                shaped = logits = logits / (temperature or 1)
+                if temperature and options["top_k"] > 0:
+                    shaped = transformers.TopKLogitsWarper(options["top_k"])(ids, shaped)
+                if temperature and options["top_p"] < 1:
+                    shaped = transformers.TopPLogitsWarper(options["top_p"])(ids, shaped)
+                if temperature and options["min_p"]:
+                    shaped = transformers.MinPLogitsWarper(options["min_p"])(ids, shaped)
+                token = int(shaped.softmax(1).multinomial(1, generator=generator) if temperature else shaped.argmax())
+                out.ids.append(token)
+                for name, values in (("raw", raw), ("tempered", logits), ("processed", shaped)):
+                    getattr(out, name).append(float(values.log_softmax(1)[0, token]))
+                out.text = self.text(out.ids)
+                if token in stop_ids or (len(out.ids) > least and any(stop in out.text for stop in stops)):
+                    out.reason = "stop"
+        return out
+
+    def text(self, ids):
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def _spoiled(log_probs, fault):
+    last = {"short_log_probs": [], "nan_log_probs": [None], "positive_log_probs": [3.5]}.get(fault, log_probs[-1:])
+    return None if fault == "no_log_probs" else log_probs[:-1] + last
+
+
+def _stream(events, fault, closing=("[DONE]",)):
+    return events[:-1] if fault == "cut" else [*events, *closing]
+
+
+class VLLM(StandIn):
+    load_fails = 500
+
+    def __init__(self, folder, logprobs_mode="raw", dev_mode=True, **options):
+        self.logprobs_mode, self.dev_mode = logprobs_mode, dev_mode
+        super().__init__(folder, **options)
+
+    def post_v1_completions(self, body):
+        _require(body.get("model") in (None, self.name), f"The model `{body.get('model')}` does not exist.", 404)
+        _require(body.get("top_k", 0) >= -1 and 0 < body.get("top_p", 1) <= 1, "top_k or top_p is out of range")
+        _require(-(2**63) <= body.get("seed", 0) < 2**63, "seed is out of range")
+        _require(not self.is_paused, "A real one would keep this request waiting.", 503)
+        with self._answering(body, is_probe=body.get("seed") == 0) as fault:
+            limits, options = (body.get("max_tokens", 16), body.get("min_tokens", 0)), body.keys() & _TASTE.keys()
+            stops = body.get("stop_token_ids", []), body.get("stop", [])
+            out = self.generate(body["prompt"], *limits, {key: body[key] for key in options}, *stops, body["seed"])
+        log_probs = _spoiled(getattr(out, self.logprobs_mode), fault)
+
+        def chunk(part):
+            is_last, has_ids = part.stop >= len(out.ids), body.get("return_token_ids") and fault != "no_ids"
+            is_scored = body.get("logprobs") is not None and log_probs is not None
+            choice = {
+                "index": 0,
+                "text": self.text(out.ids[part]),
+                "logprobs": {"token_logprobs": log_probs[part]} if is_scored else None,
+                "finish_reason": ("abort" if fault == "abort" else out.reason) if is_last and fault != "cut" else None,
+                "prompt_token_ids": body["prompt"] if has_ids and not part.start else None,
+                "token_ids": out.ids[part] if has_ids else None,
+            }
+            return {"object": "text_completion", "choices": [choice] * (2 if fault == "two_choices" else 1)}
+
+        if body.get("stream"):
+            return _stream([chunk(slice(place, place + 1)) for place in range(len(out.ids))], fault)
+        return chunk(slice(0, len(out.ids)))
+
+    def _dev(self, needs_labels=False):
+        _require(self.dev_mode and (self.labels or not needs_labels), "Not Found", 404)
+
+    def post_pause(self, body):
+        self._dev()
+        self.is_paused = True
+        return {"status": "paused"}
+
+    def post_resume(self, body):
+        self._dev()
+        self.is_paused = False
+        return {"status": "resumed"}
+
+    def post_collective_rpc(self, body):
+        self._dev()
+        _require(body["method"] == "reload_weights", "The worker has no such method.", 500)
+        self.load(body["kwargs"]["weights_path"])
+        return {"results": [None]}
+
+    def post_reset_prefix_cache(self, body):
+        self._dev()
+        return {"success": self.is_paused}
+
+    def post_update_weight_version(self, body):
+        self._dev(needs_labels=True)
+        self.label = body["new_version"]
+        return {"success": True, "new_version": self.label}
+
+    def get_weight_info(self, body):
+        self._dev(needs_labels=True)
+        return {"weight_version": self.label}
+
+
+class SGLang(StandIn):
+    load_fails = 400
+    _KNOWN = frozenset(
+        {*_TASTE, "max_new_tokens", "min_new_tokens", "stop", "stop_token_ids", "frequency_penalty", "presence_penalty"}
+        | {"n", "ignore_eos", "skip_special_tokens", "no_stop_trim", "sampling_seed"}
+    )
+
+    def __init__(self, folder, incremental=False, **options):
+        self.incremental = incremental
+        super().__init__(folder, **options)
+
+    def post_generate(self, body):
+        params = body["sampling_params"]
+        _require(params.keys() <= self._KNOWN, "SamplingParams.__init__() got an unexpected keyword argument", 500)
+        _require(params.get("top_k", -1) == -1 or params["top_k"] >= 1, "top_k must be -1 (disable) or at least 1")
+        with self._answering(body, is_probe=params.get("sampling_seed") == 0) as fault:
+            limits = params.get("max_new_tokens", 128), params.get("min_new_tokens", 0)
+            options = {key: params[key] for key in params.keys() & _TASTE.keys()}
+            stops = params.get("stop_token_ids") or [], params.get("stop") or []
+            out = self.generate(body["input_ids"], *limits, options, *stops, params["sampling_seed"])
+
+        def event(count, start=0):
+            reason = {"type": "abort" if fault == "abort" else out.reason}
+            info = {
+                "finish_reason": reason if count == len(out.ids) and fault != "cut" else None,
+                "prompt_tokens": len(body["input_ids"]),
+                "completion_tokens": count,
+                **({"weight_version": out.label} if self.labels else {}),
+            }
+            if body.get("return_logprob") and (log_probs := _spoiled(out.tempered, fault)) is not None:
+                scored = [[value, token, None] for value, token in zip(log_probs, out.ids, strict=False)]
+                info["output_token_logprobs"] = scored[start:count]
+            ids = [] if fault == "no_ids" else out.ids[start:count]
+            return {"text": self.text(out.ids[start:count]), "output_ids": ids, "meta_info": info}
+
+        if body.get("stream"):
+            return _stream([event(done + 1, done * self.incremental) for done in range(len(out.ids))], fault)
+        return [event(len(out.ids))] * 2 if fault == "two_choices" else event(len(out.ids))
+
+    def post_update_weights_from_disk(self, body):
+        with self._lock:
+            self.load(body["model_path"])
+            self.label = body.get("weight_version") or self.label
+        return {"success": True, "message": "Succeeded to update model weights.", "num_paused_requests": 0}
+
+
+class OpenAI(StandIn):
+    """As `transformers serve`: it takes only text, ignores `n`, and ends a stream without [DONE]."""
+
+    _KNOWN = frozenset(
+        {"model", "prompt", "max_tokens", "temperature", "top_p", "frequency_penalty", "presence_penalty", "n", "seed"}
+        | {"stop", "stream", "stream_options"}
+    )
+
+    def post_v1_completions(self, body):
+        _require(body.keys() <= self._KNOWN and isinstance(body["prompt"], str), "Unexpected fields", 422)
+        _require(body["model"] == self.name, f"The model `{body['model']}` does not exist.", 404)
+        with self._answering(body, is_probe=False) as fault:
+            options = {"top_k": 0, "min_p": 0, "repetition_penalty": 1} | {k: body[k] for k in body.keys() & _TASTE}
+            with self._lock:
+                prompt = self.tokenizer(body["prompt"])["input_ids"]
+            out = self.generate(prompt, body["max_tokens"], 0, options, [], body.get("stop", []), body["seed"])
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(out.ids)}
+        if not body.get("stream"):
+            reason = None if fault == "cut" else out.reason
+            return {"choices": [{"index": 0, "text": out.text, "finish_reason": reason}], "usage": usage}
+        events = [{"choices": [{"index": 0, "text": letter, "finish_reason": None}]} for letter in out.text]
+        events.append({"choices": [{"index": 0, "text": "", "finish_reason": out.reason}]})
+        return _stream(events, fault, closing=[{"choices": [], "usage": usage}])
+
+
+@contextlib.contextmanager
+def stand_in(kind, folder, **options):
+    server = {"vllm": VLLM, "sglang": SGLang, "openai": OpenAI}[kind](folder, **options)
+    try:
+        yield server
+    finally:
+        server.stop()
