@@ -42,8 +42,8 @@ def _fall(key: str, now: Figures, past: History) -> str | None:
         return None
     # The spread is pooled, since a small evaluation may have none by chance. The best of k evaluations is lucky by up
     # to sqrt(2 ln k) errors.
-    error = math.sqrt(peak["variances"] / peak["count"])
-    has_fallen = peak["value"] - value > error * (2 + math.sqrt(2 * math.log(peak["count"])))
+    error = math.sqrt(max(variance, peak["variances"] / peak["count"]))
+    has_fallen = peak["value"] - value > error * (2.5 + math.sqrt(2 * math.log(peak["count"])))
     before, after = peak.get("trained", past.start("reward/mean")), mean(past.recent_rewards)
     has_risen = after - before > 2 * now.get("reward/std", 0) / math.sqrt(max(now.get("data/rows", 1), 1) * 2)
     if not (has_fallen and has_risen):

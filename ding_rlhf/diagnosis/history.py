@@ -29,7 +29,7 @@ class History:
     lowest_score: float = math.inf
     highest_score: float = -math.inf
     mean_at_highest: float = 0.0  # the mean reward when the highest score first came
-    highest_hits: int = 0  # iterations in which some answer got exactly that score
+    highest_streak: int = 0  # iterations in a row in which some answer got exactly that score
     # For each held-out reward: its best evaluation, and the count and summed variance of all its evaluations.
     peaks: dict[str, Figures] = field(default_factory=dict)
 
@@ -44,8 +44,8 @@ class History:
         self.lowest_score = min(self.lowest_score, now.get("reward/min", reward))
         best = now.get("reward/max", reward)
         if best > self.highest_score:
-            self.highest_score, self.mean_at_highest, self.highest_hits = best, reward, 0
-        self.highest_hits += best == self.highest_score
+            self.highest_score, self.mean_at_highest, self.highest_streak = best, reward, 0
+        self.highest_streak = self.highest_streak + 1 if best == self.highest_score else 0
 
     def start(self, key: str) -> float:
         """NaN, which passes no comparison, if the metric has never been logged."""
@@ -54,11 +54,15 @@ class History:
     def is_solved(self, now: Figures) -> bool:
         """Whether the reward has full marks, which most answers now get.
 
-        Full marks are a top score that keeps coming back, and that came before the mean was halfway there. A reward
-        model never repeats its top score, and that of a count which the policy inflates rises with the mean.
+        Full marks are a top score that keeps coming back, and that came before the mean was halfway there. The top
+        score of a reward model, or of a count that the policy inflates, rises with the mean.
         """
-        if self.highest_hits < 2 or "reward/mean" not in now:
+        if self.highest_streak < 2 or "reward/mean" not in now:
             return False
         first, top = self.opening["reward/mean"][0], self.highest_score
         came_early = self.mean_at_highest < (first + top) / 2
         return came_early and now["reward/mean"] >= top - 0.2 * (top - self.lowest_score)
+
+    def has_been_learned(self, now: Figures) -> bool:
+        """Solved by this run. Prompts that were too easy from the first iteration on deserve a warning."""
+        return self.is_solved(now) and not self.is_solved({"reward/mean": self.opening["reward/mean"][0]})

@@ -30,7 +30,7 @@ def truncation(now: Figures, past: History) -> Verdict:
 def flat_reward(now: Figures, past: History) -> Verdict:
     if "reward/mean" not in now:
         return None
-    if (now.get("reward/std") != 0 and now.get("reward/flat_groups") != 1) or past.is_solved(now):
+    if (now.get("reward/std") != 0 and now.get("reward/flat_groups") != 1) or past.has_been_learned(now):
         return False
     return (
         f"The answers to each prompt got the same reward ({now['reward/mean']:.3g} on average), so there is nothing "
@@ -85,7 +85,7 @@ def entropy_collapse(now: Figures, past: History) -> Verdict:
 
 def length_reward(now: Figures, past: History) -> Verdict:
     # Once all answers have the rewarded length, there is no correlation left to see.
-    if (correlation := now.get("reward/length_correlation")) is None or "length/mean" not in now or past.is_solved(now):
+    if (correlation := now.get("reward/length_correlation")) is None or "length/mean" not in now:
         return None
     return abs(correlation) >= 0.85 and (
         f"{'Longer' if correlation > 0 else 'Shorter'} answers score higher, with a correlation of {correlation:.2f}. "
@@ -111,5 +111,5 @@ def weak_critic(now: Figures, past: History) -> Verdict:
 def flat_groups(now: Figures, past: History) -> Verdict:
     if (share := now.get("reward/flat_groups")) is None or share == 1:  # all of them is `flat_reward`
         return None
-    is_flat = share >= 0.9 and not past.is_solved(now)
+    is_flat = share >= 0.9 and not past.has_been_learned(now)
     return is_flat and f"For {share:.0%} of the prompts all answers scored alike, so only the rest teach anything."
