@@ -36,13 +36,13 @@ def _fall(key: str, now: Figures, past: History) -> str | None:
     peak["count"] += 1
     peak["variances"] += variance
     if value > peak["value"]:
-        peak |= {"value": value, "iter": now["iter"]}
+        peak |= {"value": value, "variance": variance, "iter": now["iter"]}
         peak |= {"trained": mean(past.recent_rewards)} if past.recent_rewards else {}
     if value == peak["value"] or not past.recent_rewards:
         return None
-    # The spread is pooled, since a small evaluation may have none by chance. The best of k evaluations is lucky by up
-    # to sqrt(2 ln k) errors.
-    error = math.sqrt(max(variance, peak["variances"] / peak["count"]))
+    # A small evaluation may have no spread by chance, so that of all evaluations is the floor. The best of k of them is
+    # lucky by up to sqrt(2 ln k) errors.
+    error = math.sqrt(max((variance + peak["variance"]) / 2, peak["variances"] / peak["count"]))
     has_fallen = peak["value"] - value > error * (2.5 + math.sqrt(2 * math.log(peak["count"])))
     before, after = peak.get("trained", past.start("reward/mean")), mean(past.recent_rewards)
     has_risen = after - before > 2 * now.get("reward/std", 0) / math.sqrt(max(now.get("data/rows", 1), 1) * 2)

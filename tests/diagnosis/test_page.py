@@ -68,6 +68,7 @@ def judged(response, level):
 def test_the_page_lists_just_the_metrics_that_runs_log(config, models):
     rows = [row | {"data_source": "quiz"} for row in tiny.ROWS]
     rl = merged(config, {"max_iter": 2, "data": {"train": rows}, "chat_template": tiny.TEMPLATE})
+    rl["collect"] |= {"answers_per_question": 4, "stop_ids": list(range(12, 20))}  # so that lengths vary
     Path("mine.py").write_text("def calls(text):\n    return [{'name': 'echo', 'arguments': {'text': 'a'}}]\n")
     ptx = {"data": {"ptx": [{"text": "some text"}]}, "learn": {"ptx_weight": 0.1, "kl_target": 1}}
     changes = [
@@ -88,7 +89,9 @@ def test_the_page_lists_just_the_metrics_that_runs_log(config, models):
     steps = "|".join(name for agent in agents for name in agent.middleware.names)
     names = {"part": "judged|vowels|env_steps", "figure": "size", "source": "quiz", "count": "letters"}
     names |= {"middleware": steps, "cause": r"\w+"}
-    listed = ["(eval/)?" + re.sub("<(.*?)>", lambda found: f"({names[found[1]]})", key) for key in first_column(METRICS)]
+    listed = [
+        "(eval/)?" + re.sub("<(.*?)>", lambda found: f"({names[found[1]]})", key) for key in first_column(METRICS)
+    ]
     assert [key for key in logged if not any(re.fullmatch(pattern, key) for pattern in listed)] == []
     assert [pattern for pattern in listed if not any(re.fullmatch(pattern, key) for key in logged)] == []
     assert {*KEYS, *(sign.metric for sign in SIGNS.values())} <= logged

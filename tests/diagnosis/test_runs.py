@@ -17,7 +17,7 @@ def vowel_share(response):
 
 
 def e_share(response):
-    return response.count("e") / max(len(response), 1)
+    return response.count("e") / 12
 
 
 def variety(response):
@@ -78,17 +78,16 @@ def test_a_reckless_run_shows_each_step_of_its_collapse(train):
     assert f"{last['answers/repetition']:.0%}" in findings["repetition"].seen
 
 
-def test_a_held_out_part_is_watched_though_the_sum_rises(train):
-    parts = [e_share, {"function": variety, "weight": 0}]
-    findings, _ = train(**merged(RECKLESS, {"max_iter": 10, "eval": {"reward": parts}}))
-    assert "eval/reward/variety/mean fell" in findings["overoptimisation"].seen
-
-
-def test_a_trained_part_may_be_traded_away(train):
-    parts = [e_share, {"function": variety, "weight": 0.01}]
-    findings, last = train(**merged(RECKLESS, {"max_iter": 10, "reward": parts, "eval": {"reward": parts}}))
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_part_that_falls_while_the_sum_rises_counts_only_if_it_is_held_out(is_trained, train):
+    parts = [e_share, {"function": variety, "weight": 1e-4}]
+    changes = {"max_iter": 10, "reward": parts[: 1 + is_trained], "eval": {"reward": parts}}
+    findings, last = train(**merged(RECKLESS, changes))
     assert last["eval/reward/variety/mean"] < 0.2
-    assert "overoptimisation" not in findings
+    if is_trained:
+        assert "overoptimisation" not in findings
+    else:
+        assert "eval/reward/variety/mean fell" in findings["overoptimisation"].seen
 
 
 def test_a_kl_target_that_is_not_held(train):
@@ -103,7 +102,9 @@ def test_a_reward_that_follows_length(sign, answers, word, train):
     def reward(response):
         return sign * len(response) / 10 + vowel_share(response) / 10
 
-    findings, _ = train(max_iter=10, reward=[reward], collect={"n_prompts": 32 // answers, "answers_per_question": answers})
+    findings, _ = train(
+        max_iter=10, reward=[reward], collect={"n_prompts": 32 // answers, "answers_per_question": answers}
+    )
     assert findings.keys() == {"length_reward"}
     assert findings["length_reward"].seen.startswith(word)
 
@@ -166,12 +167,14 @@ def test_a_solved_task_raises_nothing_though_its_entropy_and_signal_are_gone(alg
 
 
 def test_a_resumed_run_warns_as_the_unbroken_one_does(train, caplog):
-    train(**RECKLESS, exp_name="whole")
+    reckless = merged(RECKLESS, {"eval": {"freq": 3}})
+    train(**reckless, exp_name="whole")
     unbroken = warnings(caplog)
     caplog.clear()
-    train(**RECKLESS | {"eval": {"freq": 0}, "max_iter": 7})
-    train(**RECKLESS | {"eval": {"freq": 0}}, resume=True)
-    assert warnings(caplog) == [line for line in unbroken if "overoptimisation" not in line]
+    train(**reckless | {"max_iter": 3})  # inside a block, and between two evaluations that fall
+    train(**reckless | {"max_iter": 9}, resume=True)
+    train(**reckless, resume=True)
+    assert warnings(caplog) == unbroken
     assert len(unbroken) == 6
 
 

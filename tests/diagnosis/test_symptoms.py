@@ -67,8 +67,7 @@ def test_the_figures_cover_all_that_was_sampled(algorithm, config):
     def reward(response, level):
         return (runs.vowels(response) if level else 1) if response[:1] != "e" else None
 
-    collect = {"n_prompts": 6, "answers_per_question": 4, "max_new_tokens": 24, "temperature": 0.3}
-    collect["stop_ids"] = list(range(12, 20))
+    collect = {"n_prompts": 16, "answers_per_question": 4, "max_new_tokens": 40, "temperature": 0.6}
     config |= {"algorithm": algorithm, "reward": [reward], "collect": collect, "max_iter": 2, "eval": {"freq": 0}}
     PPOF(cfg=config | {"log": {"rollouts": True}}).train()
     metrics, answers = runs.lines("run/metrics.jsonl")[-1], runs.lines("run/rollouts.jsonl")
@@ -93,12 +92,14 @@ def test_an_envs_replies_count_neither_as_length_nor_as_repetition():
             pass
 
         def step(self, action):
-            return Step("z" * (40 - 4 * len(action)), len(action))
+            return Step("z" * (40 - 5 * min(len(action), 8)), len(action))
 
     policy = runs.make_policy(tokenizer=tiny.tokenizer(template=tiny.TEMPLATE))
     env = MultiTurnEnv(tiny.ROWS, Droning, max_turns=2)
     collector = mw.ChatCollector(policy, env, 4, 4, max_new_tokens=8, stop_ids=range(12, 20))
     (ctx,) = runs.run([collector, mw.reward_estimator(None)])
     assert ctx.metrics["tokens/env"] > ctx.metrics["tokens/response"]
-    assert ctx.metrics["reward/length_correlation"] > 0.9
+    batch = ctx.train_data
+    assert symptoms.length_correlation(batch.scores, batch.lengths, batch.group_ids)["reward/length_correlation"] < 0.5
+    assert ctx.metrics["reward/length_correlation"] > 0.8
     assert ctx.metrics["answers/repetition"] < 0.1
