@@ -1,0 +1,115 @@
+"""A run folder's metrics and config, read without its lock."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ding_rlhf.bonus.config_files import read_mapping
+from ding_rlhf.bonus.run_folder import stage_of
+from ding_rlhf.errors import InputError
+from ding_rlhf.report.log_file import LogFile
+from ding_rlhf.report.shorten import is_number, listed
+
+
+@dataclass
+class Run:
+    folder: Path
+    name: str
+    stage: str | None = None  # a list of middleware leaves neither a stage nor a config
+    config: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    rows: list[dict[str, float]] = field(default_factory=list)  # finite numbers only
+    metrics: list[str] = field(default_factory=list)  # the keys of any row
+    notes: list[str] = field(default_factory=list)  # what a reader must know about the data
+
+    @property
+    def iterations(self) -> int:
+        return int(self.rows[-1]["iter"]) if self.rows else 0
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.stage != "rl" if self.stage else "loss" in self.metrics and "reward/mean" not in self.metrics
+
+    @property
+    def ignored_warnings(self) -> list[str]:
+        names = self.config.get("log.ignore_warnings")
+        return list(map(str, names)) if isinstance(names, list) else []
+
+    def values(self, key: str) -> list[float]:
+        return [row[key] for row in self.rows if key in row] if key in self.metrics else []
+
+    def points(self, *keys: str) -> list[list[float]]:
+        """A list for each key, from the rows that have them all."""
+        rows = self.rows if set(keys) <= set(self.metrics) else []
+        for key in keys:
+            rows = [row for row in rows if key in row]
+        return [[row[key] for row in rows] for key in keys]
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    if not folders:
+        raise InputError("Name at least one run folder.")
+    by_path = {Path(os.path.abspath(folder)): folder for folder in folders}
+    return [_read(folder, _name(path, list(by_path))) for path, folder in by_path.items()]
+
+
+def _name(path: Path, paths: Sequence[Path]) -> str:
+    """The shortest end of the path that no other run's has."""
+    for size in range(1, len(path.parts)):
+        if sum(other.parts[-size:] == path.parts[-size:] for other in paths) == 1:
+            return "/".join(path.parts[-size:])
+    return str(path)
+
+
+def _read(folder: Path, name: str) -> Run:
+    run, is_described = Run(folder, name), os.path.exists(folder / "versions.json")
+    if not os.path.isdir(folder):
+        raise InputError(f"{folder} {'is a file, not a run folder' if os.path.exists(folder) else 'does not exist'}.")
+    if is_described:
+        run.stage = stage_of(folder)
+    if is_described and (folder / "config.yaml").exists():
+        run.config = _dotted(read_mapping(folder / "config.yaml"))
+    if os.path.exists(folder / "metrics.jsonl"):
+        _read_metrics(run)
+    elif not is_described:
+        inside = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
+        hint = f" Name a run in it: {listed(inside)}." if inside else ""
+        raise InputError(f"{folder} holds no metrics.jsonl, so it is not the folder of a training run.{hint}")
+    return run
+
+
+def _read_metrics(run: Run) -> None:
+    log, not_finite, not_numbers = LogFile(run.folder / "metrics.jsonl", run.notes), Counter[str](), set[str]()
+    names: dict[str, float] = {}
+    for place, line in log.lines():
+        record = log.parse(place, line)
+        if record["iter"] < run.iterations:
+            raise log.damaged(place, f"iteration {record['iter']} comes after iteration {run.iterations}")
+        row = {sys.intern(key): value for key, value in record.items() if is_number(value)}
+        for key in record.keys() - row.keys() if len(row) < len(record) else ():
+            if isinstance(record[key], str | list | dict):
+                not_numbers.add(key)
+            else:
+                not_finite[key] += 1
+        run.rows.append(row)
+        names |= row
+    run.metrics = list(names)
+    if not_finite:
+        counts = [f"{key} ({count:,} of {len(run.rows):,} rows)" for key, count in sorted(not_finite.items())]
+        run.notes.append(f"Values that are null or not finite are left out of {listed(counts)}.")
+    if not_numbers:
+        run.notes.append(f"Values that are not numbers are left out of {listed(sorted(not_numbers))}.")
+
+
+def _dotted(value: Any, key: str = "") -> dict[str, Any]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict) or not value:
+        return {key: value} if key else {}
+    parts = (_dotted(item, f"{key}.{name}" if key else str(name)) for name, item in value.items())
+    return {name: item for part in parts for name, item in part.items()}
