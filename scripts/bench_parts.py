@@ -15,11 +15,11 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import random_models
 import torch
 from workloads import JOBS, peak_bytes
 
 from ding_rlhf import middleware as mw
+from ding_rlhf.bench import random_models
 from ding_rlhf.distributed.hardware import default_device
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.framework import OnlineRLContext, Task
@@ -86,20 +86,6 @@ def gae() -> dict[str, Any]:
     return side_by_side(300, **sides)
 
 
-def loop() -> dict[str, Any]:
-    """Eight empty steps, two of them generators."""
-
-    def around(ctx: Any) -> Any:
-        yield
-
-    with Task().start(OnlineRLContext()) as task:
-        for number in range(8):
-            task.use(around if number < 2 else lambda ctx: None)
-        began = time.perf_counter()
-        task.run(20_000)
-    return {"ms_an_iteration": (time.perf_counter() - began) / 20}
-
-
 def train(prompts: int, answers: int, tokens: int, iterations: int) -> list[dict[str, float]]:
     """PPO on a Llama of four layers with random weights. The seconds, FLOPs and memory of each iteration."""
     shape, rng, rows = "small", random.Random(0), []
@@ -144,7 +130,7 @@ def memory() -> dict[str, Any]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (scaling, memory, sampler, sampler_uneven, gae, loop)}
+    parts = {part.__name__: part for part in (scaling, memory, sampler, sampler_uneven, gae)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"of: {', '.join(parts)}")
     chosen = parser.parse_args().parts

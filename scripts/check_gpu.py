@@ -26,12 +26,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import random_models
 import torch
 import transformers
 from device_checks import Checks
 from workloads import JOBS, Job, measure, ratios, set_up
 
+from ding_rlhf.bench import random_models
 from ding_rlhf.distributed.hardware import compute_dtype, default_device
 
 TIME_LIMIT = 450  # seconds, after the imports
@@ -112,7 +112,8 @@ def main() -> None:
             result["jobs"][shape] = {"skipped": "out of time"}
         else:
             with tempfile.TemporaryDirectory() as folder:
-                actor, scorer = random_models.save(shape, device, Path(folder))
+                actor = random_models.save(shape, device, Path(folder, "actor"))
+                scorer = random_models.save(shape, device, Path(folder, "scorer"), is_classifier=True)
                 gc.collect()
                 torch.cuda.empty_cache()
                 ours = {"model": actor, "scorer": scorer, "unused_id": random_models.PAD, "precision": precision}

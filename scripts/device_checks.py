@@ -6,10 +6,10 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-import random_models
 import torch
 from torch import Tensor
 
+from ding_rlhf.bench import random_models
 from ding_rlhf.distributed.hardware import cast_parameters, default_device, has_flash_attention, has_graphs
 from ding_rlhf.generation import LocalSampler
 from ding_rlhf.generation.decode import decode_in_graphs, decode_shared

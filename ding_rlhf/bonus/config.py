@@ -46,20 +46,34 @@ def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]
 
 def overridden(config: Mapping[str, Any], overrides: Sequence[str], schema: type[BaseModel]) -> dict[str, Any]:
     """Each override is `section.key=value`, with a YAML value. A number in the key picks an item of a list."""
-    named = [override.partition("=")[0].strip() for override in overrides]
-    result = merged(as_plain(config), {name: None for name in _LENGTHS if name in named})
-    for key, override in zip(named, overrides, strict=True):
-        if "=" not in override or not key:
-            raise InputError(f"'{override}' is not an override. Write key=value, such as learn.learning_rate=1e-5.")
-        path, text = key.replace("[", ".").replace("]", "").split("."), override.partition("=")[2]
-        if len(path) == 1 and (section := next(iter(nest_flat_keys({key: None}, schema)))) != key:
-            path = [section, key]
-        try:
-            value = text if takes_only_text(schema, path) and text != "null" else parse_yaml(text)
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            raise InputError(f"The value of '{key}' is not valid YAML ({describe(error)}).") from error
-        _assign(result, path, value, key)
-    return resolve_paths(result, Path.cwd())
+    return with_settings(config, [_parsed(override, schema) for override in overrides], schema, Path.cwd())
+
+
+def with_settings(
+    config: Mapping[str, Any], settings: Sequence[tuple[str, Any]], schema: type[BaseModel], base: Path
+) -> dict[str, Any]:
+    """Each setting is a dotted key and its value. Relative paths start from `base`."""
+    result = merged(as_plain(config), {key: None for key, _ in settings if key in _LENGTHS})
+    for key, value in settings:
+        _assign(result, _path(key, schema), as_plain(value), key)
+    return resolve_paths(result, base)
+
+
+def _parsed(override: str, schema: type[BaseModel]) -> tuple[str, Any]:
+    name, equals, text = override.partition("=")
+    if not equals or not (key := name.strip()):
+        raise InputError(f"'{override}' is not an override. Write key=value, such as learn.learning_rate=1e-5.")
+    try:
+        return key, text if takes_only_text(schema, _path(key, schema)) and text != "null" else parse_yaml(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"The value of '{key}' is not valid YAML ({describe(error)}).") from error
+
+
+def _path(key: str, schema: type[BaseModel]) -> list[str]:
+    path = key.replace("[", ".").replace("]", "").split(".")
+    if len(path) == 1 and (section := next(iter(nest_flat_keys({key: None}, schema)))) != key:
+        return [section, key]
+    return path
 
 
 def _assign(place: Any, path: list[str], value: Any, key: str) -> None:

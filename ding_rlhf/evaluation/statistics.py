@@ -43,13 +43,13 @@ def student_interval(values: Sequence[float]) -> list[float] | None:
     """None for a single value, which says nothing of the spread."""
     if len(values) < 2:
         return None
-    mean, reach = fmean(values), _t_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+    mean, reach = fmean(values), t_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
     return [mean - reach, mean + reach]
 
 
 @functools.cache
-def _t_quantile(freedom: int) -> float:
+def t_quantile(freedom: float, confidence: float = CONFIDENCE) -> float:
     """With t = sqrt(freedom) * tan(angle), the angle's density is cos(angle) ** (freedom - 1), on a finite range."""
     edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 10_001)
     mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
+    return math.sqrt(freedom) * math.tan(np.interp(confidence * mass[-1], mass, edges[1:]))

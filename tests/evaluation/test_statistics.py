@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ding_rlhf.evaluation import best_at_k, pass_at_k
-from ding_rlhf.evaluation.statistics import _t_quantile, student_interval, wilson_interval
+from ding_rlhf.evaluation.statistics import student_interval, t_quantile, wilson_interval
 
 
 @given(st.lists(st.floats(-100, 100), min_size=1, max_size=7), st.data())
@@ -35,7 +35,7 @@ def test_pass_at_k_holds_for_thousands_of_answers():
 
 @pytest.mark.parametrize(("freedom", "tabled"), [(1, 12.7062), (2, 4.3027), (8, 2.3060), (30, 2.0423), (10**6, 1.96)])
 def test_the_t_quantile_matches_the_tables(freedom, tabled):
-    assert _t_quantile(freedom) == pytest.approx(tabled, abs=1e-4)
+    assert t_quantile(freedom) == pytest.approx(tabled, abs=1e-4)
 
 
 def test_wilsons_interval_matches_known_values():

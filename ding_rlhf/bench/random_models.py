@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+if TYPE_CHECKING:
+    import torch
 
 _NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHAPES = {
@@ -24,6 +23,9 @@ END, PAD = 0, 1
 
 def tokenizer(shape: str) -> Any:
     """Token 7 is the word `w7`."""
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
     core = Tokenizer(models.WordLevel({f"w{n}": n for n in range(SHAPES[shape]["vocab_size"])}, unk_token="w2"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     ends = {"eos_token": transformers.AddedToken(f"w{END}", single_word=True)}
@@ -31,7 +33,11 @@ def tokenizer(shape: str) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **ends)
 
 
-def model(shape: str, device: torch.device, auto_class: Any = transformers.AutoModelForCausalLM) -> Any:
+def model(shape: str, device: torch.device, is_classifier: bool = False) -> Any:
+    import torch
+    import transformers
+
+    auto_class = transformers.AutoModelForSequenceClassification if is_classifier else transformers.AutoModelForCausalLM
     ids = {"eos_token_id": END, "pad_token_id": PAD, "bos_token_id": None}
     # All are Llamas: beside a Qwen2 config, transformers would read our tokenizer as Qwen's own.
     config = transformers.LlamaConfig(**SHAPES[shape], **ids, tie_word_embeddings=True, num_labels=1)
@@ -41,11 +47,7 @@ def model(shape: str, device: torch.device, auto_class: Any = transformers.AutoM
         return auto_class.from_config(config, dtype=torch.float32).eval()
 
 
-def save(shape: str, device: torch.device, folder: Path) -> tuple[str, str]:
-    """The folders of an actor, and of a classifier of the same shape."""
-    words = tokenizer(shape)
-    kinds = {"actor": transformers.AutoModelForCausalLM, "scorer": transformers.AutoModelForSequenceClassification}
-    for name, auto_class in kinds.items():
-        model(shape, device, auto_class).bfloat16().save_pretrained(folder / name)
-        words.save_pretrained(folder / name)
-    return str(folder / "actor"), str(folder / "scorer")
+def save(shape: str, device: torch.device, folder: Path, is_classifier: bool = False) -> str:
+    model(shape, device, is_classifier).bfloat16().save_pretrained(folder)
+    tokenizer(shape).save_pretrained(folder)
+    return str(folder)

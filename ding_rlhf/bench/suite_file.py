@@ -1,0 +1,206 @@
+"""A suite's file, checked, and its matrices written out. docs/benchmarks.md explains the keys."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ding_rlhf.bench.micro import MICROBENCHMARKS
+from ding_rlhf.bench.random_models import SHAPES
+from ding_rlhf.bonus import PPOF
+from ding_rlhf.bonus.config import as_layer, merged, with_settings
+from ding_rlhf.bonus.config_files import read_mapping
+from ding_rlhf.bonus.run_folder import storable
+from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.bonus.schema_types import Count, Number, Positive, Section, Text, Whole, as_list
+from ding_rlhf.bonus.tasks import task_config
+from ding_rlhf.bonus.validation import validate
+from ding_rlhf.errors import InputError, blaming, suggestion
+
+SMOKE_ITERATIONS, SMOKE_ROUNDS = 2, 3
+_ENDLESS = 10**9  # iterations, where only the clock is to end a run
+_ALL_MICRO = "microbenchmarks"
+
+
+class Budget(Section):
+    iterations: Count | None = None
+    seconds: Positive | None = None
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if self.iterations is None and self.seconds is None:
+            raise ValueError("it needs `iterations`, `seconds` or both")
+        return self
+
+
+class Experiment(Section):
+    name: Annotated[str, Field(pattern=r"^[\w.-]{1,80}$")]
+    task: Text | None = None
+    config: Text | None = None
+    random_model: Text | None = None
+    settings: dict[str, Any] = Field(default_factory=dict)
+    matrix: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
+    budget: Budget
+    at_least: dict[str, Number] = Field(default_factory=dict)
+    at_most: dict[str, Number] = Field(default_factory=dict)
+    rounds: Count = 1
+    retries: Whole = 0
+    timeout: Positive | None = None
+    smoke: Literal["short", "whole", "skip"] = "short"
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if (self.task is None) == (self.config is None):
+            raise ValueError("it needs either `task` or `config`")
+        if self.random_model and self.random_model not in SHAPES:
+            raise ValueError(f"unknown random_model '{self.random_model}'. {suggestion(self.random_model, SHAPES)}")
+        if self.timeout and self.timeout <= (self.budget.seconds or 0):
+            raise ValueError("`timeout` must be above budget.seconds")
+        for key, owner in (("exp_name", "--out"), ("max_iter", "budget"), ("max_epochs", "budget")):
+            if key in self.settings or key in self.matrix:
+                raise ValueError(f"`{key}` cannot be set here, since {owner} decides it")
+        if twice := self.settings.keys() & self.matrix.keys():
+            raise ValueError(f"`{twice.pop()}` is in both `settings` and `matrix`")
+        return self
+
+
+class SuiteFile(Section):
+    experiments: Annotated[list[Experiment], BeforeValidator(as_list)] = Field(default_factory=list)
+    microbenchmarks: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list)
+    rounds: Count = 8  # of the microbenchmarks
+    threads: Count | None = None
+
+
+@dataclass(frozen=True)
+class Cell:
+    """An experiment with one choice from its matrix."""
+
+    experiment: Experiment  # with the budget and criteria of the suite's mode
+    settings: dict[str, Any]
+    base: Path  # the suite file's folder
+
+    def config(self) -> dict[str, Any]:
+        """Each process reads it for itself, since a Python config may hold what cannot be pickled."""
+        task, file, budget = self.experiment.task, Path(self.experiment.config or ""), self.experiment.budget
+        config = as_layer(task_config(task) if task else self.base / file.expanduser(), RLConfig)
+        config = with_settings(config, list(self.settings.items()), RLConfig, self.base)
+        if budget.iterations or not (config.get("max_iter") or config.get("max_epochs")):
+            config = merged(config, {"max_iter": budget.iterations or _ENDLESS})
+        shape = self.experiment.random_model  # a run makes that model, and puts its folder here
+        return merged(config, {"model": {"actor": shape}} if shape else {})
+
+
+@dataclass(frozen=True)
+class Case:
+    """A microbenchmark or a cell, ready to run."""
+
+    name: str
+    rounds: int
+    timeout: float
+    definition: dict[str, Any]  # what two results must share for their figures to compare
+    cell: Cell | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Suite:
+    file: Path
+    smoke: bool
+    threads: int | None
+    cases: list[Case]
+    skipped: list[str]  # by the smoke mode
+
+
+def is_speed(metric: str) -> bool:
+    return metric.startswith(("time/", "tokens/per_second"))
+
+
+def load_suite(file: Path, only: Sequence[str] = (), smoke: bool = False, rounds: int | None = None) -> Suite:
+    """Checks every chosen experiment's config, as `train` does before it loads a model."""
+    given = read_mapping(file)
+    with blaming(str(file)):
+        spec = validate(given, SuiteFile)
+        cells = [(each, *cell) for each in spec.experiments for cell in _cells(each)]
+        _check_names(spec, [name for _, name, _ in cells], only)
+        micro_rounds = rounds or (min(spec.rounds, SMOKE_ROUNDS) if smoke else spec.rounds)
+        micro = [name for name in spec.microbenchmarks if not only or {name, _ALL_MICRO} & {*only}]
+        cases, skipped = [Case(name, micro_rounds, 300.0, {}) for name in micro], []
+        for experiment, name, settings in cells:
+            if only and not {name, experiment.name} & {*only}:
+                continue
+            cell = Cell(_for_smoke(experiment) if smoke else experiment, settings, file.resolve().parent)
+            with blaming(f"experiment '{name}'"):
+                case = _case(name, cell, rounds)
+            if smoke and experiment.smoke == "skip":
+                skipped.append(name)
+            else:
+                cases.append(case)
+        if not cases:
+            raise InputError("There is nothing to run" + (", since the smoke mode skips it all." if skipped else "."))
+    return Suite(file, smoke, spec.threads, cases, skipped)
+
+
+def _cells(experiment: Experiment) -> Iterator[tuple[str, dict[str, Any]]]:
+    for values in itertools.product(*experiment.matrix.values()):
+        cell = dict(zip(experiment.matrix, values, strict=True))
+        shown = ((key, storable(value, key)) for key, value in cell.items())
+        label = ",".join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in shown)
+        yield experiment.name + (f"[{label}]" if label else ""), experiment.settings | cell
+
+
+def _check_names(spec: SuiteFile, cells: list[str], only: Sequence[str]) -> None:
+    for name in spec.microbenchmarks:
+        if name not in MICROBENCHMARKS:
+            raise InputError(f"There is no microbenchmark named '{name}'. {suggestion(name, MICROBENCHMARKS)}")
+    names = [each.name for each in spec.experiments] + spec.microbenchmarks + [_ALL_MICRO]
+    names += [cell for cell in cells if cell.endswith("]")]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"The name '{name}' is there twice.")
+    for name in only:
+        if name not in names:
+            raise InputError(f"--only names '{name}', which is not in the suite. {suggestion(name, names)}")
+
+
+def _for_smoke(experiment: Experiment) -> Experiment:
+    """Once, and never judged on speed: a smoke test must hold on a busy machine."""
+    changes: dict[str, Any] = {"rounds": 1}
+    for key in ("at_least", "at_most"):
+        bounds = getattr(experiment, key).items() if experiment.smoke == "whole" else ()
+        changes[key] = {metric: bound for metric, bound in bounds if not is_speed(metric)}
+    if experiment.smoke != "whole":
+        iterations = min(experiment.budget.iterations or SMOKE_ITERATIONS, SMOKE_ITERATIONS)
+        changes["budget"] = Budget(iterations=iterations, seconds=experiment.budget.seconds)
+    return experiment.model_copy(update=changes)
+
+
+def _case(name: str, cell: Cell, rounds: int | None) -> Case:
+    experiment = cell.experiment
+    with _without_notes():
+        checked = PPOF(cfg=cell.config()).cfg
+    if checked.max_iter == _ENDLESS and checked.learn.lr_schedule != "constant":
+        raise InputError(f"A {checked.learn.lr_schedule} schedule must know where the run ends: set budget.iterations.")
+    definition = experiment.model_dump(include={"task", "config", "random_model", "budget"}, exclude_none=True)
+    definition["settings"] = {key: storable(value, key) for key, value in cell.settings.items()}
+    timeout = experiment.timeout or 3600 + (experiment.budget.seconds or 0)
+    return Case(name, rounds or experiment.rounds, timeout, definition, cell, checked.seed)
+
+
+@contextlib.contextmanager
+def _without_notes() -> Iterator[None]:
+    """Each cell would describe the same data again. A run's own log has that."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.INFO))
+    try:
+        yield
+    finally:
+        logging.disable(before)
