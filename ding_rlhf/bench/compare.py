@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ding_rlhf.bench.markdown import code, number, table
@@ -13,6 +13,8 @@ from ding_rlhf.bench.results import LABELS, REWARD, Benchmark, Result
 from ding_rlhf.errors import InputError
 
 THRESHOLD = 0.05
+# No workload slows down quite as the calibration's does, so this share of its correction counts as noise.
+_CALIBRATION_ERROR = 1 / 3
 _WIDE_NOISE = 0.15  # past this, a figure that takes a fifth longer may go unmarked
 
 
@@ -26,6 +28,7 @@ class Change:
     head: float
     change: float  # as a share of the base
     noise: float | None  # the largest change in that direction that chance explains
+    drift: float = 0.0  # the logarithm of the machine's own change of speed
 
     @property
     def is_marked(self) -> bool:
@@ -64,8 +67,8 @@ class Comparison:
             if figure in old.figures and old.definition == new.definition
         ]
         self.changes = [_change(*each, not raw, len(figures)) for each in figures]
-        failing = [name for name, new in self._new.items() if new.status != "passed"]
-        self.new_failures = [name for name in failing if name not in self._old or self._old[name].status == "passed"]
+        known = [name for name, old in self._old.items() if old.status not in ("passed", "unfinished")]
+        self.new_failures = [name for name, new in self._new.items() if new.status != "passed" and name not in known]
 
     @property
     def regressions(self) -> int:
@@ -95,10 +98,7 @@ class Comparison:
                     for figure in [figure for figure in each.figures if figure not in other[name].figures]:
                         yield f"Only in the {side}: {code(figure)} of {code(name)}."
         for old, new in self._shared:
-            keys = [
-                key for key in old.definition | new.definition if old.definition.get(key) != new.definition.get(key)
-            ]
-            if keys:
+            if keys := _differing(old.definition, new.definition):
                 yield f"{code(new.name)} is not compared, since it differs in {', '.join(map(code, keys))}."
 
     def _setting_notes(self) -> Iterator[str]:
@@ -109,13 +109,12 @@ class Comparison:
             ("**The machines differ**, so a change may not be the code's", base.machine, head.machine),
             ("The versions differ", base.versions, head.versions),
         ):
-            keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-            if keys:
+            if keys := _differing(old, new):
                 yield f"{opening}: {'; '.join(code(f'{key}: {old.get(key)} to {new.get(key)}') for key in keys)}."
 
     def _noise_notes(self) -> Iterator[str]:
-        drifts = [pace[1] / pace[0] for pair in self._shared if all(pace := [_pace(each) for each in pair])]
-        if drifts and abs(drift := statistics.median(drifts) - 1) > THRESHOLD:
+        drifts = [change.drift for change in self.changes if change.figure != REWARD]
+        if drifts and abs(drift := math.expm1(statistics.median(drifts))) > THRESHOLD:
             use = "The changes include that." if self._raw else "The changes leave that out; `--raw` keeps it in."
             yield f"The calibration workload's speed changed by {drift:+.0%}. {use}"
         if any(change.noise is None for change in self.changes):
@@ -124,22 +123,28 @@ class Comparison:
             yield f"Figures with noise over {_WIDE_NOISE:.0%}, in which a regression can hide: {wide}. Add `rounds`."
 
 
-def _pace(benchmark: Benchmark) -> float:
-    """Calls of the calibration workload a second, or 0 if nothing was timed."""
-    paces = [speed.rate / speed.calibrated for run in benchmark.runs for speed in run.speeds.values()]
-    return statistics.median(paces or [0.0])
+def _differing(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    return [key for key in {**old, **new} if old.get(key) != new.get(key)]
 
 
 def _change(old: Benchmark, new: Benchmark, figure: str, calibrated: bool, comparisons: int) -> Change:
-    base, head = old.samples(calibrated)[figure], new.samples(calibrated)[figure]
-    if figure != REWARD:  # a speed's noise is a factor
-        base, head = list(map(math.log, base)), list(map(math.log, head))
-    shift, reach = trimmed_mean(head) - trimmed_mean(base), noise(base, head, comparisons)
+    shown = new.name, figure, old.figures[figure], new.figures[figure]
+    if figure == REWARD:
+        base, head = old.samples()[figure], new.samples()[figure]
+        size, reach = abs(trimmed_mean(base)) or abs(trimmed_mean(head)) or 1, noise(base, head, comparisons)
+        return Change(*shown, _shift(base, head) / size, reach and reach / size)
 
-    def as_share(difference: float) -> float:
-        if figure != REWARD:
-            return math.expm1(min(difference, 700))
-        return difference / (abs(trimmed_mean(base)) or abs(trimmed_mean(head)) or 1)
+    def logarithms(calibrated: bool) -> list[list[float]]:  # a speed's noise is a factor
+        return [list(map(math.log, side.samples(calibrated)[figure])) for side in (old, new)]
 
-    bound = None if reach is None else abs(as_share(math.copysign(reach, shift)))
-    return Change(new.name, figure, old.figures[figure], new.figures[figure], as_share(shift), bound)
+    base, head = logarithms(calibrated)
+    shift, reach = _shift(base, head), noise(base, head, comparisons)
+    drift = _shift(*logarithms(False)) - _shift(*logarithms(True))
+    if reach is not None:
+        reach += _CALIBRATION_ERROR * abs(drift) * calibrated
+        reach = abs(math.expm1(math.copysign(min(reach, 100), shift)))
+    return Change(*shown, math.expm1(shift), reach, drift)
+
+
+def _shift(base: list[float], head: list[float]) -> float:
+    return trimmed_mean(head) - trimmed_mean(base)

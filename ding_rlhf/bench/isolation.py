@@ -52,8 +52,8 @@ class Interpreter:
             _end(self._process, patience=1)
             self._process = None
 
-    def call(self, function: Callable[[], Any], timeout: float, log: Path) -> Any:
-        """What `function` returns, or a `Fault`. What it prints goes to `log`."""
+    def call(self, function: Callable[[], Any], timeout: float, log: Path) -> tuple[Any, float]:
+        """What `function` returns, or a `Fault`; and the seconds that it took. What it prints goes to `log`."""
         if self._process is None:
             context = multiprocessing.get_context("spawn")
             self._pipe, theirs = context.Pipe()
@@ -65,7 +65,7 @@ class Interpreter:
             return self._pipe.recv()
         except (EOFError, OSError):
             self.__exit__()
-            return Fault("crashed", "The process that starts the runs has died.")
+            return Fault("crashed", "The process that starts the runs has died."), 0.0
 
 
 def _serve(pipe: Connection, threads: int | None) -> None:
@@ -82,7 +82,8 @@ def _serve(pipe: Connection, threads: int | None) -> None:
     context = multiprocessing.get_context("fork" if can_fork else "spawn")
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            pipe.send(_supervise(context, pipe, *pipe.recv()))
+            job, began = pipe.recv(), monotonic()
+            pipe.send((_supervise(context, pipe, *job), monotonic() - began))
     os._exit(0)  # unloading torch takes a second
 
 

@@ -8,7 +8,6 @@ import itertools
 import logging
 import re
 from pathlib import Path
-from time import monotonic
 
 from ding_rlhf.bench import history, stamp
 from ding_rlhf.bench.experiment import run_experiment
@@ -25,8 +24,10 @@ log = logging.getLogger(__name__)
 
 def run_suite(suite: Suite, out: Path) -> tuple[Result, Path]:
     """The result, and its file. That is written after every run, so a suite that is stopped keeps what it had."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"--out must be a folder, but {out} is a file.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {out} (--out): {error.strerror}.") from error
     with run_folder.locked(out):
         result = _unfinished(suite)
         folder = _new_folder(out.absolute(), result.date)
@@ -35,7 +36,7 @@ def run_suite(suite: Suite, out: Path) -> tuple[Result, Path]:
         for number in range(rounds):
             with Interpreter(suite.threads) as interpreter:
                 if not result.machine:
-                    found = interpreter.call(stamp.machine, 300, folder / "machine.log")
+                    found, _ = interpreter.call(stamp.machine, 300, folder / "machine.log")
                     result.machine = {} if isinstance(found, Fault) else found
                 for place, (case, benchmark) in enumerate(zip(suite.cases, result.benchmarks, strict=True), 1):
                     stem = folder / f"{place}-{re.sub(r'[^A-Za-z0-9=._]+', '-', case.name)[:80].rstrip('-')}"
@@ -79,11 +80,11 @@ def _run(interpreter: Interpreter, case: Case, stem: Path, earlier: int) -> Run:
         job = functools.partial(run_experiment, case.cell, seed, folder)
     else:
         job = functools.partial(time_microbenchmark, case.name)
-    began, output = monotonic(), folder / "output.log"
-    found = interpreter.call(job, case.timeout, output)
+    output = folder / "output.log"
+    found, seconds = interpreter.call(job, case.timeout, output)
     run = Run(outcome=found.kind, problem=found.message) if isinstance(found, Fault) else found
     place = output.relative_to(stem.parent).as_posix()
-    return run.model_copy(update={"seed": seed, "seconds": round(monotonic() - began, 2), "log": place})
+    return run.model_copy(update={"seed": seed, "seconds": round(seconds, 2), "log": place})
 
 
 def _settle(case: Case, benchmark: Benchmark, run: Run) -> None:
