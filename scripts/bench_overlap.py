@@ -14,10 +14,10 @@ import statistics
 import time
 from typing import Any
 
-import random_models
 import torch
 
 from ding_rlhf import middleware as mw
+from ding_rlhf.bench import random_models
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.framework import OnlineRLContext, Task
 from ding_rlhf.model import LanguageVAC
