@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.containers import read_tables
 from ding_rlhf.errors import InputError, blaming
+from ding_rlhf.extras import require_extra
 
 _COLUMNS = ("contents", "text", "passage", "context")
 
@@ -62,11 +63,10 @@ def main() -> None:
     parser.add_argument("--top", type=int, default=3, help="passages in a result")
     args = parser.parse_args()
     try:
+        require_extra("search", "The search task")
         from mcp.server.mcpserver import MCPServer
 
         search = searcher(read_passages(args.passages), max(args.top, 1))
-    except ImportError as error:
-        sys.exit(f"The search task needs {error.name}: pip install 'ding_rlhf[search]'")
     except InputError as error:
         sys.exit(str(error))
     server = MCPServer("search", log_level="WARNING")
