@@ -1,8 +1,10 @@
+import inspect
 import json
 import re
 import sys
 from pathlib import Path
 
+import manual
 import pytest
 import yaml
 from easydict import EasyDict
@@ -13,6 +15,8 @@ from ding_rlhf.bonus.config import overridden
 from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.bonus.tasks import task_config
 from ding_rlhf.bonus.validation import all_keys
+from ding_rlhf.http_client import HttpClient
+from ding_rlhf.reward_model.judge import VERDICT_TOKENS
 
 
 @pytest.mark.parametrize("suffix", ["yaml", "json", "py"])
@@ -121,3 +125,31 @@ def test_the_reference_page_explains_every_key(schema):
     page, keys = (Path(__file__).parents[2] / "docs/config.md").read_text(), [key for key, _ in all_keys(schema)]
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     assert [key for key in leaves if f"`{key.replace('eval.reward.', 'reward.')}`" not in page] == []
+
+
+def test_the_reference_page_states_the_defaults_that_hold():
+    client = inspect.signature(HttpClient).parameters
+    later = {f"reward.{name}": client[name].default for name in ("concurrency", "retries")}
+    later["reward.max_new_tokens"] = VERDICT_TOKENS
+    rows = [(heading, row) for heading, row in manual.named("config.md").rows if {"Key", "Default"} <= row.keys()]
+    assert len(rows) > 90
+    faults = []
+    for heading, row in rows:
+        variants = ["sft", "train-reward", "dpo"] if heading.startswith("sft") else ["train"]
+        faults += manual.wrong_defaults(row["Key"], row["Default"], variants, later)
+    assert faults == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "stated"),
+    [
+        ("`seed`", "1"),
+        ("`data.shuffle`", "off"),
+        ("`collect.n_prompts`", ""),
+        ("`learn.batch_size`", "8"),
+        ("`learn.lr_schedule`, `learn.warmup_iters`", "`linear`, 0"),
+        ("`learn.kl_penalty_weight`", "0.05 for `grpo`, else 0.05"),
+    ],
+)
+def test_a_wrong_default_is_found(keys, stated):
+    assert len(list(manual.wrong_defaults(keys, stated, ["train"]))) == 1
