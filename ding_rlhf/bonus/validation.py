@@ -51,8 +51,13 @@ def without_indices(path: Sequence[str | int]) -> str:
 
 def takes_only_text(schema: type[BaseModel], path: Sequence[str]) -> bool:
     field = dict(all_keys(schema)).get(without_indices(path))
-    is_list = field is not None and typing.get_origin(field.annotation) is list
-    return field is not None and not is_list and set(_leaves(field.annotation)) - {type(None)} == {str}
+    return (
+        field is not None and not _has_list(field.annotation) and set(_leaves(field.annotation)) - {type(None)} == {str}
+    )
+
+
+def _has_list(annotation: Any) -> bool:
+    return typing.get_origin(annotation) is list or any(map(_has_list, typing.get_args(annotation)))
 
 
 def nest_flat_keys(given: Mapping[str, Any], schema: type[BaseModel]) -> dict[str, Any]:
