@@ -17,6 +17,7 @@ from ding_rlhf.generation.backoff import RowLimit
 from ding_rlhf.generation.decode import Decoder, decode_in_graphs, decode_shared
 from ding_rlhf.generation.dialogues import CachedDialogues, PlainDialogues
 from ding_rlhf.generation.draft import Draft, StopRules, drafts_for
+from ding_rlhf.generation.limits import check_fits, check_ids
 from ding_rlhf.generation.metered import MeteredDialogues, count_sampling
 from ding_rlhf.generation.probe import choose_loop
 from ding_rlhf.generation.protocol import Completion, Dialogues, Request, SamplingParams
@@ -136,7 +137,7 @@ class LocalSampler:
         self._limit.surviving(go_on, sum(map(len, groups)))
 
     def _stop_rules(self, params: SamplingParams) -> StopRules:
-        self._check_ids(params.stop_ids, self.model.vocab_size, "stop_ids")
+        check_ids(params.stop_ids, self.model.vocab_size, "stop_ids")
         ids = {token for token in (*self.model.stop_ids, *params.stop_ids) if 0 <= token < self.model.vocab_size}
         if params.min_new_tokens and len(ids) == self.model.vocab_size:
             raise InputError("min_new_tokens leaves no token to draw, because every token is a stop id.")
@@ -164,24 +165,12 @@ class LocalSampler:
             answer = self.chat.encode_answer(answer, after=prompt if self.chat.is_plain(prompt) else "")
         if not _is_ids(answer):
             raise InputError(f"Answer {index + 1} must be text or token ids, and not empty.")
-        self._check_ids(answer, self.model.vocab_size, f"Answer {index + 1}")
+        check_ids(answer, self.model.vocab_size, f"Answer {index + 1}")
         self._check_fits(ids, len(answer), index + 1)
         return Pair(ids, [int(token) for token in answer])
 
     def _check_fits(self, prompt: Sequence[int], answer: int, number: int) -> None:
-        if not prompt:
-            raise InputError(f"Prompt {number} has no tokens.")
-        self._check_ids(prompt, self.model.embedded, f"Prompt {number}")
-        if len(prompt) + answer > self.context:
-            raise InputError(
-                f"Prompt {number} has {len(prompt)} tokens, so an answer of {answer} (max_new_tokens) would pass the "
-                f"model's context of {self.context}."
-            )
-
-    @staticmethod
-    def _check_ids(ids: Sequence[int], size: int, what: str) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < size:
-            raise InputError(f"{what} holds a token id outside the vocabulary, which runs from 0 to {size - 1}.")
+        check_fits(prompt, answer, number, self.context, self.model.embedded)
 
 
 def _is_ids(value: Any) -> bool:

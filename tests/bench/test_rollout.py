@@ -1,7 +1,4 @@
-import ast
-import csv
 import itertools
-import json
 import os
 import signal
 import subprocess
@@ -9,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
+from rollout_files import FILES, PROMPTS, answers, bench, contents, details, summary, table, write_prompts
 
 import launching
 import runs
@@ -19,15 +16,7 @@ from ding_rlhf.bench.rollout.batch import Measurement
 from ding_rlhf.bench.rollout.job import Job
 from ding_rlhf.bench.rollout.summary import summarise
 from ding_rlhf.bonus import PPOF, run_folder, tasks
-from ding_rlhf.cli import main
 from ding_rlhf.generation import LocalSampler
-
-PROMPTS = [f"say {number} now" for number in range(10)]
-FILES = ["global_stats.csv", "dispersed_stats.csv", "rollout_details.jsonl", "rollout_batches.jsonl"]
-
-
-def write_prompts(prompts):
-    Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
 
 
 @pytest.fixture
@@ -38,42 +27,6 @@ def config(config):
     config["max_iter"] = 1
     launching.write(config)
     return config
-
-
-def bench(*arguments, code=0, source="config.yaml"):
-    result = CliRunner().invoke(main, ["bench", "rollout", source, *arguments], catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result.output
-
-
-def table(name, folder="run"):
-    with Path(folder, name).open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    assert all(json.loads(cell) == ast.literal_eval(cell) for row in rows for cell in row.values())
-    return [{key: json.loads(cell) for key, cell in row.items()} for row in rows]
-
-
-def details(folder="run"):
-    return runs.lines(Path(folder, "rollout_details.jsonl"))
-
-
-def summary(folder="run"):
-    return json.loads(Path(folder, "rollout_summary.json").read_text())
-
-
-def answers(folder="run"):
-    """By batch and prompt, once the files are seen to agree on them."""
-    found = [[(each["prompt_text"], each["rollouts"]) for each in batch] for batch in details(folder)]
-    lengths = [[[answer["token_length"] for answer in group] for _, group in batch] for batch in found]
-    assert [(row["batch_index"], row["rollout_lengths"]) for row in table(FILES[1], folder)] == list(enumerate(lengths))
-    totals = [sum(map(sum, batch)) for batch in lengths]
-    assert [(r["batch_index"], r["total_response_tokens"]) for r in table(FILES[0], folder)] == list(enumerate(totals))
-    assert (summary(folder)["batches"], summary(folder)["response_tokens"]) == (len(found), sum(totals))
-    return found
-
-
-def contents(folder="run"):
-    return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.name != ".lock"}
 
 
 def test_one_pass_gives_paddlenlps_files_with_the_last_partial_batch(config):
@@ -134,6 +87,13 @@ def test_the_answers_are_those_of_a_first_training_iteration(extra, config):
     assert (batch[1][0], summary()["cut_prompts"]) == (PROMPTS[0], 1)
     assert len(runs.lines("run/rollout_batches.jsonl")[0]["latency"]) == 12
     assert (summary()["time_to_first_token"] is None) == bool(extra)
+
+
+def test_the_manuals_example_runs(config, models):
+    page = (Path(__file__).parents[2] / "docs/rollout-benchmark.md").read_text()
+    Path("config.yaml").write_text(page.split("```yaml")[1].split("```")[0])
+    bench(f"model.actor={models['actor']}")
+    assert [row["min_response_tokens"] > 16 for row in table(FILES[0], "runs/speed")] == [True, True]
 
 
 def test_a_task_needs_nothing_of_training_and_takes_a_row_limit_and_a_least_length(config, monkeypatch):

@@ -81,7 +81,8 @@ class Folder:
             changed = [key for key in {**new, **old} if old.get(key) != new.get(key)]
         if changed:
             key = changed[0]
-            change = "have changed" if key.startswith("the ") else f"was {old.get(key)!r:.80}, not {new.get(key)!r:.80}"
+            is_shown = not key.startswith("the ") and key != "sampler.urls"  # a new URL may hold a password
+            change = f"was {old.get(key)!r:.80}, not {new.get(key)!r:.80}" if is_shown else "have changed"
             raise InputError(f"{self.path} holds another benchmark: {key} {change}. Choose another exp_name.")
 
     def _size_of_batches(self, name: str) -> int:

@@ -33,6 +33,7 @@ _MEASURED = {
     "": ("seed", "precision", "chat_template_kwargs", "system_prompt"),
     "model": ("actor", "path"),
     "data": ("prompt_key", "layout", "max_prompt_tokens", "overlong"),
+    "sampler": ("server", "urls", "model", "concurrency"),
 }
 
 
@@ -66,9 +67,9 @@ class Job:
         """All that must stay the same from one batch to the next, by the name that a user knows it by."""
         config = as_dict(self.cfg)
         stored, found = storable(config), {}
-        sections = _MEASURED | {name: stored[name] or () for name in ("collect", "env", "sampler")}
-        for section, keys in sections.items():
-            found |= {f"{section}.{key}".lstrip("."): (stored[section] if section else stored)[key] for key in keys}
+        for name, keys in (_MEASURED | {name: tuple(stored[name] or ()) for name in ("collect", "env")}).items():
+            if section := stored[name] if name else stored:
+                found |= {f"{name}.{key}".lstrip("."): section[key] for key in keys}
         found |= {"chat_template": self._chat["chat_template"], "--max-rows": self._max_rows}
         found["ding_rlhf's version"] = ding_rlhf.__version__
         rows = hashlib.sha256()

@@ -68,14 +68,16 @@ def _from_servers(
 ) -> list[list[str]]:
     began = time.perf_counter()
     groups = sampler.stream(requests, params)
-    measured.seconds = time.perf_counter() - began
-    measured.errors.update(answer.error for group in groups for answer in group if answer.error is not None)
+    waited, tried = time.perf_counter() - began, [answer for group in groups for answer in group]
+    start = min(answer.started for answer in tried)  # the servers are checked before each batch, which is not timed
+    measured.seconds = max(answer.ended for answer in tried) - start or waited
+    measured.errors.update(answer.error for answer in tried if answer.error is not None)
     groups = [[answer for answer in group if answer.error is None] for group in groups]
     answers = [answer for group in groups for answer in group]
     measured.lengths = [[answer.tokens for answer in group] for group in groups]
     measured.first_token = [each.first_token - each.started for each in answers if each.first_token is not None]
     measured.latency = [answer.ended - answer.started for answer in answers]
-    measured.ended = [answer.ended for answer in answers]
+    measured.ended = [answer.ended - start for answer in answers]
     measured.finish_reasons.update(str(answer.finish_reason) for answer in answers)
     measured.answers_by_url.update(answer.url for answer in answers)
     return [[answer.text for answer in group] for group in groups]
