@@ -54,7 +54,7 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             lock.acquire(timeout=0)
         except filelock.Timeout:
-            raise InputError(f"Another process is training in {folder}, or evaluating there.") from None
+            raise InputError(f"Another process is training in {folder}, or evaluating or measuring there.") from None
     try:
         yield
     finally:

@@ -1,0 +1,49 @@
+"""Helpers for tests that break a run and resume it."""
+
+import shlex
+from pathlib import Path
+
+from click.testing import CliRunner
+
+import runs
+from ding_rlhf.cli import main
+
+
+def invoke(*arguments, code=0):
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+def advised(output):
+    """The words of the command that the output says will resume."""
+    return shlex.split(output.partition("To go on, run:\n")[2].splitlines()[0])
+
+
+def resume_as_advised(output):
+    words = advised(output)
+    assert words[1:3] == ["-m", "ding_rlhf"]
+    invoke(*words[3:])
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in Path(folder, "ckpt").glob("*"))
+
+
+def litter(folder):
+    return [path for path in Path(folder).rglob(".*") if path.name != ".lock"]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_same_run(folder, unbroken):
+    for name in ("model", "best"):
+        runs.assert_identical(runs.weights(f"{folder}/{name}"), runs.weights(f"{unbroken}/{name}"))
+    assert runs.untimed(folder) == runs.untimed(unbroken)
+    ours, theirs = contents(folder), contents(unbroken)
+    for path in theirs:
+        if path.name.startswith(("rollouts", "samples")):
+            assert ours[path] == theirs[path], path
+    assert not litter(folder)

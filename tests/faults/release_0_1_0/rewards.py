@@ -1,0 +1,2 @@
+def vowels(response):
+    return sum(map(response.count, "aeiou")) / 4
