@@ -66,7 +66,8 @@ def task_folder(name: str) -> Path:
 def summarise_task(name: str) -> TaskSummary:
     """From the config and its opening comment alone, so that none of the task's code runs."""
     file = task_folder(name) / "config.yaml"
-    opening = itertools.takewhile(lambda line: line.startswith("#"), read_text(file).splitlines())
+    lines = read_text(file).removeprefix("---").lstrip().splitlines()
+    opening = itertools.takewhile(lambda line: line.startswith("#"), lines)
     comment, config = [line.lstrip("#").strip() for line in opening], as_layer(file, RLConfig)
     purpose = " ".join(itertools.takewhile(lambda line: line and not line.startswith(_NEEDS), comment))
     stated = re.findall(

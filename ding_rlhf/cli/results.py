@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from ding_rlhf.bonus.run_folder import stage_of
 
 if TYPE_CHECKING:
     from ding_rlhf.bonus.memory import Needs
@@ -21,6 +24,9 @@ def print_outcome(folder: Path, examples: int) -> None:
     _print_ranking_report(folder / "eval" / "summary.json")
     if (folder / "model").exists():
         click.echo(f"The trained model is in {folder / 'model'}")
+        if stage_of(folder) != "reward":
+            shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+            click.echo(f"Talk to it with: {shlex.join(['ding-rlhf', 'chat', str(shown), '--compare'])}")
 
 
 def print_needs(needs: Needs, ranks: int) -> None:

@@ -40,7 +40,7 @@ def publish(tmp_path, monkeypatch):
 
 def test_tasks_are_listed_with_their_needs_and_a_broken_one_hides_no_other(publish, caplog):
     publish("good", "rhyme = good.rhyme", {"good/__init__.py": "1 / 0", "good/rhyme/config.yaml": THEIRS})
-    publish("odd", "loud = loud", {"loud/config.yaml": "# a\N{RIGHT-TO-LEFT OVERRIDE}b\nmodel: 3\nreward: 4"})
+    publish("odd", "loud = loud", {"loud/config.yaml": "---\n# a\N{RIGHT-TO-LEFT OVERRIDE}b\nmodel: 3\nreward: 4"})
     files = {"exits/__init__.py": "raise SystemExit(3)", "torn/config.yaml": "a: ["}
     publish("bad", "gone = nowhere\nexits = exits.task\ntorn = torn\nchat = torn", files)
     publish("malformed", "no equals sign")

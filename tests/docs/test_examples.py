@@ -117,6 +117,8 @@ def test_the_tutorial_leads_to_a_model_that_chats(workplace):
         shorter = {"train": ["max_iter=1", "collect.max_new_tokens=2"], "chat": ["max_new_tokens=2"]}.get(command, [])
         results[command, rest[0]] = invoke(command, *rest, *shorter)
     assert "longer-is-better" in results["train-reward", "reward.yaml"].stdout
+    assert "ding-rlhf chat runs/ppo --compare" in results["train", "ppo.yaml"].stdout
+    assert "ding-rlhf chat" not in results["train-reward", "reward.yaml"].stdout
     assert "value/mean" in runs.lines("runs/ppo/metrics.jsonl")[-1]
     for run in ("runs/ppo", "runs/dpo"):
         assert re.findall(r"^\w+:", results["chat", run].stdout, re.M) == ["trained:", "start:"]

@@ -78,7 +78,7 @@ def check_command(command, words, is_whole):
         values = [value for value in (found if isinstance(found, tuple | list) else [found]) if isinstance(value, str)]
         if is_whole and parameter.required and not values:
             raise ValueError(f"it needs {parameter.name}")
-        for value in (choice for value in values for choice in value.split("|") if not choice.isupper()):
+        for value in (choice for word in values for choice in word.split("|") if not choice.isupper()):
             if not isinstance(parameter.type, click.Path | click.File):
                 parameter.type.convert(value, parameter, context)
             if isinstance(parameter, click.Argument) and (key := re.match(r"([\w.]+)=", value)) and key[1] != "key":
