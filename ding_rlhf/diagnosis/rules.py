@@ -5,6 +5,7 @@ A rule answers with the evidence if its sign shows, False if it does not, and No
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 from ding_rlhf.diagnosis.history import Figures, History
@@ -104,7 +105,10 @@ def repetition(now: Figures, past: History) -> Verdict:
 def weak_critic(now: Figures, past: History) -> Verdict:
     if (explained := now.get("value/explained_variance")) is None or now.get("reward/std") == 0:
         return None
-    is_weak = explained < 0.05 and not past.is_solved(now)
+    # A critic that chases a fast-rising reward hovers about 0, or a little under. One that is not learning sits on 0.
+    has_risen = now.get("reward/mean", -math.inf) > past.start("reward/mean") + now.get("reward/std", 0) / 2
+    is_chasing = has_risen and 0.005 < abs(explained) < 1
+    is_weak = explained < 0.02 and not is_chasing and not past.is_solved(now)
     return is_weak and f"The critic's explained variance is {explained:.2f}, where a constant gets 0 and the best is 1."
 
 

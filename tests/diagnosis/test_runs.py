@@ -115,7 +115,14 @@ def test_a_critic_that_learns_too_slowly_and_its_remedy(rate, expected, train):
     assert train(max_iter=30, eval={"freq": 0}, **changes)[0].keys() == expected
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dapo"])
+@pytest.mark.slow
+def test_a_critic_that_diverges(train):
+    findings, last = train(max_iter=30, eval={"freq": 0}, learn={"critic_learning_rate": 3, "value_clip": None})
+    assert last["value/explained_variance"] < -1
+    assert "weak_critic" in findings
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", pytest.param("dapo", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("usual_score", [0, 1])
 def test_prompts_that_are_too_hard_or_too_easy(usual_score, algorithm, train):
     findings, _ = train(
@@ -139,7 +146,7 @@ def test_truncation_that_grows_is_seen_before_it_is_total(train, caplog):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"learn": {"critic_learning_rate": 1e-2}},
+        {"learn": {"learning_rate": 1e-3}},  # its critic lags behind the reward
         {"algorithm": "grpo", "learn": {"kl_penalty_weight": 0.3}, "eval": {"freq": 2, "max_rows": 3}},
     ],
     ids=["ppo", "grpo"],
