@@ -44,9 +44,9 @@ class DashboardLogger(ABC):
         if samples < 0 or sample_freq < 0:
             raise InputError(f"{self.__name__}'s samples and sample_freq must be 0 or more.")
         self._folder, self._samples, self._sample_freq = Path(folder).expanduser().absolute(), samples, sample_freq
-        self._has_failed = self._has_finished = False
+        self._has_failed = self._has_warned = self._has_finished = False
 
-    def __call__(self, ctx: Context) -> None:
+    def __call__(self, ctx: Context) -> None:  # noqa: B027
         """Nothing to do until the iteration is whole."""
 
     def attach(self, task: Task) -> None:
@@ -57,7 +57,7 @@ class DashboardLogger(ABC):
             task.on("exit", lambda ctx: self._guarded(lambda: self._close(ctx, self._has_finished)))
 
     def _start(self, task: Task, ctx: Context) -> None:
-        self._has_failed = self._has_finished = False
+        self._has_failed = self._has_warned = self._has_finished = False
         earlier = _logged_entries(self._folder / "metrics.jsonl", ctx.iteration)
         self._guarded(lambda: self._open(ctx, task.resuming or ctx.iteration > 0, earlier))
 
@@ -69,10 +69,13 @@ class DashboardLogger(ABC):
         try:
             work()
         except Exception as error:  # whatever it is, training matters more
-            if not self._has_failed:
-                cause = str(error) if isinstance(error, LoggerError) else describe(error)
-                log.warning("%s has failed, which does not affect training. %s", self.__name__, cause)
             self._has_failed = True
+            self._say_once(str(error) if isinstance(error, LoggerError) else describe(error))
+
+    def _say_once(self, cause: str) -> None:
+        if not self._has_warned:
+            log.warning("%s has failed, which does not affect training. %s", self.__name__, cause)
+        self._has_warned = True
 
     def _entry(self, ctx: Context) -> Entry:
         counters = {name: getattr(ctx, name) for name in ("env_step", "train_iter") if hasattr(ctx, name)}

@@ -1,5 +1,7 @@
-"""Weights & Biases. Its client runs in a process of its own, where it can be ended if it hangs, and where it cannot
-draw from the run's random generators or take over its console and signals."""
+"""Weights & Biases, with its client in a process of its own.
+
+There it can be ended if it hangs, and cannot draw from the run's random generators or take over its console.
+"""
 
 from __future__ import annotations
 
@@ -88,9 +90,12 @@ class _Wandb(DashboardLogger):
         is_done = worker.end(0 if self._has_failed else self._timeout)
         self._take_news(ctx, worker)
         if not is_done:
-            raise LoggerError(
-                f"wandb did not finish in {self._timeout:g} s. Upload what it has by: wandb sync {self._files()}"
+            advice = (
+                f"Upload what it has by: wandb sync {self._files()}"
+                if worker.has_opened
+                else "It never opened the run: check the network, or set its mode to offline."
             )
+            raise LoggerError(f"wandb did not finish in {self._timeout:g} s. {advice}")
 
     def _files(self) -> str:
         return shlex.quote(str(self._folder / "wandb")) + "/*run-*"
@@ -99,13 +104,19 @@ class _Wandb(DashboardLogger):
         while not worker.news.empty():
             news = worker.news.get()
             if "error" in news:
-                key = os.environ.get("WANDB_API_KEY")
-                raise LoggerError(news["error"].replace(key, HIDDEN) if key else news["error"])
-            if news["url"]:
+                raise LoggerError(_presentable(news["error"]))
+            if "trouble" in news:
+                self._say_once(_presentable(news["trouble"]))
+            elif news["url"]:
                 ctx.wandb_url = news["url"]
                 log.info("The run is on Weights & Biases at %s", news["url"])
             else:
                 log.info("wandb is offline. Upload the run later by: wandb sync %s", self._files())
+
+
+def _presentable(message: str) -> str:
+    key = os.environ.get("WANDB_API_KEY")
+    return " ".join((message.replace(key, HIDDEN) if key else message).split())[:500]
 
 
 class _Worker:
@@ -115,7 +126,7 @@ class _Worker:
         self.news: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self.has_answered = threading.Event()
         self._outbox: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
-        self._is_killed = False
+        self.has_opened = self._is_killed = False
         # In a session of its own it does not get the terminal's Ctrl-C, and can log the last iteration.
         self._process = subprocess.Popen(
             _WORKER, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
@@ -139,8 +150,9 @@ class _Worker:
         assert self._process.stdout is not None
         with self._process.stdout as pipe:
             for line in pipe:
-                with contextlib.suppress(ValueError):  # a site's start-up code may print
-                    self.news.put(json.loads(line))
+                if line.startswith(b'{"'):  # a site's start-up code may print too
+                    self.news.put(news := json.loads(line))
+                    self.has_opened |= "url" in news
                     self.has_answered.set()
         if (code := self._process.wait()) and not self._is_killed:
             self.news.put({"error": f"wandb's process ended with status {code}."})
@@ -159,8 +171,8 @@ class _Worker:
 
     def _kill(self) -> None:
         with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(self._process.pid).children(recursive=True):
+            worker = psutil.Process(self._process.pid)
+            for process in (worker, *worker.children(recursive=True)):
                 with contextlib.suppress(psutil.Error):
-                    child.kill()
-        self._process.kill()
+                    process.kill()
         self._listener.join(5)

@@ -1,31 +1,34 @@
 """The program that `wandb_online_logger` starts. It imports nothing of ding_rlhf.
 
 It reads JSON lines: the run's options, an entry for each iteration, and an exit code. It writes {"url": ...} once the
-run is open, and {"error": ...} if it fails. If its input just ends, the trainer was killed, and it closes the run.
+run is open, {"trouble": ...} for an error that wandb goes on from, and {"error": ...} if it gives up. If its input just
+ends, the trainer was killed, and it closes the run.
 """
 
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import struct
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1  # of run.json
 _SETTINGS = {
     "console": "off",
-    "silent": True,
+    "silent": False,  # it would keep its errors to itself
     "x_disable_meta": True,  # it would upload the command line, whose overrides may hold secrets
     "x_save_requirements": False,
     "disable_git": True,
     "save_code": False,
 }
+_TROUBLE = ("wandb: ERROR", "wandb: WARNING Fatal")  # how it begins such a line
 # A .wandb file is a LevelDB log. After a 7-byte header, each record is cut into chunks that cross no block's end.
 _BLOCK, _CHUNK_HEADER = 32768, struct.Struct("<IHB")  # checksum, length, kind
 _WHOLE, _FIRST, _LAST = 1, 2, 4
@@ -55,12 +58,26 @@ def _next_step_on_disk(files: Path, run_id: str) -> int:
     return max((record.history.step.num for record in records if record.HasField("history")), default=-1) + 1
 
 
+def _tell(**news: str | None) -> None:
+    with contextlib.suppress(OSError):  # the trainer may be gone
+        os.write(1, json.dumps(news).encode() + b"\n")
+
+
+class _Console(io.TextIOBase):
+    def write(self, text: str) -> int:
+        if text.startswith(_TROUBLE):
+            _tell(trouble=text)
+        return len(text)
+
+
 def _open_run(options: dict[str, Any], files: Path) -> Any:
     import wandb
 
     note, identity = files / "run.json", {}
     if options["resume"] and note.exists():
         saved = json.loads(note.read_bytes())
+        if saved["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"{note} was written by a later release. Upgrade ding_rlhf.")
         identity = {"id": saved["id"], "resume": "allow"}
     run = wandb.init(
         **options["init"], **identity, dir=files.parent, allow_val_change=True, settings=wandb.Settings(**_SETTINGS)
@@ -81,7 +98,7 @@ def _tables(entry: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _serve(messages: Iterator[dict[str, Any]], tell: Callable[..., None]) -> None:
+def _serve(messages: Iterator[dict[str, Any]]) -> None:
     import filelock
 
     options = next(messages)
@@ -91,7 +108,7 @@ def _serve(messages: Iterator[dict[str, Any]], tell: Callable[..., None]) -> Non
         run = _open_run(options, files)
         # wandb's history cannot be rewritten, so an iteration that it holds already is not sent again.
         step = _next_step_on_disk(files, run.id) if run.offline else run.step
-        tell(url=None if run.offline else run.url)
+        _tell(url=None if run.offline else run.url)
         for message in messages:
             if "exit_code" in message:
                 run.finish(message["exit_code"])
@@ -109,17 +126,12 @@ def _serve(messages: Iterator[dict[str, Any]], tell: Callable[..., None]) -> Non
 
 
 def main() -> None:
-    pipe = os.dup(sys.stdout.fileno())
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what wandb prints must not pass for an answer
-
-    def tell(**news: str | None) -> None:
-        with contextlib.suppress(OSError):
-            os.write(pipe, json.dumps(news).encode() + b"\n")
-
+    # A trouble that wandb goes on from, such as a refused upload, it only prints.
+    sys.stdout = sys.stderr = _Console()
     try:
-        _serve((json.loads(line) for line in sys.stdin if line.endswith("\n")), tell)
+        _serve(json.loads(line) for line in sys.stdin if line.endswith("\n"))
     except Exception as error:
-        tell(error=f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
+        _tell(error=f"{type(error).__name__}: {str(error) or 'wandb gave no reason.'}")
 
 
 if __name__ == "__main__":
