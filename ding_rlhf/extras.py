@@ -16,7 +16,7 @@ REQUIREMENTS = {
     "peft": ["peft>=0.18"],
     "search": ["mcp>=2", "bm25s"],
     "tensorboard": ["tensorboard"],
-    "wandb": ["wandb"],
+    "wandb": ["wandb>=0.32"],
 }
 
 

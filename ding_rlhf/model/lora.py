@@ -31,6 +31,9 @@ class LoRA:
     target_modules: Sequence[str] | None = None  # by default, every linear layer but the output's
     start: Path | None = None  # an adapter to go on from, whose own settings then hold
 
+    def __post_init__(self) -> None:
+        require_extra("peft", "LoRA")
+
     def fresh(self) -> LoRA:
         return dataclasses.replace(self, start=None)
 
@@ -55,8 +58,6 @@ def lora_for(model: Any, lora: LoRA | None) -> LoRA | None:
             )
         return None
     start = adapter_folder(model)
-    if lora or start:
-        require_extra("peft", "LoRA")  # before the weights load
     return dataclasses.replace(lora or LoRA(), start=start) if start else lora
 
 
@@ -105,7 +106,6 @@ def add_adapters(model: Any, lora: LoRA | None, heads: Sequence[str] = ()) -> An
     """In place. Afterwards only the adapters are trainable, and the modules named in `heads`."""
     if lora is None:
         return model
-    require_extra("peft", "LoRA")
     import peft
 
     base = os.path.abspath(model.name_or_path) if os.path.isdir(model.name_or_path) else model.name_or_path
