@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ding_rlhf.diagnosis import Finding
 from ding_rlhf.report.run import Run
 from ding_rlhf.report.shorten import clipped, listed, rounded
 
@@ -107,6 +108,19 @@ def unbeaten(cost: Sequence[float], gain: Sequence[float]) -> list[int]:
         if not found or gain[place] > gain[found[-1]]:
             found.append(place)
     return found
+
+
+def spells(runs: Sequence[Run], findings: Sequence[Sequence[Finding]]) -> list[dict[str, Any]]:
+    """The iterations to shade, on the chart of the metric that shows each finding."""
+    return [
+        {
+            "run": number,
+            "key": finding.metric.removeprefix("eval/"),
+            "iterations": [finding.since, run.iterations if finding.holds else finding.until],
+        }
+        for number, run in enumerate(runs)
+        for finding in findings[number]
+    ]
 
 
 def clocks(run: Run) -> dict[str, list[list[float]]]:

@@ -59,7 +59,7 @@ class LogFile:
             return self.parse(place, file.readline())
 
     def damaged(self, place: Place, cause: str) -> InputError:
-        return InputError(f"{self.path}, line {place.line}: {cause}. Mend or delete that line.")
+        return InputError(f"{self.path}, line {place.line}: {cause}.")
 
 
 def _is_json(line: bytes) -> bool:

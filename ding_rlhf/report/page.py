@@ -25,13 +25,10 @@ from ding_rlhf.report.tokens import COLUMNS
 FORMAT_VERSION = 1  # of the JSON in the page
 # Bytes for all runs together. Plotly takes 4.7 MB, and the curves at most 1.5.
 _ANSWER_ROOM, _PAIR_ROOM = 2_500_000, 500_000
-_MOST_RUNS = 16
 
 
 def write_report(*runs: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
     """Draws the run folders on one page: `output`, or else report.html in the first. Returns its path."""
-    if len(runs) > _MOST_RUNS:
-        raise InputError(f"A report can tell {_MOST_RUNS} runs apart, but {len(runs)} were given.")
     if output is not None and Path(output).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The output {output} must end in .html.")
     found = read_runs([Path(run) for run in runs])
@@ -39,7 +36,9 @@ def write_report(*runs: str | os.PathLike[str], output: str | os.PathLike[str] |
     try:
         write_file(path, page)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place with --output.") from error
+        raise InputError(
+            f"Cannot write {path}: {error.strerror or error}. Choose another place with --output."
+        ) from error
     return path
 
 
@@ -53,11 +52,7 @@ def _render(runs: list[Run]) -> str:
         "charts": charts.main_charts(runs),
         "frontier": charts.frontier(runs),
         "otherCharts": others,
-        "spells": [
-            {"run": number, "key": sign.metric.removeprefix("eval/"), "since": sign.since, "until": sign.until}
-            for number, signs in enumerate(findings)
-            for sign in signs
-        ],
+        "spells": charts.spells(runs, findings),
         "tokenColumns": COLUMNS,
         "pairs": [_no_answers(run) or before_after(run, _PAIR_ROOM // len(runs)) for run in runs],
         "answers": [_no_answers(run) or logged_answers(run, _ANSWER_ROOM // len(runs)) for run in runs],

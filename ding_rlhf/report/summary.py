@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ _HEADLINES = {
     "loss": "Training loss",
 }
 _STAGES = {"rl": "RL", "sft": "SFT", "dpo": "DPO", "reward": "Reward model"}
-_NOT_STEPS = ("iter", "eval", "env_wait", "limit_gflops")
+_NOT_STEPS = ("iter", "eval", "env_wait", "push", "limit_gflops")  # under time/, but a sum, a part of a step, or a rate
 _STEPS = {
     "ChatCollector": "Sampling",
     "dynamic_sampling": "Sampling and scoring",
@@ -95,6 +96,11 @@ def verdict(run: Run) -> Verdict:
     return Verdict("No sign of trouble", f"in the metrics up to iteration {run.iterations:,}{ignored}", is_clear=True)
 
 
+def around_keys(remedy: str) -> list[str]:
+    """Words and config keys by turns."""
+    return re.split(r"\b([a-z_]{3,}(?:\.[a-z_]{2,})+)", remedy)
+
+
 def headlines(run: Run) -> list[Headline]:
     found = []
     for key, title in _HEADLINES.items():
@@ -140,7 +146,8 @@ def steps(run: Run) -> list[Step]:
     if total <= 0:
         return []
     long = sorted((name for name in taken if taken[name] >= total / 200), key=lambda name: -taken[name])
-    found = [Step(_STEPS.get(name, ""), clipped(name, 200), taken[name], taken[name] / total) for name in long]
+    titles = _STEPS | ({"ChatCollector": "Waiting for samples"} if "policy/lag" in run.metrics else {})  # overlapped
+    found = [Step(titles.get(name, ""), clipped(name, 200), taken[name], taken[name] / total) for name in long]
     if short := [seconds for name, seconds in taken.items() if name not in long]:
         found.append(Step("The rest", f"{len(short)} step{'s' * (len(short) > 1)}", sum(short), sum(short) / total))
     return found

@@ -118,4 +118,4 @@ def test_users_text_stays_text_and_fits(width, opened, tmp_path):
 def test_a_sparse_run_opens_cleanly(rows, opened, tmp_path):
     bare = {key: value for key, value in rollout().items() if key not in ("tokens", "advantages", "ref_log_probs")}
     page = opened(write(tmp_path / "run", rows, [bare]), width=360)
-    expect(page.locator("main")).to_contain_text("the mean of up to 4 values" if rows else "tokens are boxes")
+    expect(page.locator("main")).to_contain_text("means of up to 4 values" if rows else "tokens are boxes")

@@ -25,9 +25,9 @@ def curves(page, key):
     return next(chart["curves"] for chart in data["charts"] + data["otherCharts"] if chart["key"] == key)
 
 
-def test_a_real_run_is_drawn_without_torch(config):
+def test_a_real_run_is_drawn_without_torch_or_any_model(config):
     PPOF(cfg={**config, "log": {"rollouts": True}}).train()
-    for name in ("model", "best"):
+    for name in ("model", "best", "ckpt"):
         shutil.rmtree(Path("run", name))
     program = "import sys; sys.modules['torch'] = None; from ding_rlhf.cli import main; main(['report', 'run'])"
     assert "run/report.html" in subprocess.check_output([sys.executable, "-c", program], text=True)

@@ -1,6 +1,6 @@
 const COLOURINGS = {
   advantage: { low: "worse than expected", high: "better than expected" },
-  kl: { low: "reference's choice", high: "policy's choice" },
+  kl: { low: "rarer than in the reference", high: "likelier" },
 };
 const byReward = (a, b) => (a.reward ?? -Number.MAX_VALUE) - (b.reward ?? -Number.MAX_VALUE);
 const ANSWER_ORDERS = { spread: () => 0, best: (a, b) => byReward(b, a), worst: byReward };
@@ -46,7 +46,8 @@ function showScale(target, colouring, scale) {
   if (scale === null) return target.replaceChildren("The log holds neither advantages nor a reference.");
   const bar = element("i"), { low, high } = COLOURINGS[colouring];
   bar.style.background = `linear-gradient(to right, ${[-1, 0, 1].map((strength) => tint(colouring, strength))})`;
-  target.replaceChildren(bar, element("span", "", `${figure(-scale)} ${low}`), element("span", "", `${high} ${figure(scale, true)}`));
+  const ends = [low, high, figure(-scale), figure(scale, true)].map((text) => element("span", "", text));
+  target.replaceChildren(...ends.slice(0, 2), bar, ...ends.slice(2));
 }
 
 function whatIsShown({ total, logged, iterations }) {

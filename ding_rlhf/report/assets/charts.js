@@ -37,7 +37,7 @@ function curveTraces(curve) {
   const traces = [];
   if (curve.low) {
     traces.push({ ...behind, y: curve.low, line: { width: 0 } });
-    traces.push({ ...behind, y: curve.high, line: { width: 0 }, fill: "tonexty", fillcolor: `${color}26` });
+    traces.push({ ...behind, y: curve.high, line: { width: 0 }, fill: "tonexty", fillcolor: color, opacity: 0.16 });
   } else if (isSmooth) traces.push({ ...behind, y: curve.y, line: { color, width: 1 }, opacity: 0.3 });
   return [...traces, {
     x,
@@ -67,7 +67,8 @@ function frontierTraces(curve) {
 }
 
 function plot(target, traces, xTitle, more = {}) {
-  const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, fixedrange: matchMedia("(pointer: coarse)").matches };
+  const isTouch = matchMedia("(pointer: coarse)").matches; // there a drag must scroll the page, not zoom
+  const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, fixedrange: isTouch };
   const layout = {
     margin: { l: 36, r: 6, t: 10, b: 40 },
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: themed("--soft") },
@@ -75,7 +76,15 @@ function plot(target, traces, xTitle, more = {}) {
     plot_bgcolor: "rgba(0,0,0,0)",
     showlegend: false,
     hoverlabel: { bgcolor: themed("--card"), bordercolor: themed("--line"), font: { color: themed("--ink") } },
-    xaxis: { ...axis, showgrid: false, linecolor: themed("--line"), showline: true, spikethickness: 1, hoverformat: ",.6~r", title: { text: xTitle, standoff: 6, font: { size: 12 } } },
+    xaxis: {
+      ...axis,
+      title: { text: xTitle, standoff: 6, font: { size: 12 } },
+      showgrid: false,
+      showline: true,
+      linecolor: themed("--line"),
+      spikethickness: 1,
+      hoverformat: ",.6~r",
+    },
     yaxis: { ...axis, exponentformat: "e", ticklabelstandoff: 4 },
     ...more,
   };
@@ -93,9 +102,11 @@ function legend(curves, styles, pooling) {
   const kinds = [...new Map(curves.map((curve) => [curve.heldOut, curve])).values()].sort((a, b) => a.heldOut - b.heldOut);
   const colour = (curve) => (SEVERAL ? "var(--soft)" : curveColour(curve));
   const pooled = Math.max(...curves.map((curve) => curve.pooled));
+  const runs = SEVERAL && DATA.runs.length <= 4 ? [...new Set(curves.map((curve) => curve.run))] : [];
   return [
+    ...runs.map((run) => legendKey("dots", DATA.runs[run].name, runColour(run))),
     ...kinds.map((curve) => legendKey(styles[Number(curve.heldOut)], kind(curve), colour(curve))),
-    pooled > 1 && element("span", "", `a point is the mean of up to ${count(pooled)} values${pooling}`),
+    pooled > 1 && element("span", "", `means of up to ${count(pooled)} values${pooling}`),
   ];
 }
 
@@ -106,10 +117,10 @@ function chartCard(title, unit, keys) {
 
 function curveChart(chart) {
   const spells = DATA.spells.filter((spell) => spell.key === chart.key);
-  const keys = [...legend(chart.curves, ["", "dashed"], "; the band is their range"), spells.length > 0 && legendKey("spell", "warning", "")];
+  const keys = [...legend(chart.curves, ["", "dashed"], ", and their range"), spells.length > 0 && legendKey("spell", "warning", "")];
   const card = chartCard(chart.title ?? chart.key, chart.unit, keys);
   const shade = (spell) => {
-    const [x0, x1] = onClock(spell.run, [spell.since, spell.until]);
+    const [x0, x1] = onClock(spell.run, spell.iterations);
     return { type: "rect", yref: "paper", x0, x1, y0: 0, y1: 1, fillcolor: themed("--bad"), opacity: 0.09, line: { width: 0 }, layer: "below" };
   };
   const draw = () => plot(card.lastChild, chart.curves.filter(isShown).flatMap(curveTraces), CLOCKS[clockChoice.value] ?? "iteration", {
@@ -120,8 +131,8 @@ function curveChart(chart) {
 }
 
 function frontierChart(curves) {
-  const best = legendKey("", "best reward within that KL", SEVERAL ? "var(--soft)" : runColour(0));
-  const card = chartCard("Reward against KL", "up and left is better; later is darker", [...legend(curves, ["dots", "diamond"], ""), best]);
+  const best = legendKey("", "best within that KL", SEVERAL ? "var(--soft)" : runColour(0));
+  const card = chartCard("Reward against KL", "up and left is better; earlier is fainter", [...legend(curves, ["dots", "diamond"], ""), best]);
   const draw = () => plot(card.lastChild, curves.filter(isShown).flatMap(frontierTraces), "KL, nats per answer", { hovermode: "closest" });
   return { card, draw };
 }

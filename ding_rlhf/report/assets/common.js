@@ -2,12 +2,8 @@
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const PALETTE = ["#3b76f0", "#e8710a", "#12a071", "#c94bb4", "#7d63e0", "#b89500", "#1ba3c4", "#e0484d"];
 
-// Past the palette's end, its colours come again in a lighter shade.
-function runColour(run) {
-  const colour = PALETTE[run % PALETTE.length];
-  const lighter = (hex) => Math.round((parseInt(hex, 16) + 230) / 2).toString(16);
-  return run < PALETTE.length ? colour : colour.replace(/\w\w/g, lighter);
-}
+// Past the palette's end, hues step by the golden angle.
+const runColour = (run) => PALETTE[run] ?? `hsl(${Math.round(run * 137.5) % 360}, 45%, 62%)`;
 
 // The only way in which the scripts make content. Strings become text nodes, never markup.
 function element(tag, className, ...children) {
@@ -20,8 +16,9 @@ function element(tag, className, ...children) {
 function figure(value, signed = false) {
   if (value === null) return "none";
   const size = Math.abs(value);
-  const digits = size >= 100 && size < 1e7 ? count(Math.round(size)) : size && size < 1e-4 ? size.toExponential(1) : size ? size.toPrecision(3) : "0";
-  return (value < 0 ? "−" : signed && value > 0 ? "+" : "") + digits;
+  if (size === 0) return "0";
+  const digits = size < 1e-4 || size >= 1e7 ? size.toExponential(1) : size < 100 ? size.toPrecision(3) : count(Math.round(size));
+  return (value < 0 ? "−" : signed ? "+" : "") + digits;
 }
 
 function count(number, noun = "") {
