@@ -16,7 +16,7 @@ from pydantic import BeforeValidator, Field
 from ding_rlhf.bonus import run_folder
 from ding_rlhf.bonus.config import overridden
 from ding_rlhf.bonus.config_files import read_mapping
-from ding_rlhf.bonus.eval_subject import _is_checkpoint, _run_of, _weights_in
+from ding_rlhf.bonus.eval_subject import is_checkpoint, run_of, weights_in
 from ding_rlhf.bonus.schema_types import Count, NonNegative, Positive, Section, Text, TopP, Whole, as_list
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, PromptSet
@@ -56,7 +56,7 @@ class ChatSubject:
 
     @property
     def needs_export(self) -> bool:
-        return self.weights.name == "ckpt" or _is_checkpoint(self.weights)
+        return self.weights.name == "ckpt" or is_checkpoint(self.weights)
 
     @property
     def start(self) -> str:
@@ -104,7 +104,7 @@ def find_chat_subject(source: Path, overrides: Sequence[str] = ()) -> ChatSubjec
         raise InputError(f"{source} {fault}. Give a run folder, a checkpoint or a model's folder.")
     if (path / "adapter_config.json").is_file() and (path.parent / "config.json").is_file():
         path = path.parent  # the same weights, merged, and with the tokenizer trained with
-    run = _run_of(path)
+    run = run_of(path)
     if (run and run_folder.stage_of(run) == "reward") or _is_classifier(weights := _weights(path)):
         raise InputError(
             f"{source} holds a reward model, which scores text and cannot write any. Train with it as "
@@ -124,11 +124,11 @@ def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _weights(path: Path) -> Path:
-    if _is_checkpoint(path) or any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
+    if is_checkpoint(path) or any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
         return path
     run = path.parent if path.name == "ckpt" else path  # a hand-written list's folder has no config
     try:
-        latest = _weights_in(path, run)
+        latest = weights_in(path, run)
     except InputError:
         if (path / "best").is_dir():
             return path / "best"

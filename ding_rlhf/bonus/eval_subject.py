@@ -25,6 +25,7 @@ _PROGRESS_VERSION = 1
 _HASHED_BYTES = 2**20  # a larger file is known by its size and time
 _ONLY_ROWS = (None, "list", "tuple", "dict", "Dataset", "DatasetDict", "PromptSet", "ChatEnv")  # as data.train
 _NO_EFFECT = ("exp_name", "distributed", "eval.n_prompts", "eval.pass_score", "eval.max_rows", "eval.freq")
+_TRANSPORT = tuple(f"sampler.{key}" for key in ("concurrency", "retries", "timeout", "patience", "api_key_env"))
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,18 @@ class Subject:
         for key, value in _leaves(self.config):
             if key.startswith("data."):
                 traits.append((key, run_folder.storable(value, key)))
-            elif not key.startswith(_NO_EFFECT):
+            elif not key.startswith(_NO_EFFECT + _TRANSPORT):
                 traits.append((key, run_folder.storable(value), _behind(value)))
         return hashlib.sha256(json.dumps(traits).encode()).hexdigest()[:24]
 
 
 def find_subject(source: Any, changes: Any, env: Any = None) -> Subject:
     run = checkpoint = None
-    if isinstance(source, str | os.PathLike) and (run := _run_of(Path(source).expanduser())):
-        config, weights = _config_of(run), _weights_in(Path(source).expanduser(), run)
-        checkpoint = weights if _is_checkpoint(weights) else None
+    if isinstance(source, str | os.PathLike) and (run := run_of(Path(source).expanduser())):
+        config, weights = _config_of(run), weights_in(Path(source).expanduser(), run)
+        checkpoint = weights if is_checkpoint(weights) else None
         actor = str(weights / "description" if checkpoint else weights)
+        config.pop("sampler", None)  # those servers may be gone, or busy with the run itself
         config = merged(config, {"exp_name": str(run), "model": {"actor": actor}})
     else:
         config = as_layer(_config_file(source) if isinstance(source, str | os.PathLike) else source, RLConfig)
@@ -69,15 +71,15 @@ def with_changes(config: Mapping[str, Any], changes: Any) -> dict[str, Any]:
     return merged(config, as_layer(changes, RLConfig))
 
 
-def _is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: Path) -> bool:
     return (path / "manifest.json").is_file()
 
 
-def _run_of(path: Path) -> Path | None:
+def run_of(path: Path) -> Path | None:
     if not path.is_dir():
         return None
     path = Path(os.path.abspath(path))
-    if _is_checkpoint(path):
+    if is_checkpoint(path):
         path = path.parent.parent
     elif (path / "config.json").is_file() or path.name == "ckpt":
         path = path.parent
@@ -93,7 +95,7 @@ def _config_of(run: Path) -> dict[str, Any]:
     return as_layer(run / "config.yaml", RLConfig)
 
 
-def _weights_in(given: Path, run: Path) -> Path:
+def weights_in(given: Path, run: Path) -> Path:
     """A run stands for its latest weights: its final model, unless it was trained on after that."""
     given = Path(os.path.abspath(given))
     if given not in (run, run / "ckpt"):
@@ -119,7 +121,7 @@ def is_task(source: str) -> bool:
 def _config_file(source: str | os.PathLike[str]) -> Path:
     path = task_config(os.fspath(source)) if is_task(os.fspath(source)) else Path(source).expanduser()
     if path.is_dir() and not (path / "config.yaml").is_file():
-        hint = "model.actor=" + ("FOLDER, after `ding-rlhf export`" if _is_checkpoint(path) else str(path))
+        hint = "model.actor=" + ("FOLDER, after `ding-rlhf export`" if is_checkpoint(path) else str(path))
         raise InputError(f"{path} is not part of a run, so it names no data or reward. Evaluate a config, with {hint}")
     return path / "config.yaml" if path.is_dir() else path
 
@@ -168,7 +170,7 @@ def _behind(value: Any) -> Any:
 def _content(path: Path) -> list[Any]:
     """Of a file, a model's folder or a checkpoint. In any other folder only the code counts: it may hold logs."""
     found: list[Any] = []
-    is_model = any((path / name).exists() for name in ("config.json", "adapter_config.json")) or _is_checkpoint(path)
+    is_model = any((path / name).exists() for name in ("config.json", "adapter_config.json")) or is_checkpoint(path)
     with contextlib.suppress(OSError):  # whoever needs an unreadable file will say so
         for file in filter(Path.is_file, sorted(path.glob("*" if is_model else "*.py")) if path.is_dir() else [path]):
             stat = file.stat()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.bonus import run_folder
+from ding_rlhf.bonus.agent import chat_options
 from ding_rlhf.bonus.envs import opened
 from ding_rlhf.bonus.eval_schema import Evaluation, eval_sampling
 from ding_rlhf.bonus.eval_subject import Subject, find_subject, with_changes
@@ -26,7 +27,7 @@ from ding_rlhf.evaluation.files import read_samples, write_report
 
 if TYPE_CHECKING:
     from ding_rlhf.envs import ChatEnv
-    from ding_rlhf.policy.sampler import PolicySampler
+    from ding_rlhf.generation import Sampler
 
 log = logging.getLogger(__name__)
 _PROGRESS = ".progress"
@@ -67,6 +68,8 @@ def compare(
     stored = {side: read_samples(side) for side in sides if isinstance(side, Path)}
     jobs = [side for side in sides if isinstance(side, _Evaluation)]
     pass_score = jobs[-1].cfg.eval.pass_score if jobs else _pass_score_alone(cfg)
+    if len(jobs) == 2 and jobs[0].shares_served_weights(jobs[1]):
+        raise InputError("Both would be answered by the weights that the servers hold. Set sampler.weights to push each.")
     if len(jobs) == 2 and (keys := jobs[0].differences(jobs[1])):
         log.warning("The two differ in more than their models: %s.", ", ".join(keys))
     folders = [side.parent if isinstance(side, Path) else side.folder / "eval" for side in sides]
@@ -119,6 +122,7 @@ class _Evaluation(PPOF):
     """An agent that never builds its policy."""
 
     subfolder = ""  # of eval/, where two evaluations share a folder
+    _trains = False
 
     def __init__(self, subject: Subject, resume: bool) -> None:
         self.subject, self._goes_on = subject, resume
@@ -139,6 +143,12 @@ class _Evaluation(PPOF):
             {key: getattr(job.cfg, key) for key in _COMPARED} | eval_sampling(job.cfg) for job in (self, other)
         )
         return [key for key in ours if ours[key] != theirs[key]]
+
+    def shares_served_weights(self, other: _Evaluation) -> bool:
+        """Whether two models are named, but one served model would answer for both."""
+        servers = self.cfg.sampler
+        is_shared = servers is not None and servers.weights is None and servers == other.cfg.sampler
+        return is_shared and self.subject.name != other.subject.name
 
     @functools.cached_property
     def _fingerprint(self) -> str:
@@ -203,20 +213,29 @@ class _Evaluation(PPOF):
             assert batch is not None
             settings = {"seed": self.cfg.seed, "n_samples": section.n_samples, **dataclasses.asdict(params)}
             heading = {"model": self.subject.name, "data": env.prompts.name, "sampling": settings}
+            if servers := self.cfg.sampler:
+                heading["sampler"] = {"server": servers.server, "urls": servers.urls, "pushed": bool(servers.weights)}
             written = write_evaluation(self.target, batch, heading | eval_metrics(batch, overlong), section.pass_score)
             return EvalReport(self.target, *written)
 
         return self.ranks.on_main(write)
 
-    def _sampler(self, scratch: Path) -> PolicySampler:
+    def _sampler(self, scratch: Path) -> Sampler:
+        from ding_rlhf.bonus.served import DividedServerSampler, server_pool
         from ding_rlhf.distributed.hardware import cast_parameters
         from ding_rlhf.distributed.randomness import seed_everything
         from ding_rlhf.model import LanguageVAC
         from ding_rlhf.policy.checkpoint import Checkpoint
         from ding_rlhf.policy.export import export_checkpoint
         from ding_rlhf.policy.sampler import PolicySampler
+        from ding_rlhf.policy.served import ServedSampler
 
         seed_everything(self.cfg.seed)
+        servers, section = self.cfg.sampler, self.cfg.model
+        if servers is not None and servers.weights is None:
+            log.info("No weights are pushed without sampler.weights, so the answers are from those the servers hold.")
+            options = chat_options(self.cfg) | {"trust_remote_code": section.trust_remote_code}
+            return DividedServerSampler(server_pool(servers), section.actor, **options)
         checkpoint, exported = self.subject.checkpoint, scratch / "model"
 
         def export() -> None:
@@ -229,4 +248,6 @@ class _Evaluation(PPOF):
         model = LanguageVAC(str(exported) if checkpoint else self.cfg.model.actor, None, **self._model_options())
         sampler = PolicySampler(model)
         cast_parameters(model, model.compute_dtype)
-        return sampler
+        if servers is None or servers.weights is None:
+            return sampler
+        return ServedSampler(model, sampler, server_pool(servers), servers.weights)

@@ -57,10 +57,11 @@ class PPOF(Agent):
         *("epoch_timer", "ChatCollector", "reward_estimator", "dynamic_sampling", "overlong_penalty", "kl_penalty"),
         *("reference_scorer", "gae_estimator", "group_estimator", "return_estimator", "advantage_estimator"),
         *("multistep_trainer", "termination_checker", "interaction_evaluator", "health_check", "metrics_logger"),
-        *("rollout_logger", "eval_logger", "progress_bar", "CkptSaver"),
+        *("rollout_logger", "eval_logger", "wandb_online_logger", "online_logger", "progress_bar", "CkptSaver"),
     )
     part_names = ("policy", "env", "eval_env", "reward", "eval_reward", "cfg", "folder")
     cfg: RLConfig
+    _trains = True
 
     def __init__(
         self,
@@ -118,6 +119,7 @@ class PPOF(Agent):
                 rl_parts.check_actor_critic(
                     self.cfg, [*self._prompts.take([0]), *self._eval_prompts.take([0])], self._options
                 )
+            rl_parts.check_sampler(self.cfg, self._model, self._trains)
             check_reward_models(self.cfg.reward, "reward")
             check_reward_models(self.cfg.eval.reward or [], "eval.reward")
             self._are_models_checked = True

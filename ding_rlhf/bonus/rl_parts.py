@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from ding_rlhf.bonus.envs import max_turns
+from ding_rlhf.bonus.eval_schema import eval_sampling
 from ding_rlhf.bonus.memory import Job, Shape
 from ding_rlhf.bonus.rewards import local_models
 from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.bonus.served import check_servers, server_pool
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.randomness import seed_everything
@@ -100,8 +102,23 @@ def build_policy(
         grad_norm=learn.grad_norm,
         reference=learn.kl_penalty_weight > 0,
     )
-    policy.sampling = SamplingParams(**cfg.collect.model_dump(exclude={"n_prompts", "answers_per_question"}))
+    policy.sampling = _collect_sampling(cfg)
+    if cfg.sampler is not None:
+        assert cfg.sampler.weights is not None
+        policy.sample_on(server_pool(cfg.sampler), cfg.sampler.weights)
     return policy
+
+
+def check_sampler(cfg: RLConfig, given: Any, trains: bool) -> None:
+    if cfg.sampler is not None:
+        loaded = given.actor.hf if isinstance(given, LanguageVAC) else given
+        config = getattr(loaded, "config", None) or ModelSource(cfg.model.actor, cfg.model.trust_remote_code).config
+        samplings = [SamplingParams(**eval_sampling(cfg)), *[_collect_sampling(cfg)] * trains]
+        check_servers(cfg.sampler, config, samplings, trains)
+
+
+def _collect_sampling(cfg: RLConfig) -> SamplingParams:
+    return SamplingParams(**cfg.collect.model_dump(exclude={"n_prompts", "answers_per_question"}))
 
 
 def _load_weights(model: LanguageVAC, weights: Mapping[str, Any]) -> None:

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from ding_rlhf.bonus.sampler_schema import Servers
-from ding_rlhf.errors import blaming
+from ding_rlhf.distributed import ranks
+from ding_rlhf.errors import InputError, blaming
+from ding_rlhf.generation import Completion, Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
+from ding_rlhf.policy.served import check_can_push
+
+
+class DividedServerSampler(ServerSampler):
+    """Each rank sends a share of the requests, and all get every answer."""
+
+    def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+        complete = super().complete
+        return ranks.divide(requests, [one.n for one in requests], lambda mine: complete(mine, params), "sampling")
 
 
 def server_pool(section: Servers) -> ServerPool:
@@ -22,3 +34,18 @@ def server_sampler(section: Servers, actor: str, **options: Any) -> ServerSample
     pool = server_pool(section)
     with blaming("model.actor"):
         return ServerSampler(pool, actor, **options)
+
+
+def check_servers(section: Servers, config: Any, samplings: Sequence[SamplingParams], trains: bool) -> None:
+    """What can be refused before any weights are loaded. `config` is the actor's."""
+    pool = server_pool(section)
+    with blaming("sampler"):
+        if trains or section.weights is not None:
+            check_can_push(pool, config)
+        if trains and section.weights is None:
+            raise InputError(
+                "Training needs sampler.weights: a folder that the servers see at the same path. For llama_cpp it is "
+                "the server's --models-dir."
+            )
+        for params in samplings:
+            pool.refuse_what_it_cannot_honour(params)

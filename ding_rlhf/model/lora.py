@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -166,6 +166,22 @@ def as_at_start(model: nn.Module) -> Iterator[None]:
         swap()
         for layer, scale in zip(layers, scales, strict=True):
             layer.scaling[_TRAINED] = scale
+
+
+def merged_weights(model: nn.Module, whole: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The state of a stock model that computes the same, with a tied weight once. `whole` reads a sharded tensor."""
+    layers, seen = _layers(model), set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) in seen or ".lora_" in name:
+            continue
+        seen.add(id(tensor))
+        weight, (owner, _, part) = whole(tensor), name.partition(".base_layer.")
+        if part == "weight":
+            layer = layers[owner]
+            down, up = (whole(adapters[_TRAINED].weight).float() for adapters in (layer.lora_A, layer.lora_B))
+            change = layer.scaling[_TRAINED] * up @ down
+            weight = weight.float() + (change.T if isinstance(layer.base_layer, Conv1D) else change)
+        yield name.replace(".base_layer.", "."), weight
 
 
 def describe_adapter(model: Any, folder: Path) -> None:

@@ -3,6 +3,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ding_rlhf.distributed.engine import AdamW
 from ding_rlhf.distributed.frozen import frozen
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import Sampler, SamplingParams
+from ding_rlhf.generation.servers import ServerPool
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.lora import as_at_start
 from ding_rlhf.model.pairs import Pair
@@ -22,6 +24,7 @@ from ding_rlhf.model.vac import LanguageVAC
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.policy.model_folder import describe_generation, describe_model
 from ding_rlhf.policy.sampler import PolicySampler
+from ding_rlhf.policy.served import ServedSampler
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +80,13 @@ class LanguagePolicy(Learner):
         """[answers, tokens]. They are also put in `batch.values`, for the log and for the clip of the value loss."""
         batch.values = by_answer(batch, self.infer(pairs_of(batch), lambda p: self.engine(p, "compute_critic").values))
         return batch.values
+
+    def sample_on(self, servers: ServerPool, folder: str | os.PathLike[str]) -> None:
+        """Sample on inference servers from here on. The weights reach them through `folder`, which they must see."""
+        local = self.sampler.local if isinstance(self.sampler, ServedSampler) else self.sampler
+        self.sampler = ServedSampler(
+            self.model, local, servers, folder, version=lambda: self.engine.steps, trained=lambda: self.sampling
+        )
 
     def add_stop_ids(self, ids: Sequence[int]) -> None:
         self.sampling = dataclasses.replace(

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import math
 import time
 from typing import Any
@@ -13,6 +14,7 @@ from ding_rlhf.generation.servers.weights import Weights
 from ding_rlhf.http_client import NoServerError, RequestError
 
 _POLL = 0.02  # seconds between looks at a model that is loading
+_EMPTY_GRAMMAR = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
 
 
 class LlamaCpp(Dialect):
@@ -25,6 +27,7 @@ class LlamaCpp(Dialect):
     name = "llama.cpp"
     route = "/completion"
     loads_gguf = True
+    _trips_on_bytes = False
 
     async def connect(self, vocabulary: Vocabulary, weights: Weights | None, may_load: bool) -> None:
         if weights is None:
@@ -44,6 +47,16 @@ class LlamaCpp(Dialect):
     @property
     def may_keep_back(self) -> bool:
         return not self.takes_weights
+
+    async def generate(self, ask: Ask) -> Reply:
+        """Some builds parse every answer as a chat message, and fail on bytes that are not UTF-8."""
+        try:
+            return await super().generate(ask)
+        except RequestError as error:
+            if "Failed to parse input" not in str(error):
+                raise
+        self._trips_on_bytes = True
+        return await super().generate(ask)
 
     def body(self, ask: Ask) -> dict[str, Any]:
         """It knows no least length, so an answer with one takes two requests, of which the first cannot stop."""
@@ -71,6 +84,7 @@ class LlamaCpp(Dialect):
             "post_sampling_probs": params.temperature not in (0, 1),
             "return_tokens": True,
             "stream": stream,
+            **({"chat_parser": _EMPTY_GRAMMAR} if self._trips_on_bytes else {}),
         }
 
     def read(self, event: Any, reply: Reply) -> None:

@@ -47,7 +47,7 @@ class PoolSampler:
         needs_log_probs: bool = False,
         interrupted: threading.Event | None = None,
     ) -> None:
-        self.pool, self._wanted, self.chat, self.context = pool, wanted, chat, context
+        self.pool, self.wanted, self.chat, self.context = pool, wanted, chat, context
         self._needs_log_probs, self._interrupted = needs_log_probs, interrupted or threading.Event()
 
     def connect(self) -> None:
@@ -83,7 +83,7 @@ class PoolSampler:
         return self.pool.metrics()
 
     def _check(self, requests: Sequence[Request], params: SamplingParams) -> None:
-        vocabulary = self._wanted.vocabulary
+        vocabulary = self.wanted.vocabulary
         self.pool.refuse_what_it_cannot_honour(params, vocabulary.stop_ids)
         check_ids(params.stop_ids, vocabulary.size, "stop_ids")
         for number, request in enumerate(requests, 1):
@@ -91,7 +91,7 @@ class PoolSampler:
 
     @contextmanager
     def _serving(self) -> Iterator[None]:
-        with self.pool.serving(self._wanted) as opening:
+        with self.pool.serving(self.wanted) as opening:
             while not concurrent.futures.wait([opening], 0.1).done:
                 if self._interrupted.is_set():
                     raise concurrent.futures.CancelledError
@@ -101,7 +101,7 @@ class PoolSampler:
     @contextmanager
     def _dialogues(self, params: SamplingParams, is_timed: bool) -> Iterator[ServerDialogues]:
         dialogues = ServerDialogues(
-            self.pool, self._wanted.vocabulary, self.context, params, self._interrupted, self._needs_log_probs, is_timed
+            self.pool, self.wanted.vocabulary, self.context, params, self._interrupted, self._needs_log_probs, is_timed
         )
         with self._serving():
             try:

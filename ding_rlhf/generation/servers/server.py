@@ -112,7 +112,7 @@ class Server:
 
     async def _signature(self) -> Signature:
         """One probe at a time, since a server's rounding depends on what shares a batch."""
-        return tuple([(await self.dialect.top_token(probe)).log_probs[0] for probe in self.dialect.vocabulary.probes()])
+        return tuple([(await self.dialect.top_token(probe)).log_probs[0] for probe in self.dialect.vocabulary.probes])
 
     async def _try_to_admit(self) -> None:
         wanted = self._wanted
@@ -150,7 +150,7 @@ class Server:
         await self._load(weights)
 
     async def _check_tokenizer(self, vocabulary: Vocabulary) -> None:
-        reply = await self.dialect.spell(vocabulary.probes()[0], _SPELLED_TOKENS)
+        reply = await self.dialect.spell(vocabulary.probes[0], _SPELLED_TOKENS)
         if reply.text and not vocabulary.spells(reply.ids, reply.text):
             ours = vocabulary.chat.decode([token for token in reply.ids if token < vocabulary.size])
             raise InputError(

@@ -27,7 +27,7 @@ class VLLM(Dialect):
                     f"vLLM at {self.client.url} cannot be given weights. Start it with VLLM_SERVER_DEV_MODE=1."
                 ) from None
         # No route tells the mode. But after top-k, the only token left is certain.
-        ask = Ask(vocabulary.probes()[0], SamplingParams(1, top_k=1))
+        ask = Ask(vocabulary.probes[0], SamplingParams(1, top_k=1))
         self._is_processed = (await self.client.retried(self.generate, ask)).log_probs == [0]
 
     def why_no_log_probs(self, params: SamplingParams) -> str | None:

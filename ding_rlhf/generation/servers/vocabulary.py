@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import re
 import zlib
 from collections.abc import Sequence
@@ -16,14 +17,10 @@ from ding_rlhf.model.loading import ModelSource, quietly
 
 _PROBE_TOKENS = 6  # shorter than a block of vLLM's prefix cache, so no probe is answered from it
 _PROBE_TEXTS = (
-    "the river ran past a mill",
-    "once upon a time there",
-    "12 and 30 make",
-    "why does bread rise when",
-    "she opened the door and",
-    "in 1850, most people",
-    "my answer to that is",
-    "good films are often",
+    *("the river ran past a mill", "once upon a time there", "12 and 30 make", "why does bread rise when"),
+    *("she opened the door and", "in 1850, most people", "my answer to that is", "good films are often"),
+    *("after dinner we walked to", "birds that cannot fly are", "could you tell me how", "every winter the lake"),
+    *("first, boil some water and", "how many legs has a", "let x be a number such", "nobody knew where he had"),
 )
 
 
@@ -46,6 +43,7 @@ class Vocabulary:
         size = min(embedded, max(chat.tokenizer.get_vocab().values()) + 1)
         return cls(source.name, chat, embedded, size, [token for token in dict.fromkeys(stops) if token is not None])
 
+    @functools.cached_property
     def probes(self) -> list[list[int]]:
         """Short prompts, on which two models can be compared."""
         return [self.chat.encode_answer(text)[:_PROBE_TOKENS] or [0] for text in _PROBE_TEXTS]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 Signature = tuple[float, ...]
 _ROUNDING = 1e-5  # two fp32 runs of one model stay closer than this
-_NEARER = 4  # times nearer to other weights than to the right ones: noise does not do that on all probes at once
+_NEARER, _MOST = 4, 0.75
 _VISIBLE_SHARE = 0.01  # when so many weights change in bf16, no server's signature stays the same to the last bit
 
 
@@ -34,8 +34,12 @@ def distance(first: Signature, second: Signature) -> float:
 
 
 def resembles_other(found: Signature, right: Signature, others: Sequence[Signature]) -> bool:
-    gap = distance(found, right)
-    return gap > _ROUNDING and any(_NEARER * distance(found, other) < gap for other in others)
+    """Whether most probes are each far nearer to one of `others`. Noise alone does that once in some millions."""
+
+    def nearer(other: Signature) -> int:
+        return sum(_NEARER * abs(f - o) < abs(f - r) for f, r, o in zip(found, right, other, strict=True))
+
+    return distance(found, right) > _ROUNDING and any(nearer(other) >= _MOST * len(found) for other in others)
 
 
 def must_differ(old: Weights, new: Weights) -> bool:
