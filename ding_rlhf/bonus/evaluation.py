@@ -69,7 +69,7 @@ def compare(
     jobs = [side for side in sides if isinstance(side, _Evaluation)]
     pass_score = jobs[-1].cfg.eval.pass_score if jobs else _pass_score_alone(cfg)
     if len(jobs) == 2 and jobs[0].shares_served_weights(jobs[1]):
-        raise InputError("Both would be answered by the weights that the servers hold. Set sampler.weights to push each.")
+        raise InputError("Both would be answered by the weights the servers hold. Set sampler.weights to push each.")
     if len(jobs) == 2 and (keys := jobs[0].differences(jobs[1])):
         log.warning("The two differ in more than their models: %s.", ", ".join(keys))
     folders = [side.parent if isinstance(side, Path) else side.folder / "eval" for side in sides]

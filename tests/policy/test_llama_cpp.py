@@ -107,7 +107,8 @@ def test_one_gguf_is_sampled_and_streamed_but_takes_no_weights(tmp_path, monkeyp
         groups, timed = sampler.complete(REQUESTS, params), sampler.stream(REQUESTS, params)
         assert [group[0].ids for group in groups] == [group[0].ids for group in expected]
         assert any(torch.tensor(group[0].log_probs).isnan().all() for group in groups) == has_texts
-        assert {(one.tokens, one.finish_reason, one.error) for group in timed for one in group} == {(12, "length", None)}
+        ends = {(one.tokens, one.finish_reason, one.error) for group in timed for one in group}
+        assert ends == {(12, "length", None)}
         policy = make_policy(model, None, tokenizer=BYTES)
         policy.sample_on(ServerPool("llama_cpp", server.url), tmp_path / "served")
         with pytest.raises(InputError, match="Start it without -m"):

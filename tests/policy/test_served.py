@@ -1,5 +1,4 @@
 import gc
-import json
 import os
 import random
 import statistics
@@ -174,10 +173,12 @@ def test_a_push_waits_for_the_batch_on_the_other_thread_which_never_goes_back(mo
                 sampler.complete(REQUESTS, SHORT)
 
 
-@pytest.mark.parametrize(("kind", "labels"), [KINDS[0], pytest.param(*KINDS[2], marks=pytest.mark.slow)])
-def test_a_run_trains_evaluates_and_resumes_through_a_server(config, kind, labels):
+@pytest.mark.parametrize(
+    ("kind", "options"), [("vllm", {"logprobs_mode": "processed"}), pytest.param("sglang", {}, marks=pytest.mark.slow)]
+)
+def test_a_run_trains_evaluates_and_resumes_through_a_server(config, kind, options):
     config = merged(config, {"max_iter": 1, "eval": {"temperature": 0.5, "max_rows": 2}, "collect": {"n_prompts": 2}})
-    with stand_in(kind, config["model"]["actor"]) as server:
+    with stand_in(kind, config["model"]["actor"], **options) as server:
         config |= on(server, kind, weights="served")
         PPOF(cfg=config).train()
         server.forget()
@@ -199,7 +200,7 @@ def test_episodes_and_overlap_go_through_a_server(config):
     config = merged(config, {"max_iter": 4, "collect": {"n_prompts": 2, "max_new_tokens": 3}, "eval": {"max_rows": 1}})
     del config["data"], config["reward"]
     with stand_in("sglang", config["model"]["actor"]) as server:
-        config |= on(server, "sglang", weights="served") | {"overlap": {"max_lag": 1}}
+        config |= on(server, "sglang", weights="served") | {"overlap": 1}
         PPOF(cfg=config, env=MultiTurnEnv(tiny.ROWS, Echo, max_turns=2)).train()
         assert len(server.requests) >= 4 * 4 * 2
     steps = [int(path.rpartition("-")[2]) for path in server.loads]
@@ -257,7 +258,7 @@ def test_evaluation_asks_the_served_model_or_pushes_its_own(config, tmp_path):
     other = merged(config, {"model": {"actor": tiny.save(tiny.lm("gpt2", seed=3), tmp_path / "other")}})
 
     def answers(source, changes=None):
-        return [json.dumps(sample["response"]) for sample in evaluate(source, changes).samples]
+        return [sample["output"] for sample in evaluate(source, changes).samples]
 
     with stand_in("openai", config["model"]["actor"]) as plain, stand_in("vllm", config["model"]["actor"]) as server:
         expected = answers(config)
