@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 import shlex
 import sys
+from collections.abc import Sequence
+
+from packaging.version import InvalidVersion, Version
 
 from ding_rlhf.errors import InputError
 
@@ -21,16 +25,34 @@ REQUIREMENTS = {
 
 
 def require_extra(extra: str, feature: str) -> None:
-    """Refuse `feature` unless the packages of `extra` are installed. This imports none of them.
+    """Refuse `feature` unless the packages of `extra` are installed, and new enough. This imports none of them.
 
     The command names the packages and not `ding_rlhf[extra]`, so it works wherever ding_rlhf came from.
     """
-    names = [requirement.partition(">=")[0] for requirement in REQUIREMENTS[extra]]
-    if missing := [name for name in names if not _is_installed(name)]:
+    if lacking := [lack for requirement in REQUIREMENTS[extra] if (lack := _lack(requirement))]:
         raise InputError(
-            f"{feature} needs {' and '.join(missing)}, from the '{extra}' extra. "
-            f"Run: pip install {shlex.join(REQUIREMENTS[extra])}"
+            f"{feature} needs {' and '.join(lacking)}, from the '{extra}' extra. "
+            f"Run: {install_command(REQUIREMENTS[extra])}"
         )
+
+
+def install_command(requirements: Sequence[str]) -> str:
+    """For the Python that is running: the shell's `pip` may be another's, and uv's environments have none."""
+    if _is_installed("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
+    return shlex.join(["uv", "pip", "install", *requirements, "--python", sys.executable])
+
+
+def _lack(requirement: str) -> str | None:
+    name, _, least = requirement.partition(">=")
+    if not _is_installed(name):
+        return name
+    try:
+        version = importlib.metadata.version(name)
+        is_old = bool(least) and Version(version).release < Version(least).release
+    except (importlib.metadata.PackageNotFoundError, InvalidVersion):  # a source tree on the path, say
+        return None
+    return f"{name} {least} or later (this is {version})" if is_old else None
 
 
 def _is_installed(module: str) -> bool:

@@ -8,29 +8,35 @@ from collections.abc import Mapping
 from typing import Any
 
 HIDDEN = "<hidden>"
-# `args` go to users' own code and servers, so any text there may be a secret, whatever its name.
+# These go to users' own code and servers, so any text there may be a secret, whatever its name.
+_PASSED_ON = ("args", "headers")
 _SECRET_NAME = re.compile(
-    r"^(args|headers|key)$|(api|access|private)[-_]?key$|(token|auth|authorization|cookie)$|secret|passw|credential",
-    re.IGNORECASE,
+    r"(?<!prompt_)keys?$|(token|auth|authorization|cookie)$|secret|passw|passphrase|credential", re.IGNORECASE
 )
 _URL = re.compile(r"\b\w+://[^\s'\"]+")  # its host may be private, and any other part may hold a key
 _PATH_IN_TEXT = re.compile(r"(?<![^\s'\"=(])~?/(?:[\w.@+-]+/)+")
 
 
-def redacted(value: Any, is_secret: bool = False) -> Any:
+def redacted(value: Any, hides_text: bool = False) -> Any:
     """Plain data without secrets and URLs, and with only the last part of an absolute path. Objects are only named."""
     if isinstance(value, Mapping):
         return {
-            redacted(str(name)): redacted(item, is_secret or bool(_SECRET_NAME.search(str(name))))
+            redacted(str(name)): HIDDEN if _is_secret(name, item) else redacted(item, hides_text or name in _PASSED_ON)
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [redacted(item, is_secret) for item in value]
+        return [redacted(item, hides_text) for item in value]
     if isinstance(value, str | os.PathLike):
-        return HIDDEN if is_secret else _without_places(os.fsdecode(value))
+        return HIDDEN if hides_text else _without_places(os.fsdecode(value))
     if value is None or type(value) in (int, float, bool):
         return value
-    return redacted(value.item()) if getattr(value, "shape", None) == () else f"<{type(value).__name__}>"
+    is_scalar = getattr(value, "shape", None) == ()
+    return redacted(value.item(), hides_text) if is_scalar else f"<{type(value).__name__}>"
+
+
+def _is_secret(name: Any, value: Any) -> bool:
+    """A number too, since YAML reads a password of digits as one."""
+    return bool(_SECRET_NAME.search(str(name))) and not (value is None or isinstance(value, bool))
 
 
 def _without_places(text: str) -> str:

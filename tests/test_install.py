@@ -1,3 +1,4 @@
+import contextlib
 import re
 import shlex
 import shutil
@@ -14,7 +15,7 @@ from click.testing import CliRunner
 
 from ding_rlhf import InputError
 from ding_rlhf.cli import main
-from ding_rlhf.extras import REQUIREMENTS, require_extra
+from ding_rlhf.extras import REQUIREMENTS, install_command, require_extra
 from ding_rlhf.middleware import online_logger, wandb_online_logger
 
 ROOT = Path(__file__).parents[1]
@@ -89,6 +90,24 @@ def test_a_folder_that_wandb_left_does_not_pass_for_wandb(tmp_path, monkeypatch)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     with pytest.raises(InputError, match="pip install"):
         require_extra("wandb", "Logging")
+
+
+@pytest.mark.parametrize(("version", "is_old"), [("1.26.0", True), ("2.0.0rc1", False), ("10.0", False), ("x", False)])
+def test_a_package_that_is_too_old_is_named(version, is_old, tmp_path, monkeypatch):
+    (tmp_path / "mcp-0.dist-info").mkdir()
+    (tmp_path / "mcp-0.dist-info" / "METADATA").write_text(f"Name: mcp\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    refusal = pytest.raises(InputError, match=rf"mcp 2 or later \(this is {version}\).*{command('mcp')}")
+    with refusal if is_old else contextlib.nullcontext():
+        require_extra("mcp", "A server")
+
+
+def test_the_command_installs_for_this_python_with_or_without_pip(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/my env/python")
+    monkeypatch.setitem(sys.modules, "pip", shlex)
+    assert install_command(["a>=1"]) == "'/my env/python' -m pip install 'a>=1'"
+    monkeypatch.setitem(sys.modules, "pip", None)
+    assert install_command(["a>=1"]) == "uv pip install 'a>=1' --python '/my env/python'"
 
 
 def test_the_wheel_holds_every_file_of_the_package_and_tasks_and_no_top_dizoo_module(tmp_path):
