@@ -21,7 +21,7 @@ def redacted(value: Any, hides_text: bool = False) -> Any:
     """Plain data without secrets and URLs, and with only the last part of an absolute path. Objects are only named."""
     if isinstance(value, Mapping):
         return {
-            redacted(str(name)): HIDDEN if _is_secret(name, item) else redacted(item, hides_text or name in _PASSED_ON)
+            redacted(str(name)): HIDDEN if is_secret(name, item) else redacted(item, hides_text or name in _PASSED_ON)
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):
@@ -34,7 +34,7 @@ def redacted(value: Any, hides_text: bool = False) -> Any:
     return redacted(value.item(), hides_text) if is_scalar else f"<{type(value).__name__}>"
 
 
-def _is_secret(name: Any, value: Any) -> bool:
+def is_secret(name: Any, value: Any) -> bool:
     """A number too, since YAML reads a password of digits as one."""
     return bool(_SECRET_NAME.search(str(name))) and not (value is None or isinstance(value, bool))
 

@@ -1,7 +1,6 @@
 """Times `ding-rlhf report` on a made-up run with many logged answers, and gives the page's size."""
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -12,21 +11,8 @@ import numpy as np
 
 from ding_rlhf.middleware.records import json_line
 
-WORDS = [
-    "the",
-    "a",
-    "model",
-    "should",
-    "answer",
-    "this",
-    "question",
-    "with",
-    "care",
-    "because",
-    "it",
-    "matters",
-    "“so”",
-]
+SENTENCE = "the model should answer this question with care because it matters “so”"
+WORDS = SENTENCE.split()
 
 
 def answer(rng: np.random.Generator, mean_tokens: int) -> dict[str, object]:
@@ -59,9 +45,7 @@ def write_run(folder: Path, iterations: int, answers: int, mean_tokens: int) -> 
     names = ["reward/mean", "kl/mean", "policy/entropy", "length/mean", *(f"other/{number}" for number in range(50))]
     with (folder / "metrics.jsonl").open("w") as metrics, (folder / "rollouts.jsonl").open("w") as rollouts:
         for iteration in range(1, iterations + 1):
-            print(
-                json.dumps({"iter": iteration, **dict(zip(names, rng.random(len(names)), strict=True))}), file=metrics
-            )
+            metrics.write(json_line({"iter": iteration, **{name: rng.random() for name in names}}))
             rollouts.writelines(f'{{"iter": {iteration}, {line}' for line in lines)
 
 

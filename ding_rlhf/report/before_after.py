@@ -17,7 +17,9 @@ def before_after(run: Run, room: int) -> dict[str, Any]:
     """Pairs of about `room` bytes, spread from the largest gain to the largest loss; or why there are none."""
     before, after, summary = (run.folder / "eval" / f"{name}.json" for name in ("samples_before", "samples", "summary"))
     if not (before.exists() and after.exists()):
-        how = "set eval.freq above 0" if run.stage else "use interaction_evaluator and eval_logger"
+        if run.config.get("eval.freq") and not run.iterations:
+            return {"absent": "The first evaluation has not finished yet."}
+        how = "start one with eval.freq above 0" if run.stage else "use interaction_evaluator and eval_logger"
         return {"absent": f"The run has saved no answers from before training. To have them, {how}."}
     iteration = read_mapping(summary).get("iter") if summary.exists() else None
     if iteration == 0:

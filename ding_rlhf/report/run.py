@@ -13,6 +13,7 @@ from typing import Any
 from ding_rlhf.bonus.config_files import read_mapping
 from ding_rlhf.bonus.run_folder import stage_of
 from ding_rlhf.errors import InputError
+from ding_rlhf.redaction import HIDDEN, is_secret
 from ding_rlhf.report.log_file import LogFile
 from ding_rlhf.report.shorten import is_number, listed
 
@@ -111,5 +112,6 @@ def _dotted(value: Any, key: str = "") -> dict[str, Any]:
         value = dict(enumerate(value))
     if not isinstance(value, dict) or not value:
         return {key: value} if key else {}
-    parts = (_dotted(item, f"{key}.{name}" if key else str(name)) for name, item in value.items())
+    shown = {name: HIDDEN if is_secret(name, item) else item for name, item in value.items()}  # a page gets sent around
+    parts = (_dotted(item, f"{key}.{name}" if key else str(name)) for name, item in shown.items())
     return {name: item for part in parts for name, item in part.items()}

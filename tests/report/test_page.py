@@ -81,11 +81,31 @@ def test_a_live_run_is_read_without_its_lock_or_its_half_written_lines(tmp_path)
 
 
 def test_a_run_that_has_only_started_gets_a_page(tmp_path):
-    folder = write(tmp_path / "run", config={"log": {"rollouts": False}})
+    folder = write(tmp_path / "run", config={"log": {"rollouts": False}, "eval": {"freq": 5}})
     (folder / "metrics.jsonl").unlink()
     page = write_report(folder)
     assert "No iteration has finished" in words_of(page)
     assert "log.rollouts=true" in data_of(page)["answers"][0]["absent"]
+    assert "has not finished yet" in data_of(page)["pairs"][0]["absent"]
+
+
+def test_a_run_of_the_first_release_gets_its_token_texts_from_its_checkpoint(tmp_path):
+    folder = Path(__file__).parents[1] / "faults/release_0_1_0/run"
+    page, logged = write_report(folder, output=tmp_path / "page.html"), runs.lines(folder / "rollouts.jsonl")
+    assert curves(page, "reward/mean")[0]["x"] == [1, 2]
+    texts = {answer["line"]: [token[0] for token in answer["parts"][0]["tokens"]] for answer in answers_of(page)}
+    spelt = tiny.tokenizer().convert_ids_to_tokens
+    assert texts == {number: spelt(line["response_ids"]) for number, line in enumerate(logged, 1)}
+
+
+def test_settings_with_the_name_of_a_secret_stay_off_the_page(tmp_path):
+    def config(secret):
+        return {"reward": [{"args": {"api_key": secret, "credentials": {"user": secret}, "style": "terse"}}]}
+
+    page = write_report(*(write(tmp_path / str(n), config=config(f"sk-123-{n}")) for n in range(2)))
+    assert "sk-123" not in page.read_text(encoding="utf-8")
+    assert "<td>reward.0.args.api_key</td><td>&lt;hidden&gt;</td>" in words_of(page)
+    assert "<td>terse</td>" in words_of(page)
 
 
 def test_nulls_and_texts_among_the_metrics_are_left_out_and_named(tmp_path):
