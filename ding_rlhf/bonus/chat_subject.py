@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from ding_rlhf.bonus import run_folder
-from ding_rlhf.bonus.config import overridden
+from ding_rlhf.bonus.config import overridden, section_of
 from ding_rlhf.bonus.config_files import read_mapping
 from ding_rlhf.bonus.eval_subject import is_checkpoint, run_of, weights_in
 from ding_rlhf.bonus.schema_types import Count, NonNegative, Positive, Section, Text, TopP, Whole, as_list
@@ -61,7 +61,7 @@ class ChatSubject:
     @property
     def start(self) -> str:
         """The model that the run started from."""
-        model = _section(self.config, "model")
+        model = section_of(self.config, "model")
         if not (name := model.get("actor") or model.get("base")):
             raise InputError(f"{self.weights} is not part of a run with a config, so its starting model is not known.")
         return str(name)
@@ -82,7 +82,7 @@ class ChatSubject:
 
     def _prompts_in_data(self, run: Path) -> Iterator[Any]:
         """From files only: a chat downloads no data, and runs none of the user's code."""
-        data, stage = _section(self.config, "data"), run_folder.stage_of(run)
+        data, stage = section_of(self.config, "data"), run_folder.stage_of(run)
         if not all(os.path.isabs(name) and ".py:" not in name for name in as_list(data["train"])):
             return
         kind: Any = {"sft": DemonstrationSet, "dpo": PreferenceSet}.get(stage, PromptSet)
@@ -111,16 +111,12 @@ def find_chat_subject(source: Path, overrides: Sequence[str] = ()) -> ChatSubjec
             "`reward: [{model: ...}]`, or serve it with `ding-rlhf serve-reward`."
         )
     config = read_mapping(run / "config.yaml") if run else {}
-    evaluation = {key: value for key, value in _section(config, "eval").items() if value is not None}
-    known = config | _section(config, "model") | _section(config, "collect") | evaluation
+    evaluation = {key: value for key, value in section_of(config, "eval").items() if value is not None}
+    known = config | section_of(config, "model") | section_of(config, "collect") | evaluation
     # Code that comes with a model runs only when this command is told to run it.
     given = {key: known[key] for key in ChatSettings.model_fields.keys() & known.keys() - {"trust_remote_code"}}
     flat = [re.sub(r"^(collect|eval|model)\.", "", override) for override in overrides]
     return ChatSubject(weights, validate(overridden(given, flat, ChatSettings), ChatSettings), run, config)
-
-
-def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
-    return found if isinstance(found := config.get(name), dict) else {}
 
 
 def _weights(path: Path) -> Path:

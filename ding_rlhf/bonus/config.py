@@ -35,6 +35,11 @@ def as_dict(value: Any) -> Any:
     return [as_dict(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def section_of(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """For a config that has not been validated."""
+    return found if isinstance(found := config.get(name), dict) else {}
+
+
 def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
     """Sections merge, and lists replace. A run length in `upper` replaces the one in `lower`, of either kind."""
     result = {k: v for k, v in lower.items() if k not in _LENGTHS or not any(name in upper for name in _LENGTHS)}

@@ -1,40 +1,20 @@
-"""Ready tasks. A task is a folder with a config.yaml."""
+"""Finding ready tasks. A task is a folder with a config.yaml."""
 
 from __future__ import annotations
 
 import functools
 import importlib.metadata
 import importlib.util
-import itertools
 import logging
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from ding_rlhf.bonus.config import as_layer
-from ding_rlhf.bonus.schema import RLConfig
-from ding_rlhf.data.containers import is_hub_id
-from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError, describe, suggestion
 
 log = logging.getLogger(__name__)
 ENTRY_POINTS = "ding_rlhf.tasks"
 # Found by path, because DI-engine's own `dizoo` package hides ours from `import` when it lies elsewhere.
 _BUILT_IN = Path(__file__).parents[2] / "dizoo"
-_NEEDS = "Needs:"
-
-
-@dataclass(frozen=True)
-class TaskSummary:
-    purpose: str
-    publisher: str | None  # None for a built-in task
-    downloads: list[str]
-    packages: list[str]
-
-    @property
-    def missing(self) -> list[str]:
-        return [name for name in self.packages if not any(importlib.metadata.distributions(name=name))]
 
 
 def task_names() -> list[str]:
@@ -63,28 +43,10 @@ def task_folder(name: str) -> Path:
     return folder
 
 
-def summarise_task(name: str) -> TaskSummary:
-    """From the config and its opening comment alone, so that none of the task's code runs."""
-    file = task_folder(name) / "config.yaml"
-    lines = read_text(file).removeprefix("---").lstrip().splitlines()
-    opening = itertools.takewhile(lambda line: line.startswith("#"), lines)
-    comment, config = [line.lstrip("#").strip() for line in opening], as_layer(file, RLConfig)
-    purpose = " ".join(itertools.takewhile(lambda line: line and not line.startswith(_NEEDS), comment))
-    stated = re.findall(
-        r"\w[\w.-]*", " ".join(line.removeprefix(_NEEDS) for line in comment if line.startswith(_NEEDS))
-    )
-    model, data, env = (found if isinstance(found := config.get(key), dict) else {} for key in ("model", "data", "env"))
-    parts = reward if isinstance(reward := config.get("reward"), list) else [reward]
-    local = [part for part in parts if isinstance(part, dict) and not part.get("url")]
-    models = [model.get("actor"), model.get("critic"), *(part.get("model") or part.get("judge") for part in local)]
-    sources = [value for value in (data.get(key) for key in ("train", "eval", "ptx")) if isinstance(value, str)]
-    downloads = [
-        *(value for value in models if isinstance(value, str) and value != "shared" and not Path(value).is_absolute()),
-        *(re.split("[:#]", value)[0] for value in sources if is_hub_id(value, file.parent)),
-    ]
-    implied = ["peft"] * (model.get("lora") not in (None, False)) + ["mcp"] * bool(env.get("mcp"))
+def task_publisher(name: str) -> str | None:
+    """None for a built-in task."""
     package = None if name in _built_in() else _published()[name].dist
-    return TaskSummary(purpose, package and package.name, list(dict.fromkeys(downloads)), sorted({*stated, *implied}))
+    return package and package.name
 
 
 def _built_in() -> list[str]:

@@ -8,10 +8,11 @@ from pathlib import Path
 import click
 
 from ding_rlhf.bonus.task_copy import copy_task
-from ding_rlhf.bonus.tasks import summarise_task, task_names
+from ding_rlhf.bonus.task_summary import summarise_task
+from ding_rlhf.bonus.tasks import task_names
 from ding_rlhf.cli.results import inert
 from ding_rlhf.errors import InputError
-from ding_rlhf.extras import REQUIREMENTS
+from ding_rlhf.extras import REQUIREMENTS, install_command
 
 
 @click.command()
@@ -26,21 +27,25 @@ def tasks() -> None:
         lines = [task.purpose or "It has no description."]
         lines += [f"Downloads: {', '.join(task.downloads)}"] * bool(task.downloads)
         if task.packages:
-            lacking = f" (missing: {_install(task.missing)})" if task.missing else " (installed)"
-            lines.append(f"Needs: {', '.join(task.packages)}{lacking}")
-        _print_task(f"{name} (from {task.publisher})" if task.publisher else name, lines)
+            lacking = f"missing {', '.join(task.missing)}" if task.missing else "installed"
+            lines.append(f"Needs: {', '.join(task.packages)} ({lacking})")
+        title = f"{name} (from {task.publisher})" if task.publisher else name
+        _print_task(title, lines, _install(task.missing) if task.missing else None)
     click.echo("Run one with `ding-rlhf train TASK`, or copy it to edit with `ding-rlhf init TASK`.")
 
 
-def _print_task(title: str, lines: list[str]) -> None:
+def _print_task(title: str, lines: list[str], command: str | None = None) -> None:
+    """The command is never wrapped, so that it can be pasted."""
     width = min(shutil.get_terminal_size().columns, 120)
     wrapper = textwrap.TextWrapper(width, "  ", "  ", break_long_words=False, break_on_hyphens=False)
     click.secho(inert(title), bold=True)
-    click.echo("".join(wrapper.fill(inert(line)) + "\n" for line in lines))
+    for line in lines:
+        click.echo(wrapper.fill(inert(line)))
+    click.echo(f"  Run: {inert(command)}\n" if command else "")
 
 
 def _install(packages: list[str]) -> str:
-    return shlex.join(["pip", "install", *(pin for name in packages for pin in REQUIREMENTS.get(name, [name]))])
+    return install_command([pin for name in packages for pin in REQUIREMENTS.get(name, [name])])
 
 
 @click.command()

@@ -100,7 +100,7 @@ def test_an_unfinished_run_answers_from_its_latest_whole_checkpoint_or_its_best(
     assert chat(live).stdout == outputs(run)[0] + "\n"
     (live / "ckpt/iter_000002/state.pt").write_bytes(b"")
     assert chat(live).stdout == chat(run / "ckpt/iter_000001").stdout
-    assert "The one before it is used" in caplog.text
+    assert "iter_000002 is damaged: state.pt fails its checksum" in caplog.text
     shutil.rmtree(live / "ckpt")
     assert chat(live).stdout == chat(run / "best").stdout != ""
 

@@ -13,7 +13,9 @@ import tiny
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.bonus.tasks import task_folder
 from ding_rlhf.cli import main
+from ding_rlhf.extras import install_command
 
+INSTALL = install_command(["not-installed-here"])
 BUILT_IN = sorted(file.parent.name for file in Path(__file__).parents[2].glob("dizoo/*/config.yaml"))
 THEIRS = "# Rhymes.\n# Needs: not-installed-here\nmodel: {actor: their/model}\ndata: {train: rows.txt}\n"
 
@@ -49,7 +51,7 @@ def test_tasks_are_listed_with_their_needs_and_a_broken_one_hides_no_other(publi
     assert result.exit_code == 0
     assert entries["rhyme"] == (
         "rhyme (from good) Rhymes. Downloads: their/model "
-        "Needs: not-installed-here (missing: pip install not-installed-here)"
+        f"Needs: not-installed-here (missing not-installed-here) Run: {INSTALL}"
     )
     assert entries["loud"] == r"loud (from odd) a\u202eb"
     for name, cause in {"gone": "not a package with", "exits": "SystemExit", "torn": "not valid YAML"}.items():
@@ -134,7 +136,7 @@ def test_a_copy_under_the_tasks_own_name_is_not_passed_over_in_silence(tmp_path,
 def test_a_published_task_gets_a_reward_file_however_its_config_is_written(reward, publish):
     files = {"config.yaml": THEIRS + reward, "rows.txt": "a", "reward.py": "theirs", "__init__.py": ""}
     publish("verse", "verse = verse", {f"verse/{name}": text for name, text in files.items()})
-    assert "pip install not-installed-here\n  ding-rlhf train my-verse/config.yaml" in invoke("init", "verse").stdout
+    assert f"{INSTALL}\n  ding-rlhf train my-verse/config.yaml" in invoke("init", "verse").stdout
     assert {file.name for file in Path("my-verse").iterdir()} == {
         "config.yaml",
         "rows.txt",
