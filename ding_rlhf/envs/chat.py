@@ -73,6 +73,9 @@ class ChatEnv:
     def close(self) -> None:
         """Stop what `open` started."""
 
+    def interrupt(self) -> None:
+        """From another thread: a `play` that is waiting for the env raises instead."""
+
     def draw(self, count: int, sampler: Sampler, params: SamplingParams) -> tuple[list[Draw], Counter[str]]:
         """The next `count` prompts, or fewer when the last epoch ends; and how many were cut or skipped."""
         draws: list[Draw] = []

@@ -44,12 +44,17 @@ class EpisodeEnv(ChatEnv):
             raise InputError("max_turns, max_observation_tokens and concurrency must be 1 or more.")
         super().__init__(data, **prompt_rules)
         self.max_turns, self._max_observation, self.concurrency = max_turns, max_observation_tokens, concurrency
+        self._playing: set[Rollout] = set()
 
     def on(self, data: Any, **prompt_rules: Any) -> Self:
         """The same game or tools, on other data."""
         other = copy.copy(self)
         ChatEnv.__init__(other, data, **prompt_rules)
         return other
+
+    def interrupt(self) -> None:
+        for rollout in self._playing.copy():
+            rollout.interrupt()
 
     def _episode(self, row: PromptRow, chat: ChatFormat) -> Episode:
         raise NotImplementedError
@@ -82,7 +87,11 @@ class EpisodeEnv(ChatEnv):
         costs = [len(draw.ids) + n * params.max_new_tokens * self.max_turns for draw in draws]
         with sampler.dialogues(params) as dialogues:
             rollout = Rollout(dialogues, chat, replies, reopened, self.max_turns, room, self.concurrency)
-            groups = ranks.divide(draws, costs, lambda mine: rollout.play([group(draw) for draw in mine]), "episodes")
+            self._playing.add(rollout)
+            try:
+                groups = ranks.divide(draws, costs, lambda mine: rollout.play(list(map(group, mine))), "episodes")
+            finally:
+                self._playing.remove(rollout)
         self.waited = rollout.waited
         return _as_batch([draw for draw in draws for _ in range(n)], [one for group in groups for one in group], params)
 

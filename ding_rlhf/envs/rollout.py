@@ -66,7 +66,7 @@ class Trajectory:
         self.rewards += [0.0] * len(ids)
 
 
-@dataclass
+@dataclass(eq=False)
 class Rollout:
     """One rank's share of the episodes. Envs work in the background, and all else is done on the caller's thread."""
 
@@ -84,7 +84,7 @@ class Rollout:
         self._playing: dict[int, tuple[Episode, Trajectory]] = {}  # by dialogue
         self._queued: deque[tuple[Callable[[], Coroutine[Any, Any, Any]], Callable[[Any], None]]] = deque()
         self._running: dict[concurrent.futures.Future[Any], Callable[[Any], None]] = {}
-        self._ready: queue.SimpleQueue[concurrent.futures.Future[Any]] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[concurrent.futures.Future[Any] | None] = queue.SimpleQueue()
 
     def play(self, groups: Sequence[Group]) -> list[list[Trajectory]]:
         waiting, played = deque(groups), []
@@ -101,6 +101,9 @@ class Rollout:
                 future.cancel()
             concurrent.futures.wait([in_background(episode.close()) for episode in self._open.values()], _CLOSING)
         return played
+
+    def interrupt(self) -> None:
+        self._ready.put(None)
 
     def _ask(self, work: Callable[[], Coroutine[Any, Any, Any]], then: Callable[[Any], None]) -> None:
         self._queued.append((work, then))
@@ -124,6 +127,8 @@ class Rollout:
                     future = self._ready.get(timeout=patience)
                 finally:
                     self.waited += (time.perf_counter() - began) * is_idle
+                if future is None:
+                    raise concurrent.futures.CancelledError
                 self._running.pop(future)(future.result())
                 self._start_queued()
                 patience = _STRAGGLERS * is_idle

@@ -78,12 +78,14 @@ class _Overlapped:
         collector = self._collector
         if not count:
             return
-        if self._running is None:
+        new: list[tuple[dict[str, Any], Drawn]] = []
+        while (held := len(self._in_flight) + len(new)) < count and not (held and collector.env.exhausted):
+            new.append((collector.state_dict(), collector.draw()))
+        if self._running is None:  # after the first draw, which settles the chat template that the thread copies
             self._running = ThreadPoolExecutor(1, "overlap"), collector.policy.sampler.detached()  # type: ignore[attr-defined]
         thread, sampler = self._running
         sampler.capture(collector.policy.engine.steps)
-        while len(self._in_flight) < count and not (self._in_flight and collector.env.exhausted):
-            before, drawn = collector.state_dict(), collector.draw()
+        for before, drawn in new:
             mine = self._my_draws(drawn.draws, sampler.shared)
             self._in_flight.append(_InFlight(before, drawn, thread.submit(self._sample, sampler, mine)))
 
@@ -111,6 +113,7 @@ class _Overlapped:
             thread, sampler = running
             thread.shutdown(wait=False, cancel_futures=True)
             sampler.interrupt()
+            self._collector.env.interrupt()
             thread.shutdown()
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 import torch
@@ -125,6 +126,36 @@ def test_an_error_in_the_learner_interrupts_sampling_that_would_never_end():
 
     with pytest.raises(KeyError, match="learner"):
         runs.run([*ppo(runs.make_policy(), Endless(tiny.ROWS)), fail], 3)
+    assert not has_thread()
+
+
+def test_an_error_in_the_learner_does_not_wait_for_a_slow_env():
+    hang, hanging, released = threading.Event(), threading.Semaphore(0), threading.Event()
+
+    class Slow:
+        def reset(self, row):
+            if hang.is_set():
+                hanging.release()
+                released.wait(PATIENCE)
+
+        def step(self, action):
+            return Step(reward=len(action), done=True)
+
+    class Hanging(MultiTurnEnv):
+        def play(self, sampler, draws, *rest):
+            if draws[0].number:
+                hang.set()
+            return super().play(sampler, draws, *rest)
+
+    def fail(ctx):
+        assert hanging.acquire(timeout=PATIENCE)
+        raise KeyError("learner")
+
+    policy, began = runs.make_policy(tokenizer=tiny.tokenizer(template=tiny.TEMPLATE)), time.monotonic()
+    with pytest.raises(KeyError, match="learner"):
+        runs.run([*ppo(policy, Hanging(tiny.ROWS, Slow, timeout=PATIENCE)), fail], 3)
+    released.set()
+    assert time.monotonic() - began < PATIENCE / 2
     assert not has_thread()
 
 
