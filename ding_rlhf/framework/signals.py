@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 import os
+import select
 import signal
+import stat
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic
+
+_READER_MILLISECONDS = 250  # for a pipe's reader to die of the same signal
 
 
 class Interrupted(KeyboardInterrupt, SystemExit):
@@ -43,3 +47,24 @@ def handling_signals(handler: Callable[[signal.Signals], None]) -> Iterator[None
     finally:
         for number, earlier in previous.items():
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+def outlive_readers() -> None:
+    """A signal to the whole job also ends a `| tee log`, and our next line would fail. It goes to the terminal."""
+    if not hasattr(select, "poll"):
+        return
+    with suppress(OSError):
+        pipes, closing = [one for one in (1, 2) if stat.S_ISFIFO(os.fstat(one).st_mode)], select.poll()
+        for pipe in pipes:
+            closing.register(pipe, 0)  # an error or a hang-up is reported unasked
+        for pipe, _ in closing.poll(_READER_MILLISECONDS) if pipes else ():
+            terminal = _terminal()
+            os.dup2(terminal, pipe)
+            os.close(terminal)
+
+
+def _terminal() -> int:
+    try:
+        return os.open("/dev/tty", os.O_WRONLY)
+    except OSError:
+        return os.open(os.devnull, os.O_WRONLY)

@@ -11,7 +11,7 @@ from ding_rlhf.distributed.randomness import random_state, set_random_state
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Context, Task
 from ding_rlhf.framework.files import recover, remove_folder
-from ding_rlhf.middleware.stopping import advising_on_full_disk, saving_at_signal
+from ding_rlhf.middleware.stopping import advising_on_error, saving_at_signal
 from ding_rlhf.policy import plain_state
 from ding_rlhf.policy.checkpoint import Checkpoint
 from ding_rlhf.policy.learner import Learner
@@ -55,7 +55,7 @@ class CkptSaver:
 
     def _begin(self, task: Task) -> None:
         ranks.on_main(lambda: task.lock(self._folder))
-        task.hold(advising_on_full_disk(task, self._folder, self._what_is_safe))
+        task.hold(advising_on_error(task, self._folder, self._what_is_safe))
         self._take_over(task)
         task.hold(saving_at_signal(task, lambda: self._save(task), self._what_is_safe))
 

@@ -1,8 +1,9 @@
-"""How a run with checkpoints ends early: at a signal, or on a full disk. It says what is safe, and how to go on."""
+"""How a run with checkpoints ends early: at a signal, or at an error. It says what is safe, and how to go on."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import signal
 import sys
@@ -12,7 +13,9 @@ from pathlib import Path
 from ding_rlhf.distributed import ranks
 from ding_rlhf.framework import Context, Interrupted, Task
 from ding_rlhf.framework.files import DiskFullError, reporting_full_disk
-from ding_rlhf.framework.signals import handling_signals
+from ding_rlhf.framework.signals import handling_signals, outlive_readers
+
+log = logging.getLogger(__name__)
 
 
 class _Stop(BaseException):
@@ -33,6 +36,7 @@ def saving_at_signal(task: Task, save: Callable[[], None], what_is_safe: Callabl
         nonlocal received
         if not received:
             received = int(number)
+            outlive_readers()
             notice(f"{number.name}: stopping once this iteration is saved. A second signal stops at once.")
             return
         notice(f"Stopping at once. {what_is_safe()} {task.resume_advice}")
@@ -65,10 +69,14 @@ def saving_at_signal(task: Task, save: Callable[[], None], what_is_safe: Callabl
 
 
 @contextlib.contextmanager
-def advising_on_full_disk(task: Task, folder: Path, what_is_safe: Callable[[], str]) -> Iterator[None]:
+def advising_on_error(task: Task, folder: Path, what_is_safe: Callable[[], str]) -> Iterator[None]:
     try:
         with reporting_full_disk(folder):  # for any step that writes files by itself
             yield
     except DiskFullError as error:
         advice = f"{what_is_safe()} Make room first. {task.resume_advice}"
         raise DiskFullError(f"{error} {advice}", error.errno) from error
+    except Exception:
+        if task.ctx.iteration and task.ctx.total_step and ranks.is_main():  # it had begun, and has work to lose
+            log.info("An error has stopped the run. %s Mend its cause first. %s", what_is_safe(), task.resume_advice)
+        raise

@@ -87,7 +87,8 @@ class Learner(ABC):
         if self.skipped_in_a_row >= MAX_SKIPPED_STEPS:
             raise InputError(
                 f"The gradient was not finite in {self.skipped_in_a_row} steps in a row. Those steps were skipped. "
-                "Check the advantages and the loss, or lower the learning rate."
+                "Check the advantages and the loss, or lower the learning rate. If the weights have diverged, resume "
+                "from before those steps: move the later checkpoints out of ckpt/."
             )
         if self.skipped_in_a_row:
             log.warning("The gradient is not finite, so this step is skipped.")

@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -121,6 +122,28 @@ def test_a_signal_before_training_does_no_harm(moment, configs, monkeypatch):
     assert checkpoints("run") == []
     invoke("sft", file, "--resume")
     assert_same_run("run", "whole")
+
+
+def test_a_signal_that_also_ends_the_reader_of_the_log_still_saves(tmp_path, monkeypatch):
+    """As Ctrl-C does to `ding-rlhf train ... 2>&1 | tee log`."""
+    terminal, (reader, writer), earlier = tmp_path / "terminal", os.pipe(), os.dup(2)
+    monkeypatch.setattr(signals, "_terminal", lambda: os.open(terminal, os.O_WRONLY | os.O_CREAT))
+
+    def ctrl_c(ctx):
+        threading.Timer(0.01, os.close, [reader]).start()
+        signal.raise_signal(SIGINT)
+        time.sleep(0.05)
+        os.write(2, b"progress")
+
+    os.dup2(writer, 2)
+    try:
+        with pytest.raises(Interrupted, match="up to iteration 1"):
+            own_list(tmp_path / "run", ctrl_c)
+    finally:
+        os.dup2(earlier, 2)
+        os.close(earlier)
+        os.close(writer)
+    assert terminal.read_text().endswith("A second signal stops at once.\nprogress")
 
 
 def test_a_task_runs_off_the_main_thread(tmp_path):
