@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _FIXED_KEYS = ("seed", "algorithm")  # a change of model is caught by the checkpoint itself
 _JOB_KEYS = ("model.actor", "model.base", "data.train", "reward")
+_MEASURE_KEYS = ("eval.reward", "data.eval", "data.held_out", "learn.beta")  # and `reward`, without an `eval.reward`
 _FROM_PYTHON = ", given from Python>"
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "deepspeed", "peft", "mcp")
 
@@ -129,6 +130,12 @@ def check_resume(folder: Path, stage: str, cfg: BaseModel) -> None:
         raise InputError(f"The run in {folder} {causes}. Undo the change, or choose another exp_name.")
     for change in found:
         log.warning("The resumed run %s.", change)
+    measured_by = (*_MEASURE_KEYS, *([] if getattr(getattr(cfg, "eval", None), "reward", None) else ["reward"]))
+    if any(change.is_under(*measured_by) for change in found) and (folder / "best").exists():
+        log.warning(
+            "Evaluations may now be on another scale, but are compared with the earlier ones: best/ is replaced "
+            "only by a model that beats its old score, and a lower score may be warned of as a fall."
+        )
 
 
 def record(folder: Path, stage: str, config: Mapping[str, Any]) -> None:

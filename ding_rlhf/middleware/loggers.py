@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -27,7 +28,7 @@ class _JsonLines:
 
     def __init__(self, name: str, path: Path, records: Callable[[Any], Iterable[Mapping[str, Any]]]) -> None:
         self.__name__, self._path, self._records = name, path, records
-        self._length = 0
+        self._length, self._is_known = 0, False
 
     def attach(self, task: Task) -> None:
         if ranks.is_main():
@@ -44,6 +45,9 @@ class _JsonLines:
             raise InputError(f"{self._path} holds an earlier run. Resume that, or choose another folder.")
 
     def _rewind(self, ctx: Context) -> None:
+        if not self._is_known and ctx.iteration and self._size():  # it was off when the checkpoint was saved
+            self._length = _length_up_to(self._path, ctx.iteration)
+        self._is_known = True
         if self._size() < self._length:
             log.warning("%s is shorter than when the checkpoint was saved, so some of its rows are gone.", self._path)
             self._length = self._path.read_bytes().rfind(b"\n") + 1 if self._path.exists() else 0
@@ -76,7 +80,18 @@ class _JsonLines:
         return {"length": self._length}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self._length = state["length"]
+        self._length, self._is_known = state["length"], True
+
+
+def _length_up_to(path: Path, iteration: int) -> int:
+    length = 0
+    with path.open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, LookupError, TypeError):  # what we cannot read is not ours to cut
+                if not line.endswith(b"\n") or json.loads(line)["iter"] > iteration:
+                    break
+            length += len(line)
+    return length
 
 
 def metrics_logger(folder: str | Path) -> Middleware:

@@ -41,7 +41,7 @@ def example_fetcher(
     seed: int = 0,
 ) -> Middleware:
     """Puts the next `batch_size` rows in `ctx.train_data`, as `Example`s. An epoch's last batch may be smaller."""
-    state = {"taken": 0, "cut": 0, "skipped": 0}
+    state = {"taken": 0, "cut": 0, "skipped": 0, "rows": len(rows)}
 
     def summarise(ctx: OnlineRLContext) -> None:
         if state["cut"] or state["skipped"]:
@@ -52,10 +52,16 @@ def example_fetcher(
         if state["skipped"] == state["taken"] > 0:
             raise InputError(f"Every row read from {rows.name} was skipped, so nothing was trained.")
 
-    def encode_one(ctx: OnlineRLContext) -> None:
+    def begin(ctx: OnlineRLContext) -> None:
+        if (before := state["rows"]) != len(rows):
+            log.warning(
+                "%s had %d rows and now has %d, so they come in another order from here on.",
+                rows.name, before, len(rows),
+            )  # fmt: skip
+            state["rows"] = len(rows)
         _examples(loss, rows, [0], overlong)  # settles the template and stop ids, also where a resume has no step left
 
-    events = {"start": encode_one, "report": stop_together, "finish": summarise}
+    events = {"start": begin, "report": stop_together, "finish": summarise}
 
     @declare(writes=["train_data"], name="example_fetcher", state=state, on=events)
     def step(ctx: OnlineRLContext) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from faulting import assert_same_run, checkpoints, contents, invoke
+from faulting import assert_same_run, checkpoints, contents, invoke, resume_as_advised
 
 import launching
 import runs
@@ -129,6 +129,43 @@ def test_a_key_that_an_older_run_lacks_counts_as_its_default(resumed_with):
 def test_all_that_cannot_hold_is_refused_at_once(resumed_with):
     with pytest.raises(InputError, match=r"seed: 0, and cannot be resumed with 1; it has model\.lora: None"):
         resumed_with({"seed": 1, "model": {"lora": True}})
+
+
+def test_a_resume_that_changes_what_evaluations_measure_says_what_that_does_to_best(resumed_with):
+    Path("run/best").mkdir()
+    other = [{"function": "rewards.py:vowels", "weight": 2}]
+    for change in ({"reward": other}, {"eval": {"reward": other}}, {"data": {"eval": "prompts.jsonl"}}):
+        assert "best/ is replaced only" in resumed_with(change)[-1]
+    assert len(resumed_with({"eval": {"freq": 1}})) == 1
+
+
+def test_a_log_that_was_off_for_a_while_keeps_its_earlier_rows(configs):
+    file = launching.write(configs["train"] | {"eval": {"freq": 0}})
+    invoke("train", file, "max_iter=1")
+    invoke("train", file, "max_iter=2", "log.rollouts=false", "--resume")
+    with Path("run/rollouts.jsonl").open("a") as log:  # as a resume that was killed leaves it
+        log.write('{"iter": 3}\n{"iter": 3, "pro')
+    invoke("train", file, "max_iter=3", "--resume")
+    assert [row["iter"] for row in runs.lines("run/rollouts.jsonl")] == [1] * 8 + [3] * 8
+
+
+def test_a_supervised_resume_says_that_its_data_has_changed(configs, caplog):
+    file = launching.write(configs["sft"] | {"eval": {"freq": 0}})
+    invoke("sft", file, "max_iter=1")
+    Path("pairs.jsonl").write_text(Path("pairs.jsonl").read_text() * 2)
+    invoke("sft", file, "max_iter=2", "--resume")
+    assert "had 12 rows and now has 24" in caplog.text
+
+
+def test_any_error_in_training_says_what_is_saved_and_how_to_go_on(configs, plant, caplog):
+    file = launching.write(configs["sft"] | {"eval": {"freq": 0}, "checkpoint": {"freq": 2}})
+    plant(4, "raise KeyError('mine')")
+    with caplog.at_level(logging.INFO, "ding_rlhf"), pytest.raises(KeyError, match="mine"):
+        invoke("sft", file)
+    assert "An error has stopped the run. The run is saved up to iteration 2" in caplog.text
+    plant(None)
+    resume_as_advised(caplog.text)
+    assert checkpoints("run") == ["iter_000002", "iter_000004"]
 
 
 def test_a_run_that_is_already_past_its_end_says_so(configs, caplog):
