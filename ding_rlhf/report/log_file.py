@@ -36,7 +36,7 @@ class LogFile:
         with self._opened(buffer=2**20) as file:
             for number, line in enumerate(file, 1):
                 place, offset = Place(number, offset), offset + len(line)
-                if not line.endswith(b"\n") and line.startswith(b"{") and not _is_json(line):
+                if _is_half_written(line):
                     self._notes.append(f"Line {number} of {self.path.name} is only half written, and is left out.")
                     return
                 if not line.isspace():
@@ -62,9 +62,12 @@ class LogFile:
         return InputError(f"{self.path}, line {place.line}: {cause}.")
 
 
-def _is_json(line: bytes) -> bool:
+def _is_half_written(line: bytes) -> bool:
+    """The start of a record, or the zeros that a power cut leaves in its place. Not whole records with other ends."""
+    if line.endswith(b"\n") or not line.startswith((b"{", b"\0")) or b"\r" in line:
+        return False
     try:
         json.loads(line)
     except (ValueError, RecursionError):
-        return False
-    return True
+        return True
+    return False

@@ -15,11 +15,10 @@ import ding_rlhf
 from ding_rlhf.diagnosis import diagnose
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework.files import write_file
-from ding_rlhf.report import charts, summary
+from ding_rlhf.report import charts, settings, shorten, summary, timing
 from ding_rlhf.report.answers import logged_answers
 from ding_rlhf.report.before_after import before_after
 from ding_rlhf.report.run import Run, read_runs
-from ding_rlhf.report.shorten import embedded
 from ding_rlhf.report.tokens import COLUMNS
 
 FORMAT_VERSION = 1  # of the JSON in the page
@@ -61,13 +60,17 @@ def _render(runs: list[Run]) -> str:
     return templates.from_string(_asset("page.jinja")).render(
         runs=runs,
         findings=findings,
+        headlines=list(map(summary.headlines, runs)),
         summary=summary,
+        timing=timing,
+        settings=settings,
+        shorten=shorten,
         data=data,
         is_rl=is_rl,
         undrawn=undrawn,
         written=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
         version=ding_rlhf.__version__,
-        embedded=embedded(data),
+        embedded=shorten.embedded(data),
         style=_asset("page.css"),
         plotly=get_plotlyjs(),
         script="\n".join(map(_asset, ("common.js", "charts.js", "before_after.js", "answers.js"))),

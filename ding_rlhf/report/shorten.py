@@ -20,6 +20,23 @@ def rounded(value: float | None, digits: int = 5) -> float | None:
     return float(f"{value:.{digits}g}") if is_number(value) else None
 
 
+def figure(value: float) -> str:
+    if 100 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}".rstrip(".") if value else "0"
+
+
+def duration(seconds: float) -> str:
+    for unit, size, least in (("days", 86400, 3), ("h", 3600, 1.5), ("min", 60, 1.5), ("s", 1, 0.1)):
+        if seconds >= size * least:
+            return f"{figure(seconds / size)} {unit}"
+    return f"{figure(seconds * 1000)} ms"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share > 0.005 else "<1%"
+
+
 def clipped(text: str, limit: int = LONGEST_TEXT) -> str:
     half = limit // 2
     return text if len(text) <= limit else f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from made_up_runs import answers_of, data_of, metrics, rollout, words_of, write
 
 import runs
 import tiny
+from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.bonus.run_folder import locked
@@ -78,6 +80,16 @@ def test_a_live_run_is_read_without_its_lock_or_its_half_written_lines(tmp_path)
     assert (curves(page, "reward/mean")[0]["x"], len(answers_of(page))) == ([1, 2], 1)
     for words in ("Line 4 of metrics.jsonl is only half", "Line 2 of rollouts.jsonl is only half", "iteration 2 of 9"):
         assert words in words_of(page)
+
+
+def test_zeros_at_the_end_are_a_half_written_line_but_a_log_without_line_feeds_is_not(tmp_path):
+    log = write(tmp_path / "run", metrics(3)) / "metrics.jsonl"
+    whole = log.read_bytes()
+    log.write_bytes(whole + bytes(512))
+    assert "Line 5 of metrics.jsonl is only half" in words_of(write_report(log.parent))
+    log.write_bytes(whole.replace(b"\n", b"\r"))
+    with pytest.raises(InputError, match="line 1: it is not JSON"):
+        write_report(log.parent)
 
 
 def test_a_run_that_has_only_started_gets_a_page(tmp_path):
@@ -151,6 +163,18 @@ def test_runs_are_told_apart_and_their_configs_compared(tmp_path):
     table = words_of(page).partition('id="differences"')[2].partition("</table>")[0]
     assert table.count("<tr>") == 2
     assert "<td>reward.0.weight</td><td>1</td><td>2</td>" in table
+
+
+def test_several_runs_share_the_columns_of_their_headlines_and_their_notes(tmp_path):
+    without_kl = [{key: value for key, value in row.items() if "kl" not in key} for row in metrics()]
+    from_noise = metrics(**{"kl/mean": lambda n: 1e-7 + n - 1})
+    folders = [write(tmp_path / n, rows, config={"seed": 1}) for n, rows in {"a": without_kl, "b": from_noise}.items()]
+    section = words_of(write_report(*folders)).partition('id="headlines"')[2].partition("</section>")[0]
+    titles, first, second = (re.findall(r"<t[hd].*?>(.*?)</t[hd]>", row) for row in section.split("<tr>")[1:])
+    kl = titles.index("KL, nats")
+    assert (first[kl], second[kl]) == ("", "<b>37.5</b> from 0")
+    assert first[kl + 1 :] == second[kl + 1 :] != []
+    assert section.count("measured on training prompts") == 1
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1))

@@ -44,6 +44,7 @@ function curveTraces(curve) {
     y: isSmooth ? smoothed(curve.y) : curve.y,
     mode: x.length < (curve.heldOut ? 40 : 8) ? "lines+markers" : "lines",
     line: { color, width: 2, dash: curve.heldOut ? "dot" : "solid" },
+    cliponaxis: false,
     marker: curve.heldOut ? { symbol: "diamond", size: 9 } : { size: 5 },
     hovertemplate: `${label(curve)}: <b>%{y:.4~g}</b><extra></extra>`,
   }];
@@ -59,9 +60,10 @@ function frontierTraces(curve) {
     hovertemplate: `${label(curve)}, iteration %{customdata}<br>reward <b>%{y:.4~g}</b> at KL <b>%{x:.4~g}</b><extra></extra>`,
   };
   if (curve.heldOut) return [{ ...points, marker: { color, symbol: "diamond", size: 11, line: { color: themed("--card"), width: 1 } } }];
-  const best = { x: curve.best.map((place) => curve.x[place]), y: curve.best.map((place) => curve.y[place]) };
+  const [x, y] = [curve.x, curve.y].map((values) => curve.best.map((place) => values[place]));
+  const best = { x: [...x, Math.max(...curve.x)], y: [...y, y.at(-1)] }; // it holds for any greater KL too
   return [
-    { ...points, marker: { color, size: 6, opacity: curve.x.map((_, place) => 0.2 + 0.55 * place / last) } },
+    { ...points, marker: { color, size: 6, opacity: curve.x.map((_, place) => 0.3 + 0.55 * place / last) } },
     { ...best, mode: "lines", line: { color, width: 1.5, shape: "hv" }, hoverinfo: "skip" },
   ];
 }
@@ -69,6 +71,7 @@ function frontierTraces(curve) {
 function plot(target, traces, xTitle, more = {}) {
   const isTouch = matchMedia("(pointer: coarse)").matches; // there a drag must scroll the page, not zoom
   const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, fixedrange: isTouch };
+  const isFewSteps = xTitle === "iteration" && traces.every((trace) => trace.x.at(-1) < 6); // there is no iteration 1.5
   const layout = {
     margin: { l: 36, r: 6, t: 10, b: 40 },
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: themed("--soft") },
@@ -84,6 +87,8 @@ function plot(target, traces, xTitle, more = {}) {
       linecolor: themed("--line"),
       spikethickness: 1,
       hoverformat: ",.6~r",
+      rangemode: "tozero",
+      dtick: isFewSteps ? 1 : undefined,
     },
     yaxis: { ...axis, exponentformat: "e", ticklabelstandoff: 4 },
     ...more,
