@@ -23,6 +23,7 @@ from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline, Task
 from ding_rlhf.framework import task as default_task
+from ding_rlhf.framework.files import refuse_if_locked
 
 if TYPE_CHECKING:
     import torch
@@ -113,7 +114,8 @@ class Agent(ABC):
         if self._is_mid_iteration:
             raise InputError("Training was cut off inside an iteration. Make the agent again, with resume=True.")
         if self.cfg.exp_name and os.environ.get("WORLD_SIZE", "1") == "1":
-            self._check_folder()  # before torch is imported, so that the answer comes at once
+            refuse_if_locked(self.folder)  # before torch is imported, so that the answer comes at once
+            self._check_folder()
         self._sharding.check_installed()
         self.cfg.log.check_installed()
         ranks = self._ranks()

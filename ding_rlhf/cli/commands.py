@@ -24,7 +24,7 @@ from ding_rlhf.cli.launch import launch, nproc_option
 from ding_rlhf.cli.report import report
 from ding_rlhf.cli.results import print_needs, print_outcome
 from ding_rlhf.cli.serve import serve_reward
-from ding_rlhf.cli.stopping import exiting_on_signals, train_resumably
+from ding_rlhf.cli.stopping import exiting_on_signals, refuse_run_of_another_command, train_resumably
 from ding_rlhf.cli.tasks import init, tasks
 from ding_rlhf.console import show_log
 from ding_rlhf.distributed.watchdog import Watchdog
@@ -69,6 +69,7 @@ def _training_command(name: str, metavar: str) -> Callable[[Callable[..., Agent]
         @click.option("--dry-run", is_flag=True, help="Print the memory and disk needed on --nproc ranks, and stop.")
         @exiting_on_signals()
         def command(source: str, overrides: tuple[str, ...], resume: bool, nproc: int | None, dry_run: bool) -> None:
+            refuse_run_of_another_command(name, source)
             if (nproc or 1) > 1 and not dry_run:
                 arguments = [name, *["--resume"] * resume, "--", source, *overrides]
                 sys.exit(launch(arguments, nproc or 1, saves_at_signal=True))

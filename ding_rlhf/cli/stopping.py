@@ -12,7 +12,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
+from ding_rlhf.bonus.run_folder import stage_of
 from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE, end_every_rank
+from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Interrupted
 from ding_rlhf.framework.signals import handling_signals
 
@@ -36,6 +38,15 @@ def exiting_on_signals() -> Iterator[None]:
                 raise
             number = received[0] if received else signal.SIGINT
             end_every_rank(f"Stopped by {number.name}.", 128 + number)
+
+
+def refuse_run_of_another_command(command: str, source: str) -> None:
+    """Its config.yaml would be refused key by key, which hides the cause."""
+    if os.path.exists(Path(source, "versions.json")):
+        stage = stage_of(Path(source))
+        if (its := {"rl": "train", "reward": "train-reward"}.get(stage, stage)) != command:
+            advised = shlex.join([*_program(), its, source, "--resume"])
+            raise InputError(f"{source} is a run of `{its}`, not of `{command}`. To go on, run:\n  {advised}")
 
 
 def train_resumably(agent: Agent, command: str, source: str, overrides: Sequence[str]) -> TrainingReturn:

@@ -14,6 +14,7 @@ import filelock
 
 from ding_rlhf.errors import InputError
 
+_LOCK = ".lock"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -50,7 +51,7 @@ def locked(folder: Path) -> Iterator[None]:
     """The system frees the lock when the process ends, however it ends."""
     with writable(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / ".lock")
+        lock = filelock.FileLock(folder / _LOCK)
         try:
             lock.acquire(timeout=0)
         except filelock.Timeout:
@@ -59,6 +60,13 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def refuse_if_locked(folder: Path) -> None:
+    """It makes no file, and keeps no lock."""
+    if os.path.exists(folder / _LOCK):
+        with locked(folder):
+            pass
 
 
 def _sibling(path: Path, suffix: str) -> Path:

@@ -65,7 +65,7 @@ class Checkpoint:
     @classmethod
     def find(cls, path: Path) -> Checkpoint:
         """`path` is a checkpoint, or a run folder or its ckpt/, which mean the latest."""
-        if (path / "manifest.json").exists():
+        if (path / "manifest.json").exists() or (path / "state.pt").exists():
             return cls(path)
         if found := cls.latest_in(path / "ckpt") or cls.latest_in(path):
             return found

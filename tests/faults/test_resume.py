@@ -87,6 +87,16 @@ def test_a_running_list_holds_its_folder(tmp_path):
     assert runs.run([intrude, mw.CkptSaver(runs.make_policy(), tmp_path)])
 
 
+def test_a_run_that_is_under_way_is_not_offered_for_resuming_and_another_commands_is_named(configs):
+    file = launching.write(configs["train-reward"] | {"max_iter": 1, "eval": {"freq": 0}})
+    invoke("train-reward", file)
+    with run_folder.locked(Path("run")):
+        assert "Another process" in invoke("train-reward", file, code=2)
+    resume_as_advised(invoke("train", "run", "--resume", code=2))
+    Path("run/ckpt/iter_000001/manifest.json").unlink()
+    assert "is damaged" in invoke("export", "run/ckpt/iter_000001", "exported", code=2)
+
+
 @pytest.fixture
 def resumed_with(config, caplog):
     """The warnings of a resume, for a change to the config and one to the stored config.yaml."""
