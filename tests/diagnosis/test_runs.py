@@ -1,6 +1,7 @@
 """Real runs, made to fail in each way and to succeed."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -140,6 +141,28 @@ def test_prompts_that_are_too_hard_or_too_easy(usual_score, algorithm, train):
 def test_truncation_that_grows_is_seen_before_it_is_total(train, caplog):
     train(max_iter=20, reward=[lambda response: len(response) >= 12], collect={"stop_ids": list(range(28, 39))})
     assert any(re.search(r"\(truncation, .* up from \d+% at the start", line) for line in warnings(caplog))
+
+
+@pytest.mark.parametrize(("overlap", "expected"), [(2, {"sampler_gap"}), (0, set())])
+def test_large_steps_behind_a_lagging_sampler_and_their_remedy(overlap, expected, train):
+    findings, _ = train(max_iter=4, overlap=overlap, learn={"learning_rate": 3e-2}, eval={"freq": 0})
+    assert findings.keys() == expected
+
+
+def echo(text: str):
+    return text
+
+
+@pytest.mark.parametrize(("calls", "expected"), [([], "no_tool_use"), ([{"name": "missing"}], "tool_faults")])
+def test_tools_that_are_never_called_or_always_fail(calls, expected, train):
+    Path("parser.py").write_text(f"def parse(text):\n    return {calls}\n")
+    findings, _ = train(
+        env={"tools": [echo], "parser": "parser.py:parse", "describe_tools": False, "max_turns": 2},
+        chat_template=tiny.TEMPLATE,
+        collect={"n_prompts": 2, "max_new_tokens": 4},
+        eval={"freq": 0},
+    )
+    assert findings.keys() & {"no_tool_use", "tool_faults"} == {expected}
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
