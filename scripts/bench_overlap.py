@@ -57,21 +57,22 @@ def timed(policy: LanguagePolicy, latency: float, lag: int, iterations: int) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--iterations", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--iterations", type=int, default=6)
     args = parser.parse_args()
     torch.set_num_threads(1)
     actor = random_models.model("small", torch.device("cpu"))
     policy = LanguagePolicy(LanguageVAC(actor, tokenizer=random_models.tokenizer("small")))
-    whole, sampling = timed(policy, 0.0, 0, args.iterations)
-    latency = whole - sampling
-    print(f"Learning takes {latency:.3f} s. Sampling computes for {sampling:.3f} s, and is held to the same.")
+    ratios = []
     for _ in range(args.rounds):
-        (plain, waited), (ahead, _) = (timed(policy, latency, lag, args.iterations) for lag in (0, 1))
+        whole, computing = timed(policy, 0.0, 0, args.iterations)  # in each round, since the machine's speed drifts
+        (plain, sampling), (ahead, _) = (timed(policy, whole - computing, lag, args.iterations) for lag in (0, 1))
+        ratios.append(plain / ahead)
         print(
-            f"In turn: {plain:.3f} s an iteration, of which sampling {waited:.3f}. "
-            f"Overlapped: {ahead:.3f} s. Ratio {plain / ahead:.2f}."
+            f"In turn: sampling {sampling:.2f} s (computing for {computing:.2f}), learning {plain - sampling:.2f} s. "
+            f"Overlapped: {ahead:.2f} s an iteration. Ratio {ratios[-1]:.2f}."
         )
+    print(f"Median ratio: {statistics.median(ratios):.2f}")
 
 
 if __name__ == "__main__":
