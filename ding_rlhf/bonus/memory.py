@@ -19,11 +19,13 @@ class Job:
     token_budget: int
     checkpointing: bool
     sampled_tokens: int  # prompts and answers of an iteration, over all ranks
+    overlap: int = 0
+    on_servers: bool = False
 
 
 @dataclass(frozen=True)
 class Needs:
-    """Bytes on each rank. Sampling and learning never happen at once, so only the larger counts."""
+    """Bytes on each rank. Of `sampling` and `learning` only the larger counts; what overlaps them is in `held`."""
 
     job: Job
     held: dict[str, int]
@@ -60,10 +62,14 @@ def estimate(job: Job, sharding: Sharding, ranks: int, device: torch.device) -> 
         "output head": actor.output_head(job.token_budget, size, device),
         "communication": size * bucket_size(whole) * (0, 2, 2, 6)[stage],
     }
+    cache = 2 * size * actor.layers * actor.key_width * job.sampled_tokens // ranks * (not job.on_servers)
     sampling = {
         "sampling copy": size * actor.parameters * (stage == 3 and job.sampled_tokens > 0),
-        "key-value cache": 2 * size * actor.layers * actor.key_width * job.sampled_tokens // ranks,
+        "key-value cache": cache,
     }
+    if job.overlap and not job.on_servers:  # `sampling` is then evaluation's, which runs beside the thread too
+        copied = actor.parameters if stage == 3 else actor.adapted or actor.parameters
+        held |= {"overlap: weights": size * copied * min(job.overlap, 2), "overlap: key-value cache": cache}
     is_loaded_as_stored = size == 2 and (stage or actor.adapted)
     loaded = sum(shape.parameters * (shape.stored if is_loaded_as_stored else 4) for shape in job.trained)
     start_up = loaded + held.get("frozen models", 0)

@@ -150,5 +150,12 @@ def describe_job(cfg: RLConfig, dtype: torch.dtype, token_budget: int) -> Job:
     answer = turns * collect.max_new_tokens + (turns - 1) * observation
     group = (cfg.data.max_prompt_tokens or TYPICAL_PROMPT) + collect.answers_per_question * answer
     return Job(
-        (actor, *critic), tuple(frozen), dtype, token_budget, model.gradient_checkpointing, collect.n_prompts * group
+        (actor, *critic),
+        tuple(frozen),
+        dtype,
+        token_budget,
+        model.gradient_checkpointing,
+        sampled_tokens=collect.n_prompts * group,
+        overlap=cfg.overlap,
+        on_servers=cfg.sampler is not None,
     )

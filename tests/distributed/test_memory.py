@@ -73,3 +73,20 @@ def test_a_dry_run_trains_nothing_and_knows_the_checkpoints_size(config):
     assert agent.needs().checkpoint == pytest.approx(
         next(Path("run/ckpt").rglob("*.safetensors")).stat().st_size, rel=0.05
     )
+
+
+@pytest.mark.parametrize("lora", [None, True])
+def test_a_dry_run_counts_what_overlap_copies_and_no_cache_on_servers(config, lora):
+    config["model"]["lora"] = lora
+    plain, ahead = (PPOF(cfg=config | {"overlap": lag}).needs() for lag in (0, 1))
+    policy = PPOF(cfg=config).policy
+    own = {weight.data_ptr() for weight in policy.model.actor.parameters()}
+    detached = policy.sampler.detached()
+    detached.capture(0)
+    with detached.latest() as (sampler, _):
+        copied = sum(weight.nbytes for weight in sampler.model.parameters() if weight.data_ptr() not in own)
+    assert ahead.held["overlap: weights"] == copied > 0
+    assert ahead.device - plain.device == copied + plain.sampling["key-value cache"]
+    servers = {"server": "vllm", "urls": "http://never-asked.invalid", "weights": "served"}
+    served = PPOF(cfg=config | {"overlap": 1, "sampler": servers}).needs()
+    assert (served.held, sum(served.sampling.values())) == (plain.held, 0)
