@@ -101,7 +101,8 @@ def find_chat_subject(source: Path, overrides: Sequence[str] = ()) -> ChatSubjec
     path = Path(os.path.abspath(source.expanduser()))
     if not path.is_dir():
         fault = "is a file" if path.exists() else "does not exist"
-        raise InputError(f"{source} {fault}. Give a run folder, a checkpoint or a model's folder.")
+        hint = run_folder.likely_run(source) or " Give a run folder, a checkpoint or a model's folder."
+        raise InputError(f"{source} {fault}.{hint}")
     if (path / "adapter_config.json").is_file() and (path.parent / "config.json").is_file():
         path = path.parent  # the same weights, merged, and with the tokenizer trained with
     run = run_of(path)

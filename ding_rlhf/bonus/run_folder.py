@@ -52,6 +52,13 @@ def numbered_folder(stem: str, resumed: BaseModel | None) -> Path:
             raise InputError("Cannot make a run folder in 'runs', which is a file. Set exp_name.")
 
 
+def likely_run(name: Path) -> str:
+    """For the end of an error, where a task's or a run's name was given in place of the run's folder."""
+    pattern = re.compile(rf"{re.escape(str(name))}(?:-(\d+))?")
+    found = {int(match[1] or 0): path for path in Path("runs").glob("*") if (match := pattern.fullmatch(path.name))}
+    return f" Did you mean {found[max(found)]}?" if found else ""
+
+
 def _is_same_job(folder: Path, cfg: BaseModel) -> bool:
     try:
         return not any(change.is_under(*_FIXED_KEYS, *_JOB_KEYS) for change in _changes(folder, cfg))

@@ -28,7 +28,7 @@ _RESET = "/reset"
 def chat(source: Path, overrides: tuple[str, ...], compare: bool, is_text: bool | None) -> None:
     """Talk to the model of a run, a checkpoint or a model's folder.
 
-    It samples as the run's evaluation does, unless told otherwise: temperature=0.7 max_new_tokens=200.
+    It samples as the run's evaluation does, but for overrides such as temperature=0.7 max_new_tokens=200.
     """
     subject = find_chat_subject(source, overrides)
     start = subject.start if compare else None

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 import shlex
 import shutil
 import textwrap
@@ -59,6 +60,6 @@ def init(task: str, folder: Path | None) -> None:
     file, _, function = copy.reward.rpartition(":")
     commands = [_install(missing)] * bool(missing)
     commands.append(shlex.join(["ding-rlhf", "train", f"./{config}" if config.startswith("-") else config]))
-    click.echo(inert(f"Wrote {', '.join(map(str, copy.files))} to {folder}."))
-    click.echo(inert(f"The settings are in {config}, and the reward is `{function}` in {folder / file}. Next, run:"))
+    click.echo(inert(f"Wrote to {folder}{os.sep}: {', '.join(map(str, copy.files))}"))
+    click.echo(inert(f"Edit the settings in {config}, and the reward `{function}` in {folder / file}. Then run:"))
     click.echo("".join(f"\n  {inert(command)}" for command in commands))

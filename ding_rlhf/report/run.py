@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_rlhf.bonus.config_files import read_mapping
-from ding_rlhf.bonus.run_folder import stage_of
+from ding_rlhf.bonus.run_folder import likely_run, stage_of
 from ding_rlhf.errors import InputError
 from ding_rlhf.redaction import HIDDEN, is_secret
 from ding_rlhf.report.log_file import LogFile
@@ -70,7 +70,8 @@ def _name(path: Path, paths: Sequence[Path]) -> str:
 def _read(folder: Path, name: str) -> Run:
     run, is_described = Run(folder, name), os.path.exists(folder / "versions.json")
     if not os.path.isdir(folder):
-        raise InputError(f"{folder} {'is a file, not a run folder' if os.path.exists(folder) else 'does not exist'}.")
+        fault = "is a file, not a run folder" if os.path.exists(folder) else "does not exist"
+        raise InputError(f"{folder} {fault}.{likely_run(folder)}")
     if is_described:
         run.stage = stage_of(folder)
     if is_described and (folder / "config.yaml").exists():
@@ -79,7 +80,7 @@ def _read(folder: Path, name: str) -> Run:
         _read_metrics(run)
     elif not is_described:
         inside = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
-        hint = f" Name a run in it: {listed(inside)}." if inside else ""
+        hint = f" Name a run in it: {listed(inside)}." if inside else likely_run(folder)
         raise InputError(f"{folder} holds no metrics.jsonl, so it is not the folder of a training run.{hint}")
     return run
 

@@ -196,6 +196,13 @@ def test_what_cannot_chat_is_named(run, models, tmp_path):
     assert "Line 2 of the input is not utf-8 text" in chat(run, lines=b"a\n\xff\n").stderr
 
 
+def test_a_tasks_name_leads_to_its_latest_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("sentiment-2", "sentiment-10", "sentiment-long-11"):
+        (tmp_path / "runs" / name).mkdir(parents=True)
+    assert "sentiment does not exist. Did you mean runs/sentiment-10?" in chat("sentiment").stderr
+
+
 def reciting(text, folder, then_stop=True):
     """A real model that writes `text` after "?", a byte a token, and then stops or begins again."""
     tokenizer = tiny.byte_tokenizer(None)

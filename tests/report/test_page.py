@@ -214,6 +214,7 @@ def test_a_damaged_line_is_named_and_the_old_page_kept(file, line, cause, tmp_pa
     ("arguments", "cause"),
     [
         (["absent"], "does not exist"),
+        (["one"], "Did you mean runs/one?"),
         (["runs"], "Name a run in it: runs/one"),
         (["runs/one/metrics.jsonl"], "is a file"),
         (["runs/one", "-o", "runs/one/metrics.jsonl/page.html"], "Cannot write"),
