@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import math
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -110,8 +111,9 @@ class ReplicatedEngine:
         self.names, self.steps = list(self._working), 0
         cast_parameters(module, dtype)
         self._is_summing = False
+        take = weakref.WeakMethod(self._take_gradient)  # the garbage collector sees no cycle through a tensor's hook
         for name, parameter in self._working.items():
-            parameter.register_post_accumulate_grad_hook(functools.partial(self._take_gradient, name))
+            parameter.register_post_accumulate_grad_hook(lambda p, name=name: (alive := take()) and alive(name, p))
 
     @functools.cached_property
     def _flat_gradient(self) -> Tensor:
