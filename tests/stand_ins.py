@@ -83,7 +83,8 @@ class StandIn:
     """`fail` spoils the next answers, but not the client's own probes. `requests` has the bodies of those answers."""
 
     def __init__(self, folder, key=None, dtype=torch.float32, labels=True, name=None):
-        self.folder, self.key, self.dtype, self.labels, self.name = str(folder), key, dtype, labels, name or str(folder)
+        self.folder, self.key, self.dtype, self.labels = str(folder), key, dtype, labels
+        self._first_name = name or self.folder
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
         self._original = {name: weight.clone() for name, weight in self.model.state_dict().items()}
@@ -113,7 +114,7 @@ class StandIn:
         """What a restart does. Called alone, it is one behind a proxy: no connection breaks."""
         with self._lock:
             self.model.load_state_dict(self._original)
-            self.label, self.is_paused = "default", False
+            self.name, self.label, self.is_paused = self._first_name, "default", False
 
     def fail(self, fault, times=1):
         """A status, hang_up, slow, cut, abort, two_choices, or no_, short_, nan_ or positive_log_probs, or no_ids."""
@@ -314,7 +315,7 @@ class SGLang(StandIn):
     def post_update_weights_from_disk(self, body):
         with self._lock:
             self.load(body["model_path"])
-            self.label = body.get("weight_version") or self.label
+            self.label, self.name = body.get("weight_version") or self.label, body["model_path"]
         return {"success": True, "message": "Succeeded to update model weights.", "num_paused_requests": 0}
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.bonus import run_folder
-from ding_rlhf.bonus.agent import chat_options
 from ding_rlhf.bonus.envs import opened
 from ding_rlhf.bonus.eval_schema import Evaluation, eval_sampling
 from ding_rlhf.bonus.eval_subject import Subject, find_subject, with_changes
@@ -221,7 +220,7 @@ class _Evaluation(PPOF):
         return self.ranks.on_main(write)
 
     def _sampler(self, scratch: Path) -> Sampler:
-        from ding_rlhf.bonus.served import DividedServerSampler, server_pool
+        from ding_rlhf.bonus.served import server_pool, server_sampler
         from ding_rlhf.distributed.hardware import cast_parameters
         from ding_rlhf.distributed.randomness import seed_everything
         from ding_rlhf.model import LanguageVAC
@@ -231,11 +230,10 @@ class _Evaluation(PPOF):
         from ding_rlhf.policy.served import ServedSampler
 
         seed_everything(self.cfg.seed)
-        servers, section = self.cfg.sampler, self.cfg.model
+        servers = self.cfg.sampler
         if servers is not None and servers.weights is None:
             log.info("No weights are pushed without sampler.weights, so the answers are from those the servers hold.")
-            options = chat_options(self.cfg) | {"trust_remote_code": section.trust_remote_code}
-            return DividedServerSampler(server_pool(servers), section.actor, **options)
+            return server_sampler(self.cfg)
         checkpoint, exported = self.subject.checkpoint, scratch / "model"
 
         def export() -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ding_rlhf.bonus.agent import chat_options
 from ding_rlhf.bonus.sampler_schema import Servers
+from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.generation import Completion, Request, SamplingParams
@@ -13,7 +15,7 @@ from ding_rlhf.generation.servers import ServerPool, ServerSampler
 from ding_rlhf.policy.served import check_can_push
 
 
-class DividedServerSampler(ServerSampler):
+class _DividedSampler(ServerSampler):
     """Each rank sends a share of the requests, and all get every answer."""
 
     def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
@@ -29,11 +31,12 @@ def server_pool(section: Servers) -> ServerPool:
         return ServerPool(**options)
 
 
-def server_sampler(section: Servers, actor: str, **options: Any) -> ServerSampler:
-    """It loads no weights and pushes none. `options` are `ServerSampler`'s."""
-    pool = server_pool(section)
+def server_sampler(cfg: RLConfig) -> ServerSampler:
+    """It loads no weights and pushes none."""
+    assert cfg.sampler is not None
+    pool, model = server_pool(cfg.sampler), cfg.model
     with blaming("model.actor"):
-        return ServerSampler(pool, actor, **options)
+        return _DividedSampler(pool, model.actor, trust_remote_code=model.trust_remote_code, **chat_options(cfg))
 
 
 def check_servers(section: Servers, config: Any, samplings: Sequence[SamplingParams], trains: bool) -> None:

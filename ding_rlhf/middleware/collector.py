@@ -51,6 +51,11 @@ class ChatCollector:
         task.on("exit", lambda ctx: self.env.close())
         task.on("start", self._stop_if_exhausted)
         task.on("report", stop_together)
+        task.on("report", self._add_server_metrics)
+
+    def _add_server_metrics(self, ctx: OnlineRLContext) -> None:
+        if ctx.metrics and hasattr(sampler := self.policy.sampler, "metrics"):
+            ctx.metrics |= sampler.metrics()
 
     def _stop_if_exhausted(self, ctx: OnlineRLContext) -> None:
         ctx.is_last = ctx.is_last or self.env.exhausted

@@ -32,6 +32,8 @@ def evaluate(
         draws, overlong = env.first(max_rows, policy.sampler, params)
         batch = answer_and_score(policy.sampler, env, as_reward(reward), n_samples, params, draws, policy.engine.steps)
     metrics = eval_metrics(batch, overlong)
+    if batch.log_probs.isnan().any():  # a server cannot give them at every setting
+        batch.log_probs = policy.log_probs(batch)
     if policy.has_reference:
         metrics["kl/mean"] = add_reference(policy, batch)
     return batch, metrics

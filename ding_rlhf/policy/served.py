@@ -117,7 +117,7 @@ class ServedSampler:
             weights = merged_weights(self._actor.hf, shards.whole)
             tensors = {name: w.to("cpu", self._dtype, copy=True) for name, w in weights if ranks.is_main()}
             self._newest = _Snapshot(version, signature, tensors)
-        self.pool.counts["seconds"] += time.perf_counter() - began
+        self.pool.counts["push_seconds"] += time.perf_counter() - began
 
     @contextmanager
     def on_newest(
@@ -130,7 +130,7 @@ class ServedSampler:
             snapshot.wanted = snapshot.wanted or Wanted(self._vocabulary, self._written(snapshot), may_load=True)
             sampler = PoolSampler(self.pool, snapshot.wanted, chat, self.context, needs_log_probs, interrupted)
             sampler.connect()
-            self.pool.counts["seconds"] += time.perf_counter() - began
+            self.pool.counts["push_seconds"] += time.perf_counter() - began
             yield sampler, snapshot.version
 
     def _written(self, snapshot: _Snapshot) -> Weights:

@@ -20,10 +20,11 @@ from torch import Tensor
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
+from ding_rlhf.generation.servers.weights import LABEL_PREFIX
 from ding_rlhf.policy.gguf_file import write_gguf
 from ding_rlhf.policy.model_folder import write_trained
 
-_LOCK = re.compile(r"\.(ding-rlhf-[0-9a-f]{8})\.lock")
+_LOCK = re.compile(rf"\.({LABEL_PREFIX}[0-9a-f]{{8}})\.lock")
 
 
 class WeightFolder:
@@ -37,7 +38,7 @@ class WeightFolder:
         self._config.architectures, self._config.dtype = [type(model).__name__], dtype
         with torch.device("meta"):  # the model itself is not ours to touch from another thread
             self._skeleton = type(model)(copy.deepcopy(self._config))
-        self._owner, self._written = f"ding-rlhf-{secrets.token_hex(4)}", 0
+        self._owner, self._written = f"{LABEL_PREFIX}{secrets.token_hex(4)}", 0
         with self._writing():
             self._path.mkdir(parents=True, exist_ok=True)
             for found in filter(None, map(_LOCK.fullmatch, os.listdir(self._path))):

@@ -148,6 +148,19 @@ def test_a_dead_url_is_routed_around_and_taken_back(models):
         assert first.most_in_flight == second.most_in_flight == 1
 
 
+def test_a_server_that_hangs_does_not_hold_the_others_up(models, monkeypatch, caplog):
+    monkeypatch.setattr("ding_rlhf.generation.servers.pool._GRACE", 0.1)
+    with stand_in("vllm", models["actor"]) as sound, stand_in("vllm", models["actor"]) as frozen:
+        sampler, thawed, answer = sampler_on("vllm", frozen, sound, concurrency=1), threading.Event(), frozen.answer
+        frozen.answer = lambda *request: thawed.wait(60) and answer(*request)
+        expected = sampler.complete(REQUESTS, SHORT)
+        assert (len(sound.requests), sampler.metrics()["sampler/servers_out"]) == (4, 1)
+        assert f"{frozen.url} is slow to get ready" in caplog.text
+        thawed.set()
+        while not frozen.requests:
+            assert sampler.complete(REQUESTS, SHORT) == expected
+
+
 def test_the_only_server_is_waited_for_but_not_for_ever(models):
     with stand_in("sglang", models["actor"]) as server:
         sampler, impatient = sampler_on("sglang", server, retries=1), sampler_on("sglang", server, patience=0.1)

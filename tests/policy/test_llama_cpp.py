@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from llama_server import llama_server, needs_llama_server
 
 import tiny
 from ding_rlhf.bonus import PPOF
@@ -14,7 +15,6 @@ from ding_rlhf.generation.servers import ServerPool, ServerSampler
 from ding_rlhf.generation.servers.llama_cpp import LlamaCpp
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.policy.gguf_file import check_convertible, export_gguf
-from llama_server import llama_server, needs_llama_server
 from runs import lines, make_policy
 
 BYTES = tiny.byte_tokenizer(None)

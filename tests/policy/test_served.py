@@ -15,7 +15,7 @@ from ding_rlhf.bonus.config import merged
 from ding_rlhf.envs import MultiTurnEnv, Step
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation import Request, SamplingParams
-from ding_rlhf.generation.servers import ServerPool
+from ding_rlhf.generation.servers import ServerPool, ServerSampler
 from ding_rlhf.generation.servers.weights import resembles_other
 from ding_rlhf.http_client import HttpClient
 from ding_rlhf.model.lora import LoRA
@@ -115,7 +115,7 @@ def test_a_server_that_keeps_another_model_is_refused(tmp_path):
 @pytest.mark.parametrize(("kind", "labels"), KINDS)
 def test_no_answer_comes_from_a_server_that_restarted_unseen(models, tmp_path, kind, labels):
     with stand_in(kind, models["actor"], labels=labels) as server:
-        policy = served_policy(tmp_path, kind, server, concurrency=2)
+        policy = served_policy(tmp_path, kind, server, concurrency=2, model=server.name)  # SGLang renames its model
         update(policy, 1e-3)
         server.before_answer = lambda body: len(server.requests) == 4 and server.forget()
         sample(policy)
@@ -139,6 +139,16 @@ def test_a_server_is_taken_back_only_with_the_right_weights(models, tmp_path):
         second.ignores_loads = False
         while not second.requests:
             sample(policy)
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_weights_that_a_run_left_on_a_server_are_named(models, tmp_path, kind, caplog):
+    with stand_in(kind, models["actor"]) as server:
+        ServerSampler(ServerPool(kind, server.url), models["actor"]).connect()
+        assert "an earlier run" not in caplog.text
+        sample(served_policy(tmp_path, kind, server))
+        ServerSampler(ServerPool(kind, server.url), models["actor"]).connect()
+        assert "holds weights that an earlier run gave it" in caplog.text
 
 
 def test_lora_is_pushed_merged(models, tmp_path):
@@ -173,19 +183,23 @@ def test_a_push_waits_for_the_batch_on_the_other_thread_which_never_goes_back(mo
                 sampler.complete(REQUESTS, SHORT)
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"), [("vllm", {"logprobs_mode": "processed"}), pytest.param("sglang", {}, marks=pytest.mark.slow)]
-)
-def test_a_run_trains_evaluates_and_resumes_through_a_server(config, kind, options):
+@pytest.mark.parametrize("kind", ["vllm", pytest.param("sglang", marks=pytest.mark.slow)])
+def test_a_run_trains_evaluates_and_resumes_through_a_server(config, kind):
+    """At the evaluation's temperature vLLM gives no log-probs that serve, so the KL there is from the learner's."""
     config = merged(config, {"max_iter": 1, "eval": {"temperature": 0.5, "max_rows": 2}, "collect": {"n_prompts": 2}})
-    with stand_in(kind, config["model"]["actor"], **options) as server:
+    with stand_in(kind, config["model"]["actor"]) as server:
         config |= on(server, kind, weights="served")
+        server.fail(503)
         PPOF(cfg=config).train()
         server.forget()
         PPOF(cfg=config | {"max_iter": 2}, resume=True).train()
         assert len(server.requests) >= 2 * 4 + 3 * 2
-    for row in lines("run/metrics.jsonl")[1:]:
+    before, *rows = lines("run/metrics.jsonl")
+    assert [row["sampler/retries"] for row in (before, *rows)] == [1, 0, 0]
+    assert abs(before["eval/kl/mean"]) < 1e-4
+    for row in rows:
         assert row["policy/sampler_gap"] < 1e-4
+        assert row["sampler/push_seconds"] > 0
         assert row["tokens/per_second/sampling"] > 0
         assert abs(row["eval/kl/mean"]) > 0
 

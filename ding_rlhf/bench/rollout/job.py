@@ -66,7 +66,7 @@ class Job:
     def settings(self) -> dict[str, Any]:
         """All that must stay the same from one batch to the next, by the name that a user knows it by."""
         config = as_dict(self.cfg)
-        stored, found = storable(config), {}
+        stored, found = storable(config), dict[str, Any]()
         for name, keys in (_MEASURED | {name: tuple(stored[name] or ()) for name in ("collect", "env")}).items():
             if section := stored[name] if name else stored:
                 found |= {f"{name}.{key}".lstrip("."): section[key] for key in keys}
@@ -100,6 +100,6 @@ class Job:
                 return LocalSampler(cfg.model.actor, precision=cfg.precision, path=cfg.model.path, **options)
         from ding_rlhf.bonus.served import server_sampler
 
-        sampler = server_sampler(cfg.sampler, cfg.model.actor, **options)
+        sampler = server_sampler(cfg)
         sampler.connect()
         return sampler

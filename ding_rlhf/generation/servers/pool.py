@@ -7,6 +7,8 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
+import logging
+import math
 import threading
 import time
 from collections import defaultdict
@@ -25,9 +27,11 @@ from ding_rlhf.generation.servers.sglang import SGLang
 from ding_rlhf.generation.servers.vllm import VLLM
 from ding_rlhf.http_client import HttpClient, RequestError
 
+log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 DIALECTS: dict[str, type[Dialect]] = {"vllm": VLLM, "sglang": SGLang, "llama_cpp": LlamaCpp, "openai": OpenAI}
 _TICK = 0.25  # seconds after which a waiting request looks at the clock
+_GRACE = 10.0  # the least seconds that a batch waits for the other servers, once one is ready
 
 
 @dataclass
@@ -91,8 +95,8 @@ class ServerPool:
     def metrics(self) -> dict[str, float]:
         """The retries and the seconds are those since the last call."""
         counts, self.counts = self.counts, defaultdict(int)
-        out = sum(server.fault is not None for server in self.servers)
-        return {"sampler/retries": counts["retries"], "sampler/servers_out": out, "time/push": counts["seconds"]}
+        counts["servers_out"] = sum(server.fault is not None for server in self.servers)
+        return {f"sampler/{name}": counts[name] for name in ("push_seconds", "retries", "servers_out")}
 
     def refuse_what_it_cannot_honour(self, params: SamplingParams, own_stop_ids: Sequence[int] = ()) -> None:
         params = dataclasses.replace(params, stop_ids=tuple(set(params.stop_ids) - set(own_stop_ids)))
@@ -124,8 +128,7 @@ class ServerPool:
         for server in self.servers:
             server.want(wanted)
             self._keepers.append(asyncio.create_task(server.keep()))
-        while not all(server.is_ready or server.fault for server in self.servers):
-            await self._wait()
+        await self._wait_for_each()
         while True:
             for server in self.servers:
                 if is_first and server.failures and isinstance(server.fault, InputError):
@@ -135,6 +138,20 @@ class ServerPool:
             if why := self._why_hopeless():
                 raise InputError(sentence(RequestError(f"Sampling cannot begin: {why}")))
             await self._wait()
+
+    async def _wait_for_each(self) -> None:
+        """One that hangs is left behind, or it would hold the sound ones up for a whole timeout."""
+        began, deadline = time.monotonic(), math.inf
+        while late := [server for server in self.servers if not server.is_ready and not server.fault]:
+            now = time.monotonic()
+            if any(server.is_ready for server in self.servers):
+                deadline = min(deadline, now + max(now - began, _GRACE))
+            if now > deadline:
+                for server in late:
+                    log.warning("The server at %s is slow to get ready. Sampling begins without it.", server.url)
+                    server.set_aside(RequestError("it is slow to get ready", may_pass=True))
+            else:
+                await self._wait()
 
     async def _close(self) -> None:
         keepers, self._keepers = self._keepers, []

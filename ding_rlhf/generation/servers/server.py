@@ -11,7 +11,14 @@ from dataclasses import dataclass
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
-from ding_rlhf.generation.servers.weights import Signature, Weights, distance, must_differ, resembles_other
+from ding_rlhf.generation.servers.weights import (
+    LABEL_PREFIX,
+    Signature,
+    Weights,
+    distance,
+    must_differ,
+    resembles_other,
+)
 from ding_rlhf.http_client import RequestError
 
 log = logging.getLogger(__name__)
@@ -137,6 +144,8 @@ class Server:
         if dialect.reads_ids and not brings_tokenizer and (self.fault or not self.was_ready):
             await self._check_tokenizer(wanted.vocabulary)
         if weights is None:
+            if dialect.reads_ids and not self.was_ready:
+                await self._warn_of_pushed_weights()
             return
         if not wanted.may_load:
             if not await self._holds(weights):
@@ -157,6 +166,15 @@ class Server:
                 f"The server at {self.url} has another tokenizer than the model: it writes "
                 f"{self.dialect.client.redacted(reply.text)!r:.80} for the tokens of {ours!r:.80}."
             )
+
+    async def _warn_of_pushed_weights(self) -> None:
+        """A server keeps a run's last weights, under the name of the model that it was started with."""
+        with contextlib.suppress(RequestError, InputError):  # a proxy need not pass the route that tells
+            if str(label := await self.dialect.label()).startswith(LABEL_PREFIX):
+                log.warning(
+                    "The server at %s holds weights that an earlier run gave it (%.60s), not those that it was started "
+                    "with. Restart it, or set sampler.weights.", self.url, label,
+                )  # fmt: skip
 
     async def _load(self, weights: Weights) -> None:
         self._loads, self._looked_at, self._loaded = self._loads + 1, 0.0, None

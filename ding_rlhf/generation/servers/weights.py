@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 Signature = tuple[float, ...]
+LABEL_PREFIX = "ding-rlhf-"
 _ROUNDING = 1e-5  # two fp32 runs of one model stay closer than this
 _NEARER, _MOST = 4, 0.75
 _VISIBLE_SHARE = 0.01  # when so many weights change in bf16, no server's signature stays the same to the last bit
