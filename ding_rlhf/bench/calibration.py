@@ -12,7 +12,7 @@ import torch
 
 from ding_rlhf.bench.results import Speed
 
-_CALLS = 7
+_CALLS = 5
 
 
 def _seconds_queued() -> float:
@@ -28,6 +28,8 @@ class Calibration:
 
     def __init__(self) -> None:
         self._matrix = torch.randn(128, 128, generator=torch.Generator().manual_seed(0))
+        with torch.random.fork_rng(devices=[]):  # the run's own draws stay as they are
+            self._layer = torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0)
         self._time_workload()  # to warm up
         self._seconds = self._time_workload()
         self._began, self._queued = perf_counter(), _seconds_queued()
@@ -56,6 +58,10 @@ class Calibration:
             row = torch.cat([row[:, 1:], row[:, :1]], dim=1).tanh() + 1
         for _ in range(2):
             (self._matrix @ self._matrix).softmax(1)
+        # Training runs through far more code than those loops, so it loses more to a neighbour that shares its caches.
+        with torch.enable_grad():
+            loss = self._layer(self._matrix[:16].view(16, 4, 32)).square().mean()
+            torch.autograd.grad(loss, list(self._layer.parameters()))
 
 
 def typical_speed(rates: Sequence[float], laps: Sequence[float]) -> Speed:
