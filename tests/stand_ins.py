@@ -117,7 +117,10 @@ class StandIn:
             self.name, self.label, self.is_paused = self._first_name, "default", False
 
     def fail(self, fault, times=1):
-        """A status, hang_up, slow, cut, abort, two_choices, or no_, short_, nan_ or positive_log_probs, or no_ids."""
+        """A status, hang_up, slow, cut, abort, two_choices, or no_, short_, nan_ or positive_log_probs, or no_ids.
+
+        For text alone: a status, hang_up, slow, cut, empty or miscount.
+        """
         self.faults += [fault] * times
 
     def answer(self, method, path, headers, body):
@@ -335,7 +338,9 @@ class OpenAI(StandIn):
             with self._lock:
                 prompt = self.tokenizer(body["prompt"])["input_ids"]
             out = self.generate(prompt, body["max_tokens"], 0, options, [], body.get("stop", []), body["seed"])
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(out.ids)}
+        if fault == "empty":
+            out.ids, out.text, out.reason = [], "", "length"
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(out.ids) + 100 * (fault == "miscount")}
         if not body.get("stream"):
             reason = None if fault == "cut" else out.reason
             return {"choices": [{"index": 0, "text": out.text, "finish_reason": reason}], "usage": usage}

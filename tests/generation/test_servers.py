@@ -126,6 +126,14 @@ def test_a_lasting_fault_is_named(models, fault, tries, named):
         assert len(server.requests) == tries
 
 
+@pytest.mark.parametrize(("fault", "named"), [("miscount", "at most 5"), ("empty", "without any token")])
+def test_a_text_with_an_impossible_count_is_not_measured(models, fault, named):
+    with stand_in("openai", models["actor"]) as server:
+        server.fail(fault)
+        (answer,) = flat(sampler_on("openai", server, retries=0).stream([Request([5])], SHORT))
+    assert (answer.tokens, named in answer.error) == (0, True)
+
+
 def test_a_slow_request_is_given_up_and_sent_again(models):
     with stand_in("openai", models["actor"]) as server:
         server.fail("slow")

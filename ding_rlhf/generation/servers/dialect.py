@@ -20,6 +20,7 @@ from ding_rlhf.http_client import HttpClient, RequestError
 
 log = logging.getLogger(__name__)
 _LEAST_LOG_PROB, _MOST_LOG_PROB = -1000, 1e-3  # vLLM writes -9999 for a token that had no chance
+_OVERRUN = 4  # tokens past the limit, in which a server may finish a character
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Dialect(ABC):
     def _chosen(self, served: list[str]) -> str:
         where = f"The server at {self.client.url}"
         if not served:
-            raise InputError(f"{where} serves no model.")
+            raise InputError(f"{where} serves no model, and is given none by this command. Start it with one.")
         if self._named is None and len(served) > 1:
             raise InputError(f"{where} serves several models: {', '.join(served):.300}. Name one in sampler.model.")
         if self._named is not None and self._named not in served:
@@ -153,7 +154,7 @@ class Dialect(ABC):
         if reply.is_stopped is None:
             return "the answer was cut short"
         if not self.reads_ids:
-            return None
+            return _wrong_count(reply, ask.params.max_new_tokens)
         if reply.prompt_tokens not in (None, len(ask.prompt)):
             return f"the server read {reply.prompt_tokens!r:.20} tokens of a prompt of {len(ask.prompt)}"
         if not reply.has_ids and not self.may_keep_back:
@@ -172,6 +173,15 @@ class Dialect(ABC):
     def may_keep_back(self) -> bool:
         """Whether a sound reply may lack some tokens' ids or log-probs."""
         return False
+
+
+def _wrong_count(reply: Reply, most: int) -> str | None:
+    """Without ids, the server's count is all that a length and a throughput rest on."""
+    if reply.tokens is not None and not 0 <= reply.tokens <= most + _OVERRUN:
+        return f"the server counts {reply.tokens} tokens in an answer of at most {most}"
+    if not (reply.is_stopped or reply.tokens or reply.text):
+        return "the answer reached its limit without any token"
+    return None
 
 
 def _is_log_prob(value: Any) -> bool:

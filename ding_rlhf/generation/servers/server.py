@@ -128,7 +128,8 @@ class Server:
             await self._admit(wanted)
         except (RequestError, InputError) as fault:
             if self._admitted is not None or self.fault is None:
-                log.warning("The server at %s is set aside until it is sound: %s", self.url, sentence(fault))
+                which = "" if isinstance(fault, InputError) else f"The server at {self.url} failed: "
+                log.warning("%s%s It is set aside until it is sound.", which, sentence(fault))
             self.fault, self._admitted, self.failures = fault, None, self.failures + 1
         else:
             if self.fault is not None and self._admitted is None:
