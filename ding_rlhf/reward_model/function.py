@@ -156,6 +156,8 @@ class FunctionReward(Reward):
             result if isinstance(result, Mapping) else {"score": self._timeout_score if result is TIMED_OUT else result}
         )
         if "score" in given and given["score"] is None:
+            if len(given) > 1:
+                self._tell_once("gives other keys beside a score of None. It does not apply there, so none is logged")
             return None
         score = _number(given.get("score"))
         if score is None or not abs(score) < LARGEST_SCORE:

@@ -27,6 +27,7 @@ _TRANSPORTS = {"stdio": "stdio", "sse": "sse", "http": "http", "streamablehttp":
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _ONLY_A_VARIABLE = re.compile(r"(?:(?:Bearer|Basic|Token) )?\$\{(?:env:)?\w+(?::-)?\}")
 _SHORTEST_SECRET = 8  # hiding a value such as "1" would garble every message
+_KEY_IN_PATH = re.compile(r"[^/]{16,}")  # hosted servers often take their key as a part of the path
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Server:
     def hiding_secrets(self, message: str) -> str:
         parts = urlsplit(self.url)
         values = [*self.env.values(), *self.headers.values(), parts.password or "", parts.query]
+        values += _KEY_IN_PATH.findall(parts.path)
         secrets = {part for value in values for part in (value, *value.split()[-1:]) if len(part) >= _SHORTEST_SECRET}
         for secret in sorted(secrets, key=len, reverse=True):
             message = message if os.path.exists(secret) else message.replace(secret, "***")

@@ -119,3 +119,9 @@ def test_a_sum_weighs_the_parts_that_apply_and_keeps_each(batch):
         {"score": 3.0, "some": 2.0, "some/extra": 9.0, "every": 1.0, "every_2": 1.0},
         {"score": 2.0, "every": 1.0, "every_2": 1.0},
     ]
+
+
+def test_figures_beside_no_score_are_said_to_be_left_out(batch, caplog):
+    with caplog.at_level("INFO"):
+        assert FunctionReward(lambda response: {"score": None, "tried": 1}).score(batch) == [None] * len(batch)
+    assert caplog.text.count("beside a score of None") == 1

@@ -75,3 +75,9 @@ def test_a_stored_config_takes_its_secrets_from_the_environment(monkeypatch):
     ).items():
         monkeypatch.setenv(name, value)
     assert read_servers(stored) == read_servers(given)
+
+
+def test_a_key_in_a_urls_path_is_hidden():
+    url = "http://127.0.0.1:1/api/0123456789abcdef/streamable"
+    (server,) = read_servers({"hosted": {"url": url}})
+    assert server.hiding_secrets(f"401 for {url}") == "401 for http://127.0.0.1:1/api/***/streamable"
