@@ -75,7 +75,7 @@ def headlines(run: Run) -> dict[str, Headline]:
         if values:
             window = 1 if key.startswith("eval/") else min(max(len(values) // 10, 1), 20)
             latest = statistics.fmean(values[-window:])
-            first = figure(values[0] if abs(values[0]) > abs(latest) / 10_000 else 0)  # KL starts at rounding noise
+            first = figure(values[0] if abs(values[0]) > abs(latest) / 500 else 0)  # KL starts at rounding noise
             detail = f"from {first}" if len(values) > 1 else f"at iteration {iterations[0]:,}"
             now = f"The mean of the last {window} iterations" if window > 1 else f"At iteration {iterations[-1]:,}"
             method = f"{now}; it began at {figure(values[0])}, at iteration {iterations[0]:,}"

@@ -44,7 +44,6 @@ function curveTraces(curve) {
     y: isSmooth ? smoothed(curve.y) : curve.y,
     mode: x.length < (curve.heldOut ? 40 : 8) ? "lines+markers" : "lines",
     line: { color, width: 2, dash: curve.heldOut ? "dot" : "solid" },
-    cliponaxis: false,
     marker: curve.heldOut ? { symbol: "diamond", size: 9 } : { size: 5 },
     hovertemplate: `${label(curve)}: <b>%{y:.4~g}</b><extra></extra>`,
   }];
@@ -68,7 +67,7 @@ function frontierTraces(curve) {
   ];
 }
 
-function plot(target, traces, xTitle, more = {}) {
+function plot(target, traces, xTitle, { isFromZero, ...more }) {
   const isTouch = matchMedia("(pointer: coarse)").matches; // there a drag must scroll the page, not zoom
   const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, fixedrange: isTouch };
   const isFewSteps = xTitle === "iteration" && traces.every((trace) => trace.x.at(-1) < 6); // there is no iteration 1.5
@@ -87,10 +86,9 @@ function plot(target, traces, xTitle, more = {}) {
       linecolor: themed("--line"),
       spikethickness: 1,
       hoverformat: ",.6~r",
-      rangemode: "tozero",
       dtick: isFewSteps ? 1 : undefined,
     },
-    yaxis: { ...axis, exponentformat: "e", ticklabelstandoff: 4 },
+    yaxis: { ...axis, exponentformat: "e", ticklabelstandoff: 4, nticks: 6, rangemode: isFromZero ? "tozero" : "normal" },
     ...more,
   };
   Plotly.react(target, traces, layout, { displayModeBar: false, responsive: true });
@@ -130,6 +128,7 @@ function curveChart(chart) {
   };
   const draw = () => plot(card.lastChild, chart.curves.filter(isShown).flatMap(curveTraces), CLOCKS[clockChoice.value] ?? "iteration", {
     hovermode: "x unified",
+    isFromZero: chart.key === "length/mean", // or answers that all run to the limit would seem to swing wildly
     shapes: spells.filter(isShown).map(shade),
   });
   return { card, draw };
