@@ -228,6 +228,16 @@ def test_a_stream_is_timed_and_a_failure_is_a_value(models, kind, options):
         assert failed.ended <= answer.started < answer.first_token <= answer.ended
 
 
+def test_a_server_that_ignores_the_temperature_is_named(models, caplog):
+    with stand_in("openai", models["actor"]) as server:
+        sampler = sampler_on("openai", server)
+        sampler.complete(REQUESTS, SHORT)
+        assert "temperature" not in caplog.text
+        server.before_answer = lambda body: body.update(temperature=0)
+        sampler.complete(REQUESTS, SHORT)
+    assert "may be ignoring the temperature" in caplog.text
+
+
 def test_a_text_only_server_gives_n_answers_and_gets_one_start_token(tmp_path):
     folder = tiny.save(tiny.lm("gpt2"), tmp_path, tiny.tokenizer(bos=True))
     local, greedy = LocalSampler(folder, precision="fp32"), SamplingParams(max_new_tokens=6, temperature=0)

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import logging
 import os
 import threading
 import time
@@ -19,6 +20,8 @@ from ding_rlhf.generation.servers.server import Wanted, sentence
 from ding_rlhf.generation.servers.turn import Turn
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.model.loading import ModelSource, context_length
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class PoolSampler:
     ) -> None:
         self.pool, self.wanted, self.chat, self.context = pool, wanted, chat, context
         self._needs_log_probs, self._interrupted = needs_log_probs, interrupted or threading.Event()
+        self._has_warned = False
 
     def connect(self) -> None:
         """Reach and check the servers now. Sampling does so too."""
@@ -61,7 +65,17 @@ class PoolSampler:
             groups, done = [dialogues.begin(request) for request in requests], dict[int, Completion]()
             while dialogues.busy:
                 done.update(dialogues.advance())
-        return [[done[number] for number in group] for group in groups]
+        answers = [[done[number] for number in group] for group in groups]
+        if params.temperature and not self.pool.dialect.reads_ids:
+            self._warn_if_greedy(answers)
+        return answers
+
+    def _warn_if_greedy(self, groups: list[list[Completion]]) -> None:
+        """OpenAI's API cannot turn sampling on, and some servers leave that to the model's generation config."""
+        distinct = {len({tuple(answer.ids) for answer in group}) for group in groups if len(group) > 1}
+        if distinct == {1} and not self._has_warned:
+            self._has_warned = True
+            log.warning("Each prompt's answers are all the same. The server may be ignoring the temperature.")
 
     def stream(self, requests: Sequence[Request], params: SamplingParams) -> list[list[TimedAnswer]]:
         """For measuring: each answer is streamed, without log-probs, and a failure is a value."""
