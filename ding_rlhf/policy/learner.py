@@ -49,11 +49,13 @@ class Learner(ABC):
             raise InputError("The model has no trainable weights: every parameter has requires_grad=False.")
         self.model: Any = model
         self.rates = dict(rates)
-        self._start = fingerprint(self.model.get_submodule(self.exported))
+        network: Any = model.get_submodule(self.exported)
+        self._start = fingerprint(network)
         self.engine = _engine(model, self._group_of, adam)
         self._micro_batches = MicroBatches(model, self.engine, self.per_token)
         self.skipped_in_a_row = 0
-        self.card = ModelCard(self.model.get_submodule(self.exported).name, self.model.chat)
+        chat: Any = model.chat
+        self.card = ModelCard(network.name, chat)
 
     def _group_of(self, name: str) -> str:
         return name.partition(".")[0]
