@@ -46,7 +46,7 @@ def task_folder(name: str) -> Path:
 def task_publisher(name: str) -> str | None:
     """None for a built-in task."""
     package = None if name in _built_in() else _published()[name].dist
-    return package and package.name
+    return None if package is None else package.name
 
 
 def _built_in() -> list[str]:

@@ -22,11 +22,13 @@ _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 def print_outcome(folder: Path, examples: int) -> None:
     _print_examples(folder, examples)
     _print_ranking_report(folder / "eval" / "summary.json")
+    shown = shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
     if (folder / "model").exists():
         click.echo(f"The trained model is in {folder / 'model'}")
         if stage_of(folder) != "reward":
-            shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-            click.echo(f"Talk to it with: {shlex.join(['ding-rlhf', 'chat', str(shown), '--compare'])}")
+            click.echo(f"Talk to it with: ding-rlhf chat {shown} --compare")
+    if (folder / "metrics.jsonl").exists():
+        click.echo(f"Draw the run with: ding-rlhf report {shown}")
 
 
 def print_needs(needs: Needs, ranks: int) -> None:

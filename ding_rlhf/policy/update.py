@@ -105,6 +105,7 @@ def _metrics(
             targets.weights * kl_estimate(log_probs, tokens.ref_log_probs, objective.kl_estimator)
         ).sum()
     if (importance := objective.importance(tokens)) is not None:
+        assert objective.importance_cap is not None
         metrics["policy/importance_weight"] = importance[own].mean()
         metrics["policy/importance_truncated"] = (importance[own] == objective.importance_cap).float().mean()
     if clipped is not None:

@@ -4,11 +4,11 @@ import re
 import sys
 from pathlib import Path
 
-import manual
 import pytest
 import yaml
 from easydict import EasyDict
 
+import manual
 from ding_rlhf import InputError
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.bonus.config import overridden

@@ -13,11 +13,11 @@ import sys
 import zipfile
 from pathlib import Path
 
-import manual
 import pytest
 import yaml
 from click.testing import CliRunner
 
+import manual
 import runs
 import tiny
 from ding_rlhf.bonus import PPOF

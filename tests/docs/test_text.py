@@ -9,10 +9,11 @@ import tomllib
 from urllib.parse import unquote, urlsplit
 
 import click
-import manual
 import pytest
 
+import manual
 from ding_rlhf import InputError, middleware
+from ding_rlhf.bench.suite_file import SuiteFile
 from ding_rlhf.bonus.chat_subject import ChatSettings
 from ding_rlhf.bonus.config import merged
 from ding_rlhf.bonus.config_files import parse_yaml
@@ -88,8 +89,10 @@ def check_command(command, words, is_whole):
 
 
 def check_config(text):
-    """A whole config, or a part of one, for any of the commands."""
+    """A whole config, or a part of one, for any of the commands; or a benchmark suite."""
     given, faults = parse_yaml(text), []
+    if "experiments" in given:
+        return validate(given, SuiteFile)
     for command, schema in manual.SCHEMAS.items():
         rest = {"model": {"actor": "a"}, "reward": [{"model": "a"}]} if command == "train" else {"model": {"base": "a"}}
         whole = merged(rest | {"data": {"train": "a"}}, given)
