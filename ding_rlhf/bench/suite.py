@@ -16,8 +16,8 @@ from ding_rlhf.bench.markdown import printable
 from ding_rlhf.bench.micro import time_microbenchmark
 from ding_rlhf.bench.results import Benchmark, Result, Run
 from ding_rlhf.bench.suite_file import Case, Suite
-from ding_rlhf.bonus import run_folder
 from ding_rlhf.errors import InputError
+from ding_rlhf.framework.files import locked
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def run_suite(suite: Suite, out: Path) -> tuple[Result, Path]:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {out} (--out): {error.strerror}.") from error
-    with run_folder.locked(out):
+    with locked(out):
         result = _unfinished(suite)
         folder = _new_folder(out.absolute(), result.date)
         file, rounds = folder / "result.json", max(case.rounds for case in suite.cases)

@@ -19,9 +19,9 @@ from ding_rlhf.bench.random_models import SHAPES
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.bonus.config import as_layer, merged, with_settings
 from ding_rlhf.bonus.config_files import read_mapping
-from ding_rlhf.bonus.run_folder import storable
 from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.bonus.schema_types import Count, Number, Positive, Section, Text, Whole, as_list
+from ding_rlhf.bonus.stored_config import storable
 from ding_rlhf.bonus.tasks import task_config
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.errors import InputError, blaming, suggestion

@@ -17,6 +17,7 @@ from ding_rlhf.bonus import run_folder
 from ding_rlhf.bonus.config import as_dict, as_layer, merged, overridden
 from ding_rlhf.bonus.presets import with_preset
 from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.bonus.stored_config import python_name, storable
 from ding_rlhf.bonus.tasks import task_config, task_names
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.errors import InputError, suggestion
@@ -44,9 +45,9 @@ class Subject:
         traits = [_PROGRESS_VERSION, ding_rlhf.__version__, self.checkpoint and _content(self.checkpoint)]
         for key, value in _leaves(self.config):
             if key.startswith("data."):
-                traits.append((key, run_folder.storable(value, key)))
+                traits.append((key, storable(value, key)))
             elif not key.startswith(_NO_EFFECT + _TRANSPORT):
-                traits.append((key, run_folder.storable(value), _behind(value)))
+                traits.append((key, storable(value), _behind(value)))
         return hashlib.sha256(json.dumps(traits).encode()).hexdigest()[:24]
 
 
@@ -129,7 +130,7 @@ def _config_file(source: str | os.PathLike[str]) -> Path:
 def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
     """The evaluation's data and reward stand in for training's, which need not be there."""
     data, section = (found if isinstance(found := given.get(key), dict) else {} for key in ("data", "eval"))
-    if env is None and (name := run_folder.python_name(data.get("train"))) not in _ONLY_ROWS:
+    if env is None and (name := python_name(data.get("train"))) not in _ONLY_ROWS:
         raise InputError(
             f"The run was trained on a {name} given from Python, which is not stored. Pass it to `evaluate` as env, or "
             "name data.train and the `env` section."
@@ -144,7 +145,7 @@ def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
     unused = {"model": {"critic": "shared", "lora": None}, "data": {"ptx": None}, "eval": {"reward": None}}
     config = merged(config, unused)
     for key, value in _leaves(config):
-        if run_folder.python_name(value):
+        if python_name(value):
             raise InputError(f"The run's {key} was given from Python, so it is not stored. Give it again.")
     return config
 

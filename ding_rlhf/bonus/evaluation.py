@@ -23,6 +23,7 @@ from ding_rlhf.distributed import Sharding
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation import paired_difference
 from ding_rlhf.evaluation.files import read_samples, write_report
+from ding_rlhf.framework.files import locked, writable
 
 if TYPE_CHECKING:
     from ding_rlhf.envs import ChatEnv
@@ -82,7 +83,7 @@ def compare(
     found = {"first": first_name, "second": second_name, **paired_difference(samples[0], samples[1], pass_score)}
 
     def write() -> dict[str, Any]:
-        with run_folder.writable(file.parent):
+        with writable(file.parent):
             return write_report(file, found) | {"file": str(file)}
 
     return jobs[0].ranks.on_main(write) if jobs else write()
@@ -187,8 +188,8 @@ class _Evaluation(PPOF):
             return self._measure(progress)
 
     def _take_over(self, progress: Path, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(run_folder.locked(self.folder))
-        with run_folder.writable(self.folder):
+        stack.enter_context(locked(self.folder))
+        with writable(self.folder):
             for stale in [old for old in progress.parent.glob("*") if old != progress or not self._goes_on]:
                 if stale != progress:
                     log.info("An interrupted evaluation is dropped: its model, reward or settings were different.")

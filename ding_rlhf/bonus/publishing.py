@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.bonus.config import as_dict
-from ding_rlhf.bonus.run_folder import storable
+from ding_rlhf.bonus.stored_config import storable
 from ding_rlhf.framework import Middleware
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from ding_rlhf.bonus.envs import max_turns
 from ding_rlhf.bonus.eval_schema import eval_sampling
-from ding_rlhf.bonus.memory import Job, Shape
+from ding_rlhf.bonus.memory import Job
 from ding_rlhf.bonus.rewards import local_models
 from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.bonus.served import check_servers, server_pool
@@ -25,6 +25,7 @@ from ding_rlhf.generation import SamplingParams
 from ding_rlhf.model import LanguageVAC
 from ding_rlhf.model.loading import ModelSource, context_length
 from ding_rlhf.model.scalar import ScalarHead, saved_head
+from ding_rlhf.model.shape import Shape
 from ding_rlhf.model.vac import check_same_vocabulary
 from ding_rlhf.policy import LanguagePolicy
 

@@ -1,4 +1,4 @@
-"""Choosing, locking and describing a run's folder."""
+"""Choosing and describing a run's folder."""
 
 from __future__ import annotations
 
@@ -19,18 +19,15 @@ import ding_rlhf
 from ding_rlhf.bonus.config import as_dict
 from ding_rlhf.bonus.config_changes import Change, changes
 from ding_rlhf.bonus.config_files import parse_yaml
+from ding_rlhf.bonus.stored_config import storable
 from ding_rlhf.errors import InputError, describe
-from ding_rlhf.framework.files import locked as locked
-from ding_rlhf.framework.files import writable as writable
-from ding_rlhf.framework.files import write_file
-from ding_rlhf.tools.server_config import without_secrets
+from ding_rlhf.framework.files import writable, write_file
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _FIXED_KEYS = ("seed", "algorithm")  # a change of model is caught by the checkpoint itself
 _JOB_KEYS = ("model.actor", "model.base", "data.train", "reward")
 _MEASURE_KEYS = ("eval.reward", "data.eval", "data.held_out", "learn.beta")  # and `reward`, without an `eval.reward`
-_FROM_PYTHON = ", given from Python>"
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "deepspeed", "peft", "mcp")
 
 
@@ -81,25 +78,6 @@ def refuse_to_overwrite(folder: Path, resume: bool) -> None:
 
 def _has_content(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
-
-
-def storable(value: Any, key: str = "") -> Any:
-    """Objects given from Python, and rows of data, are only named. Servers lose their secrets."""
-    value = without_secrets(value) if key == "env.mcp" else value
-    is_data = key.startswith("data.")
-    if isinstance(value, Mapping) and not is_data:
-        return {name: storable(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-    if isinstance(value, list) and (not is_data or all(isinstance(item, str) for item in value)):
-        return [storable(item, key) for item in value]
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    return f"<{getattr(value, '__name__', type(value).__name__)}{_FROM_PYTHON}"
-
-
-def python_name(stored: Any) -> str | None:
-    """The name that `storable` gave an object, even if it has since been read as a path. None for any other value."""
-    found = re.search(rf"<([^/\\]+){_FROM_PYTHON}$", stored) if isinstance(stored, str) else None
-    return found[1] if found else None
 
 
 @contextlib.contextmanager

@@ -9,9 +9,7 @@ from pydantic_core import PydanticKnownError
 
 from ding_rlhf.bonus.env_schema import Episodes
 from ding_rlhf.bonus.eval_schema import Evaluation
-from ding_rlhf.bonus.log_schema import Log as Log
-from ding_rlhf.bonus.log_schema import RolloutLog as RolloutLog
-from ding_rlhf.bonus.reward_schema import RewardPart as RewardPart
+from ding_rlhf.bonus.log_schema import RolloutLog
 from ding_rlhf.bonus.reward_schema import RewardParts
 from ding_rlhf.bonus.sampler_schema import Servers
 from ding_rlhf.bonus.schema_types import (

@@ -118,7 +118,8 @@ class SupervisedAgent(Agent):
             source.skeleton(getattr(transformers, self._auto_class))
 
     def _job(self, dtype: torch.dtype, token_budget: int) -> Job:
-        from ding_rlhf.bonus.memory import Job, Shape
+        from ding_rlhf.bonus.memory import Job
+        from ding_rlhf.model.shape import Shape
 
         shape, model = Shape.read(self.cfg.model.base, self.cfg.model, self._auto_class), self.cfg.model
         frozen = (shape,) * (self._needs_reference and not shape.adapted)

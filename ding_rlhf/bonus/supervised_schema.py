@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ding_rlhf.bonus import schema
-from ding_rlhf.bonus.schema import Count, NonNegative, Positive, Text, Whole
+from ding_rlhf.bonus import log_schema, schema
+from ding_rlhf.bonus.schema_types import Count, NonNegative, Positive, Section, Text, Whole
 
 HeldOut = Annotated[NonNegative, Field(lt=1)]
 
@@ -41,7 +41,7 @@ class DPOLearn(Learn):
     beta: Positive = 0.1
 
 
-class Evaluation(schema.Section):
+class Evaluation(Section):
     freq: Whole = 200
     max_rows: Count | None = 2000
 
@@ -50,7 +50,7 @@ class Checkpointing(schema.Checkpointing):
     freq: Whole = 200
 
 
-class Log(schema.Log):
+class Log(log_schema.Log):
     every: Count = 10
 
 

@@ -15,7 +15,8 @@ from ding_rlhf.bench.rollout import timing
 from ding_rlhf.bench.rollout.batch import Measurement
 from ding_rlhf.bench.rollout.job import Job
 from ding_rlhf.bench.rollout.summary import summarise
-from ding_rlhf.bonus import PPOF, run_folder, tasks
+from ding_rlhf.bonus import PPOF, tasks
+from ding_rlhf.framework.files import locked
 from ding_rlhf.generation import LocalSampler
 
 
@@ -246,7 +247,7 @@ def test_a_folder_of_something_else_is_left_alone(name, message, config):
 
 
 def test_two_processes_cannot_share_a_folder_and_ranks_are_refused(config, monkeypatch):
-    with run_folder.locked(Path("run")):
+    with locked(Path("run")):
         assert "Another process" in bench(code=2)
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "one process" in bench(code=2)

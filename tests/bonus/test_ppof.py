@@ -12,10 +12,11 @@ import yaml
 import runs
 import tiny
 from ding_rlhf import InputError
-from ding_rlhf.bonus import PPOF, run_folder
+from ding_rlhf.bonus import PPOF
 from ding_rlhf.bonus.config import merged
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.framework import task
+from ding_rlhf.framework.files import locked
 from ding_rlhf.model import LanguageVAC
 
 ESTIMATOR = """
@@ -156,7 +157,7 @@ def test_a_run_is_never_overwritten_or_shared(config, caplog):
         PPOF(cfg=config).train()
     with pytest.raises(InputError, match="cannot be resumed with 1"):
         PPOF(cfg=config, seed=1, resume=True).train()
-    with run_folder.locked(Path("run")), pytest.raises(InputError, match="Another process"):
+    with locked(Path("run")), pytest.raises(InputError, match="Another process"):
         PPOF(cfg=config, resume=True).train()
     assert {path: path.read_bytes() for path in before} == before
     PPOF(cfg={**config, "max_iter": 4}, resume=True).train()

@@ -15,6 +15,7 @@ from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import PPOF, run_folder
 from ding_rlhf.bonus.config import as_dict, merged
+from ding_rlhf.framework.files import locked
 from ding_rlhf.policy.checkpoint import Checkpoint
 
 
@@ -81,7 +82,7 @@ def test_a_list_of_ones_own_cannot_share_a_folder_and_a_killed_process_frees_it(
 
 def test_a_running_list_holds_its_folder(tmp_path):
     def intrude(ctx):
-        with pytest.raises(InputError, match="Another process"), run_folder.locked(tmp_path):
+        with pytest.raises(InputError, match="Another process"), locked(tmp_path):
             pass
 
     assert runs.run([intrude, mw.CkptSaver(runs.make_policy(), tmp_path)])
@@ -90,7 +91,7 @@ def test_a_running_list_holds_its_folder(tmp_path):
 def test_a_run_that_is_under_way_is_not_offered_for_resuming_and_another_commands_is_named(configs):
     file = launching.write(configs["train-reward"] | {"max_iter": 1, "eval": {"freq": 0}})
     invoke("train-reward", file)
-    with run_folder.locked(Path("run")):
+    with locked(Path("run")):
         assert "Another process" in invoke("train-reward", file, code=2)
     resume_as_advised(invoke("train", "run", "--resume", code=2))
     Path("run/ckpt/iter_000001/manifest.json").unlink()

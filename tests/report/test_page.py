@@ -16,8 +16,8 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
-from ding_rlhf.bonus.run_folder import locked
 from ding_rlhf.cli import main
+from ding_rlhf.framework.files import locked
 from ding_rlhf.report import write_report
 from ding_rlhf.report.charts import unbeaten
 

@@ -17,8 +17,8 @@ from ding_rlhf.bonus.config import as_dict, as_layer, overridden
 from ding_rlhf.bonus.envs import EnvMaker
 from ding_rlhf.bonus.eval_subject import Subject, is_task
 from ding_rlhf.bonus.presets import with_preset
-from ding_rlhf.bonus.run_folder import storable
 from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.bonus.stored_config import storable
 from ding_rlhf.bonus.tasks import task_config
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.data import PromptSet

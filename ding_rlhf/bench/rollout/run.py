@@ -15,6 +15,7 @@ from ding_rlhf.bench.rollout.job import Job
 from ding_rlhf.bonus import run_folder
 from ding_rlhf.bonus.envs import opened
 from ding_rlhf.errors import InputError, blaming
+from ding_rlhf.framework.files import locked
 
 log = logging.getLogger(__name__)
 _DEAD_BATCHES = 3  # in a row without any answer: an outage, which must not use up the prompts
@@ -25,7 +26,7 @@ def measure(job: Job, resume: bool = True) -> Folder:
         raise InputError("bench rollout measures one process, or servers. Run it without torchrun or another launcher.")
     path = _choose_folder(job, resume)
     refuse_to_overwrite(path)  # before a lock is left in someone else's folder
-    with run_folder.locked(path):
+    with locked(path):
         folder = Folder(path, job.settings, resume)
         if folder.summary.get("finished"):
             log.warning("This benchmark was finished earlier, so nothing is sampled. --restart measures it again.")
