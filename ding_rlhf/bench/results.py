@@ -104,6 +104,8 @@ def read_result(path: Path) -> Result:
     """From a result's file, a folder that holds one, or a suite's folder, which gives its latest."""
     names = [path / name for name in ("result.json", "latest.json")] if path.is_dir() else []
     file = next((name for name in names if name.exists()), path)
+    if file.is_dir():
+        raise InputError(f"{path} holds no finished result of `bench suite`: neither latest.json nor result.json.")
     return parse_result(read_text(file), str(file))
 
 

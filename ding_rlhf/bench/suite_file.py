@@ -127,6 +127,9 @@ def is_speed(metric: str) -> bool:
 def load_suite(file: Path, only: Sequence[str] = (), smoke: bool = False, rounds: int | None = None) -> Suite:
     """Checks every chosen experiment's config, as `train` does before it loads a model."""
     given = read_mapping(file)
+    if "model" in given and not given.keys() & SuiteFile.model_fields.keys():
+        example = f"experiments: [{{name: mine, config: {file.name}, budget: {{iterations: 10}}}}]"
+        raise InputError(f"{file} is a training config, not a suite. A suite beside it could be:\n  {example}")
     with blaming(str(file)):
         spec = validate(given, SuiteFile)
         cells = [(each, *cell) for each in spec.experiments for cell in _cells(each)]

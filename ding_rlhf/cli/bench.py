@@ -40,7 +40,10 @@ def suite(file: Path, smoke: bool, only: tuple[str, ...], rounds: int | None, ou
 @click.argument("head", type=click.Path(path_type=Path))
 @click.option("--raw", is_flag=True, help="Judge speeds as measured, without allowing for the machine's own.")
 def compare(base: Path, head: Path, raw: bool) -> None:
-    """Print two results of a suite as a Markdown table. Exits with 1 if HEAD has a regression."""
+    """Print two results of a suite as a Markdown table.
+
+    Each is a result's file, or a suite's --out folder for its latest. Exits with 1 if HEAD has a regression.
+    """
     from ding_rlhf.bench.compare import Comparison
     from ding_rlhf.bench.results import read_result
 

@@ -26,9 +26,10 @@ _RESET = "/reset"
 @click.option("--compare", is_flag=True, help="Let the run's starting model answer too.")
 @click.option("--text/--chat", "is_text", default=None, help="Continue plain text, or chat. By default, as trained.")
 def chat(source: Path, overrides: tuple[str, ...], compare: bool, is_text: bool | None) -> None:
-    """Talk to the model of a run, a checkpoint or a model's folder.
+    """Talk to a trained model.
 
-    It samples as the run's evaluation does, but for overrides such as temperature=0.7 max_new_tokens=200.
+    RUN is a run, a checkpoint or a model's folder. It samples as the run's evaluation does, but for overrides such as
+    temperature=0.7 max_new_tokens=200.
     """
     subject = find_chat_subject(source, overrides)
     start = subject.start if compare else None

@@ -12,7 +12,7 @@ import click
 import ding_rlhf
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.bonus.agent import Agent
-from ding_rlhf.bonus.config import as_layer, overridden
+from ding_rlhf.bonus.config import as_layer, overridden, section_of
 from ding_rlhf.bonus.eval_subject import is_task
 from ding_rlhf.bonus.schema import RLConfig, RunConfig
 from ding_rlhf.bonus.tasks import task_config
@@ -30,16 +30,31 @@ from ding_rlhf.console import show_log
 from ding_rlhf.distributed.watchdog import Watchdog
 from ding_rlhf.errors import InputError
 
+_TRAINING_HELP = (
+    "A config is a YAML, JSON or Python file. KEY=VALUE overrides any of its keys, as in max_iter=10 "
+    "learn.learning_rate=1e-5. With --resume, a run's folder may stand in for it."
+)
+_DATA_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+
 
 class _BadInput(click.ClickException):
     exit_code = 2
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # in the order of use, not of the alphabet
+
     def invoke(self, ctx: click.Context) -> Any:
         show_log()
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            takes_settings = error.ctx and "KEY=VALUE" in " ".join(error.ctx.command.collect_usage_pieces(error.ctx))
+            if error.possibilities or not takes_settings:
+                raise
+            advice = "Write a setting as key=value, with no dashes."
+            raise click.UsageError(f"{error.format_message()} {advice}", error.ctx) from error
         except (InputError, KeyboardInterrupt) as error:
             if isinstance(getattr(sys.excepthook, "__self__", None), Watchdog):
                 sys.excepthook(type(error), error, error.__traceback__)  # it ends every rank
@@ -54,14 +69,17 @@ class _Commands(click.Group):
 @click.version_option(ding_rlhf.__version__)
 @click.option("--local_rank", hidden=True, expose_value=False)  # from DeepSpeed's launcher, which sets LOCAL_RANK too
 def main() -> None:
-    """RLHF as a short list of middleware."""
+    """RLHF as a short list of middleware.
+
+    For a first run, try `ding-rlhf train sentiment`.
+    """
 
 
 def _training_command(name: str, metavar: str) -> Callable[[Callable[..., Agent]], click.Command]:
     """Makes a command of a function that gives the agent for a source, overrides and `resume`."""
 
     def decorate(agent_for: Callable[..., Agent]) -> click.Command:
-        @main.command(name, help=agent_for.__doc__)
+        @main.command(name, help=f"{agent_for.__doc__}\n\n{_TRAINING_HELP}")
         @click.argument("source", metavar=metavar)
         @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
         @click.option("--resume", is_flag=True, help="Go on from the run folder's latest checkpoint.")
@@ -95,14 +113,28 @@ def _config(source: str, overrides: tuple[str, ...], schema: type[RunConfig], re
         if not resume:
             raise InputError(f"{source} is a run folder. Go on with it by --resume.")
         config = {**as_layer(path / "config.yaml", schema), "exp_name": source}
+    elif path.suffix.lower() in _DATA_SUFFIXES and not path.is_dir():
+        raise InputError(f"{source} is data, not a config. Give a YAML file that names it as data.train.")
     else:
         config = as_layer(path / "config.yaml" if path.is_dir() else path, schema)
-    return overridden(config, overrides, schema)
+    config = overridden(config, overrides, schema)
+    _refuse_config_of_another_stage(config, schema)
+    return config
+
+
+def _refuse_config_of_another_stage(config: dict[str, Any], schema: type[RunConfig]) -> None:
+    """It would be refused key by key, which hides the cause."""
+    own, other = ("actor", "base") if schema is RLConfig else ("base", "actor")
+    if other in (model := section_of(config, "model")) and own not in model:
+        raise InputError(
+            f"The config sets model.{other}, so it may be for another command: `train` takes model.actor, and `sft`, "
+            "`train-reward` and `dpo` take model.base."
+        )
 
 
 @_training_command("train", "TASK_OR_CONFIG")
 def train(source: str, overrides: tuple[str, ...], resume: bool) -> Agent:
-    """Train by RL: a ready task, or a YAML, JSON or Python config."""
+    """Train by RL, on a ready task or a config."""
     task = source if is_task(source) else None
     config = _config(str(task_config(task)) if task else source, overrides, RLConfig, resume)
     return PPOF(task, cfg=config, resume=resume)
@@ -126,19 +158,22 @@ def dpo(source: str, overrides: tuple[str, ...], resume: bool) -> Agent:
     return DPO(_config(source, overrides, DPO.schema, resume), resume=resume)
 
 
-for _command in (bench, chat, data, evaluate, init, report, serve_reward, tasks):
-    main.add_command(_command)
-
-
-@main.command()
+@click.command()
 @click.argument("source", metavar="RUN_OR_CHECKPOINT", type=click.Path(path_type=Path))
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option("--trust-remote-code", is_flag=True, help="Run the model's own code, if it brings any.")
 def export(source: Path, folder: Path, trust_remote_code: bool) -> None:
-    """Write a checkpoint's model to FOLDER, as a plain Hugging Face model."""
+    """Write a checkpoint as a plain Hugging Face model.
+
+    Given a run, it takes the latest checkpoint. FOLDER must be new or empty.
+    """
     from ding_rlhf.policy.checkpoint import Checkpoint
     from ding_rlhf.policy.export import export_checkpoint
 
     checkpoint = Checkpoint.find(source)
     export_checkpoint(checkpoint, folder, trust_remote_code)
     click.echo(f"Exported {checkpoint.path} to {folder}")
+
+
+for _command in (report, chat, evaluate, export, data, tasks, init, serve_reward, bench):
+    main.add_command(_command)

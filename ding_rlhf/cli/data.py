@@ -44,7 +44,10 @@ Pieces = list[tuple[Any, bool]]  # stretches of text or of ids, and whether each
 @click.option("--kind", type=click.Choice(list(_SETS)), help="Read the rows as this instead of the recognised kind.")
 @click.option("--row", type=click.IntRange(min=1), default=1, help="The row to show, counting usable rows from 1.")
 def data(files: tuple[str, ...], model: str | None, layout: str | None, kind: str | None, row: int) -> None:
-    """Show how data is read: its layout, its lengths, and one row as the model sees it."""
+    """Show how data is read.
+
+    It prints the layout, the lengths, and one row as the model sees it.
+    """
     if kind is None:
         with _quietly():  # the set below logs the same
             kind = kind_of_source(files[0], layout)

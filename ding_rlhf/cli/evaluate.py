@@ -18,7 +18,11 @@ from ding_rlhf.cli.results import printable
 @click.option("--resume/--restart", default=True, help="Go on with an interrupted evaluation (the default), or not.")
 @nproc_option
 def evaluate(source: str, rest: tuple[str, ...], resume: bool, nproc: int | None) -> None:
-    """Answer and score the evaluation prompts of a run, checkpoint, task or config. Given two, compare them."""
+    """Score a model without training it, or compare two.
+
+    It answers the evaluation prompts of a run, checkpoint, task or config. For another model on the same prompts, give
+    a task or config with model.actor=NAME.
+    """
     if (nproc or 1) > 1:
         sys.exit(launch(["evaluate", *["--restart"] * (not resume), "--", source, *rest], nproc or 1))
     is_main = os.environ.get("RANK", "0") == "0"

@@ -18,7 +18,10 @@ from ding_rlhf.extras import REQUIREMENTS, install_command
 
 @click.command()
 def tasks() -> None:
-    """List the ready tasks, built in or published by other packages."""
+    """List the ready tasks.
+
+    They are built in, or published by other packages.
+    """
     for name in task_names():
         try:
             task = summarise_task(name)
@@ -53,7 +56,10 @@ def _install(packages: list[str]) -> str:
 @click.argument("task")
 @click.argument("folder", required=False, type=click.Path(path_type=Path))
 def init(task: str, folder: Path | None) -> None:
-    """Copy a task's config, reward and data into FOLDER (my-TASK), to edit. Nothing is overwritten."""
+    """Copy a task's config, reward and data, to edit.
+
+    FOLDER is my-TASK by default. Nothing is overwritten.
+    """
     missing = summarise_task(task).missing
     folder = (folder or Path(f"my-{task}")).expanduser()  # not the task's own name, which `train` takes for the task
     copy, config = copy_task(task, folder), str(folder / "config.yaml")

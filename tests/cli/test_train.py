@@ -108,6 +108,14 @@ def test_train_shows_progress_and_answers_and_export_gives_any_checkpoints_model
         (["train", "config.yaml", "reward.0.function=bad.py:nan"], "'nan' returned NaN for"),
         (["train", "config.yaml", "exp_name=bad.py"], "is a file"),
         (["export", ".", "out"], "no checkpoint"),
+        (["train", "config.yaml", "--max_iter", "3"], "as key=value"),
+        (["bench", "rollout", "config.yaml", "--seed=3"], "as key=value"),
+        (["train", "config.yaml", "--resum"], "--resume"),
+        (["sft", "broken.jsonl"], "is data, not a config"),
+        (["dpo", "config.yaml"], "sets model.actor, so it may be for another command"),
+        (["train", "config.yaml", "model=null", "model.base=a"], "sets model.base, so it may be for another command"),
+        (["bench", "suite", "config.yaml"], "is a training config, not a suite"),
+        (["bench", "compare", ".", "."], "holds no finished result"),
     ],
 )
 def test_bad_input_exits_with_2_and_the_cause(arguments, message, config):
@@ -118,6 +126,13 @@ def test_bad_input_exits_with_2_and_the_cause(arguments, message, config):
     result = invoke(*arguments)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("group", [[], ["bench"]])
+def test_no_commands_summary_is_cut_short_in_80_columns(group):
+    listed = CliRunner().invoke(main, [*group, "--help"], terminal_width=78).output.partition("Commands:")[2]
+    assert listed
+    assert "...\n" not in listed
 
 
 def test_help_and_config_errors_need_no_heavy_import(config, monkeypatch):
