@@ -11,6 +11,7 @@ from ding_rlhf.bonus.config_files import read_mapping
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.errors import InputError, blaming
 
+_ACCELERATE_FLAG = "ACCELERATE_DEEPSPEED_"
 _OFFLOADS = {"offload_optimizer": "offload_optimizer", "offload_parameters": "offload_param"}  # ours, DeepSpeed's
 
 
@@ -62,7 +63,9 @@ def _from_accelerate(agreed: _Agreement) -> None:
     agreed.add("precision", "bf16" if mixed == "bf16" else None, source)
     if _is_set("ACCELERATE_USE_DEEPSPEED"):
         given = {
-            k.removeprefix("ACCELERATE_DEEPSPEED_").lower(): v for k, v in os.environ.items() if v.lower() != "none"
+            name.removeprefix(_ACCELERATE_FLAG).lower(): value
+            for name, value in os.environ.items()
+            if name.startswith(_ACCELERATE_FLAG) and value.lower() != "none"
         }
         agreed.add("distributed.zero_stage", int(given["zero_stage"]) if "zero_stage" in given else None, source)
         agreed.add(

@@ -78,3 +78,11 @@ def test_no_backend_is_swapped_silently(config, monkeypatch):
 def test_each_ready_file_is_what_its_name_says(file, config):
     sharding = PPOF(cfg={**config, "distributed": {"deepspeed_config": file}})._sharding
     assert (sharding.zero_stage, sharding.offload_optimizer) == (int(file.stem[4]), "offload" in file.stem)
+
+
+def test_only_accelerates_own_variables_are_read_as_its_flags(config, monkeypatch):
+    launcher = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2"}
+    of_a_script = {"ZERO_STAGE": "3", "CONFIG_FILE": "train.yaml", "OFFLOAD_PARAM_DEVICE": "nvme"}
+    for name, value in (launcher | of_a_script).items():
+        monkeypatch.setenv(name, value)
+    assert PPOF(cfg=config)._sharding.zero_stage == 2
