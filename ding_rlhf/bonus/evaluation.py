@@ -144,11 +144,12 @@ class _Evaluation(PPOF):
         )
         return [key for key in ours if ours[key] != theirs[key]]
 
-    def shares_served_weights(self, other: _Evaluation) -> bool:
-        """Whether two models are named, but one served model would answer for both."""
-        servers = self.cfg.sampler
-        is_shared = servers is not None and servers.weights is None and servers == other.cfg.sampler
-        return is_shared and self.subject.name != other.subject.name
+    def shares_served_weights(self, later: _Evaluation) -> bool:
+        """Whether `later` names another model, but would be answered by the weights that served this one."""
+        ours, theirs = self.cfg.sampler, later.cfg.sampler
+        if ours is None or theirs is None or theirs.weights is not None or self.subject.name == later.subject.name:
+            return False
+        return ours.model == theirs.model and not set(ours.urls).isdisjoint(theirs.urls)
 
     @functools.cached_property
     def _fingerprint(self) -> str:

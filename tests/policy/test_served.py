@@ -281,3 +281,6 @@ def test_evaluation_asks_the_served_model_or_pushes_its_own(config, tmp_path):
         assert len(plain.requests) == 3
         with pytest.raises(InputError, match="Both would be answered"):
             compare(config, other, on(server, "vllm"))
+        for first in ({"timeout": 5}, {"weights": "served"}):
+            with pytest.raises(InputError, match="Both would be answered"):
+                compare(merged(config, on(server, "vllm", **first)), merged(other, on(server, "vllm")))
