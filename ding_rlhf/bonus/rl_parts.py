@@ -69,11 +69,18 @@ def _adopt(model: LanguageVAC, options: Mapping[str, Any]) -> LanguageVAC:
             raise InputError(
                 f"The config's {key} cannot apply to a LanguageVAC that is already built. Pass it to that."
             )
+    # These change speed and memory, but no result.
+    is_unmet = {
+        "gradient_checkpointing": options["gradient_checkpointing"] and not model.actor.checkpointing,
+        "token_budget": options["token_budget"] not in (None, model.token_budget),
+        "path": options["path"] == "plain" and model.packed,
+    }
+    for key in filter(is_unmet.get, is_unmet):
+        log.warning("model.%s has no effect on a LanguageVAC that is already built. Pass it to that.", key)
     chat = model.chat
-    chat.template, chat.system_prompt = (
-        options["chat_template"] or chat.template,
-        options["system_prompt"] or chat.system_prompt,
-    )
+    chat.template = options["chat_template"] or chat.template
+    if options["system_prompt"] is not None:
+        chat.system_prompt = options["system_prompt"]
     chat.template_kwargs |= options["chat_template_kwargs"]
     return model
 

@@ -212,6 +212,16 @@ def test_built_objects_take_the_runs_seed_and_chat_settings_or_refuse_them(confi
         PPOF(env=ChatEnv(tiny.ROWS), cfg=merged(config, {"data": {"shuffle": False}}))
 
 
+def test_a_built_model_takes_an_empty_system_prompt_and_names_the_settings_that_come_too_late(config, models, caplog):
+    late = {"gradient_checkpointing": True, "token_budget": 77, "path": "plain"}
+    cfg = merged(config, {"model": late, "system_prompt": ""})
+    agent = PPOF(model=LanguageVAC(models["actor"], precision="fp32", **late, system_prompt="x"), cfg=cfg)
+    assert agent.policy.model.chat.system_prompt == ""
+    assert "already built" not in caplog.text
+    assert PPOF(model=LanguageVAC(models["actor"], precision="fp32"), cfg=cfg).policy.model.packed
+    assert all(f"model.{key} has no effect" in caplog.text for key in late)
+
+
 def test_the_default_task_can_finish_an_agents_run_and_half_an_iteration_is_not_built_on(config):
     def step(ctx):
         task.finish = True
