@@ -11,6 +11,7 @@ from typing import Any
 
 from ding_rlhf.bonus.config import as_layer, section_of
 from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.bonus.schema_types import as_list, switched
 from ding_rlhf.bonus.tasks import task_folder, task_publisher
 from ding_rlhf.data.containers import is_hub_id
 from ding_rlhf.data.text import read_text
@@ -42,12 +43,17 @@ def _opening_comment(file: Path) -> list[str]:
     return [line.lstrip("#").strip() for line in itertools.takewhile(lambda line: line.startswith("#"), lines)]
 
 
+def _items(*settings: Any) -> list[Any]:
+    """Of settings that each take one value or a list."""
+    return [item for setting in settings for item in as_list(setting) or ()]
+
+
 def _downloads(config: dict[str, Any], folder: Path) -> list[str]:
     model, data = section_of(config, "model"), section_of(config, "data")
-    parts = reward if isinstance(reward := config.get("reward"), list) else [reward]
+    parts = _items(config.get("reward"), section_of(config, "eval").get("reward"))
     local = [part for part in parts if isinstance(part, dict) and not part.get("url")]
     models = [model.get("actor"), model.get("critic"), *(part.get("model") or part.get("judge") for part in local)]
-    sources = [value for value in (data.get(key) for key in ("train", "eval", "ptx")) if isinstance(value, str)]
+    sources = [value for value in _items(*map(data.get, ("train", "eval", "ptx"))) if isinstance(value, str)]
     found = [
         *(value for value in models if isinstance(value, str) and value != "shared" and not Path(value).is_absolute()),
         *(re.split("[:#]", value)[0] for value in sources if is_hub_id(value, folder)),
@@ -57,9 +63,15 @@ def _downloads(config: dict[str, Any], folder: Path) -> list[str]:
 
 def _packages(config: dict[str, Any], comment: list[str]) -> list[str]:
     stated = " ".join(line.removeprefix(_NEEDS) for line in comment if line.startswith(_NEEDS))
-    names = set(re.findall(r"\w[\w.-]*", stated))
-    if section_of(config, "model").get("lora") not in (None, False):
-        names.add("peft")
-    if section_of(config, "env").get("mcp"):
-        names.add("mcp")
-    return sorted(names)
+    sampler, distributed, logging = (section_of(config, name) for name in ("sampler", "distributed", "log"))
+    is_needed = {
+        "peft": switched(section_of(config, "model").get("lora")) is not None,
+        "mcp": section_of(config, "env").get("mcp"),
+        "gguf": sampler.get("server") == "llama_cpp" and sampler.get("weights"),
+        "deepspeed": distributed.get("zero_stage")
+        or distributed.get("deepspeed_config")
+        or distributed.get("frozen") in ("shard", "offload"),
+        "tensorboard": logging.get("tensorboard"),
+        "wandb": switched(logging.get("wandb")) is not None,
+    }
+    return sorted({*re.findall(r"\w[\w.-]*", stated), *filter(is_needed.get, is_needed)})

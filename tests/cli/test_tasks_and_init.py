@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import runs
 import tiny
 from ding_rlhf.bonus import PPOF
+from ding_rlhf.bonus.task_summary import summarise_task
 from ding_rlhf.bonus.tasks import task_folder
 from ding_rlhf.cli import main
 from ding_rlhf.extras import install_command
@@ -38,6 +39,21 @@ def publish(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(site)
 
     return publish
+
+
+def test_a_tasks_summary_has_all_that_it_downloads_and_every_extra_that_its_config_needs(publish):
+    config = {
+        "model": {"actor": "a/actor"},
+        "data": {"train": ["a/first", "a/second#test"]},
+        "eval": {"reward": {"model": "a/held-out"}},
+        "sampler": {"server": "llama_cpp", "weights": "served"},
+        "distributed": {"zero_stage": 2},
+        "log": {"tensorboard": True, "wandb": {}},
+    }
+    publish("full", "full = full", {"full/config.yaml": yaml.safe_dump(config)})
+    summary = summarise_task("full")
+    assert summary.downloads == ["a/actor", "a/held-out", "a/first", "a/second"]
+    assert summary.packages == ["deepspeed", "gguf", "tensorboard", "wandb"]
 
 
 def test_tasks_are_listed_with_their_needs_and_a_broken_one_hides_no_other(publish, caplog):
