@@ -103,9 +103,17 @@ def missed_criteria(experiment: Experiment, rows: Rows) -> list[str]:
     for bounds, sign, side in ((experiment.at_least, 1, "below"), (experiment.at_most, -1, "above")):
         for metric, bound in bounds.items():
             if metric not in logged:
-                problems.append(f"{metric} was never logged. {suggestion(metric, logged)}")
+                problems.append(f"{metric} was never logged. {_advice(metric, logged)}")
             elif (value := final_value(metric, rows)) is None:
                 problems.append(f"{metric} is not a finite number.")
             elif sign * value < sign * bound:
                 problems.append(f"{metric} is {value:.4g}, {side} {bound:g}.")
     return problems
+
+
+def _advice(metric: str, logged: Sequence[str]) -> str:
+    """The name that is spelt most alike can be of quite another figure, which would pass or fail for no reason."""
+    if metric.startswith("eval/") and not any(name.startswith("eval/") for name in logged):
+        return "The run made no evaluation: see eval.freq."
+    mean = f"{metric}/mean"
+    return f"Did you mean '{mean}'?" if mean in logged else suggestion(metric, logged)

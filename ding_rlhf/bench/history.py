@@ -53,19 +53,23 @@ def trend(results: list[Result]) -> str:
     """The latest result's figures, after those of the last few of its suite, mode and machine."""
     latest = results[-1]
     alike = [r for r in results if (r.suite, r.mode, r.machine) == (latest.suite, latest.mode, latest.machine)]
+    others = f" The history holds {len(results) - len(alike)} of others." * (len(alike) < len(results))
+    if len(alike) == 1:
+        return f"Trend: none yet, since this is the first result of this suite, mode and machine.{others}"
     shown, rows = alike[-_SHOWN:], []
     by_name = [{each.name: each for each in result.benchmarks} for result in shown]
     for benchmark in latest.benchmarks:
         series = [found.get(benchmark.name) for found in by_name]
         for figure in dict.fromkeys(figure for each in series if each for figure in each.figures) or [""]:
-            rows.append([code(benchmark.name), LABELS.get(figure, ""), *(_cell(each, figure) for each in series)])
-    others = f" The history holds {len(results) - len(alike)} of others." * (len(alike) < len(results))
+            cells = (_cell(each, figure, benchmark) for each in series)
+            rows.append([code(benchmark.name), LABELS.get(figure, ""), *cells])
     heading = f"Trend: the last {len(shown)} of {len(alike)} results of this suite, mode and machine.{others}"
     return f"{heading}\n\n{table(['Benchmark', 'Figure', *(code(result.title) for result in shown)], rows)}"
 
 
-def _cell(benchmark: Benchmark | None, figure: str) -> str:
+def _cell(benchmark: Benchmark | None, figure: str, latest: Benchmark) -> str:
     if benchmark is None:
         return ""
-    is_plain = benchmark.verdict == "passed"
-    return f"{number(benchmark.figures.get(figure))}{'' if is_plain else f' ({benchmark.verdict})'}".strip()
+    notes = [benchmark.verdict] * (benchmark.verdict != "passed")
+    notes += ["other settings"] * (benchmark.definition != latest.definition)
+    return f"{number(benchmark.figures.get(figure))}{''.join(f' ({note})' for note in notes)}".strip()

@@ -6,13 +6,14 @@ import contextlib
 import itertools
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ding_rlhf.bench.micro import MICROBENCHMARKS
 from ding_rlhf.bench.random_models import SHAPES
@@ -31,6 +32,12 @@ _ENDLESS = 10**9  # iterations, where only the clock is to end a run
 _ALL_MICRO = "microbenchmarks"
 
 
+def _as_name(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,80}", text):
+        raise ValueError("a name is up to 80 letters, digits, `_`, `-` and `.`, with no spaces")
+    return text
+
+
 class Budget(Section):
     iterations: Count | None = None
     seconds: Positive | None = None
@@ -43,7 +50,7 @@ class Budget(Section):
 
 
 class Experiment(Section):
-    name: Annotated[str, Field(pattern=r"^[\w.-]{1,80}$")]
+    name: Annotated[str, AfterValidator(_as_name)]
     task: Text | None = None
     config: Text | None = None
     random_model: Text | None = None
@@ -61,8 +68,6 @@ class Experiment(Section):
     def _parts_fit(self) -> Self:
         if (self.task is None) == (self.config is None):
             raise ValueError("it needs either `task` or `config`")
-        if self.random_model and self.random_model not in SHAPES:
-            raise ValueError(f"unknown random_model '{self.random_model}'. {suggestion(self.random_model, SHAPES)}")
         if self.timeout and self.timeout <= (self.budget.seconds or 0):
             raise ValueError("`timeout` must be above budget.seconds")
         for key, owner in (("exp_name", "--out"), ("max_iter", "budget"), ("max_epochs", "budget")):
@@ -164,6 +169,9 @@ def _check_names(spec: SuiteFile, cells: list[str], only: Sequence[str]) -> None
     for name in spec.microbenchmarks:
         if name not in MICROBENCHMARKS:
             raise InputError(f"There is no microbenchmark named '{name}'. {suggestion(name, MICROBENCHMARKS)}")
+    for each in spec.experiments:
+        if (shape := each.random_model) and shape not in SHAPES:
+            raise InputError(f"experiment '{each.name}': Unknown random_model '{shape}'. {suggestion(shape, SHAPES)}")
     names = [each.name for each in spec.experiments] + spec.microbenchmarks + [_ALL_MICRO]
     names += [cell for cell in cells if cell.endswith("]")]
     for name, count in Counter(names).items():

@@ -183,3 +183,9 @@ def test_the_trend_keeps_to_like_results_and_outlives_a_torn_line(tmp_path, capl
     assert [cell.strip() for cell in row.split("|")[3:-1]] == ["111", "(crashed)", "333 (passed after 1 retry)"]
     assert "row 4" in caplog.text
     assert json.loads((tmp_path / "history.jsonl").read_text().splitlines()[-1])["passed"]
+
+
+def test_the_trend_marks_figures_of_other_settings_and_needs_two_results():
+    old, new = (result(timed("a", [rate], definition={"budget": rate})) for rate in (1, 2))
+    assert [cell.strip() for cell in history.trend([old, new]).split("|")[-3:-1]] == ["1 (other settings)", "2"]
+    assert "|" not in history.trend([new])

@@ -54,7 +54,8 @@ def test_the_smoke_mode_shortens_skips_and_drops_criteria_on_speed(tmp_path):
         ({"task": "chat"}, "either `task` or `config`"),
         ({"task": "sentimen", "config": None}, "Did you mean 'sentiment'?"),
         ({"config": "absent.yaml"}, "absent.yaml does not exist"),
-        ({"random_model": "tini"}, "Did you mean 'tiny'?"),
+        ({"random_model": "tini"}, "Did you mean 'tiny'?\n"),
+        ({"name": "my run"}, "with no spaces"),
         ({"name": "a"}, "'a' is there twice"),
         ({"matrix": {"seed": [1, 1]}}, "'b[seed=1]' is there twice"),
         ({"matrix": {"seed": []}}, "experiments.1.matrix"),
@@ -99,4 +100,12 @@ def test_a_criterion_judges_where_the_run_ended_and_fails_without_its_metric():
         "reward/maen was never logged. Did you mean 'reward/mean'?",
         "time/iter is 1, above 0.5.",
         "kl/mean is not a finite number.",
+    ]
+
+
+def test_a_missing_metric_is_not_taken_for_another_that_is_spelt_alike():
+    experiment = Experiment(**GOOD, at_least={"reward": 0, "eval/reward/mean": 0})
+    assert missed_criteria(experiment, [{"reward/mean": 1, "reward/std": 1}]) == [
+        "reward was never logged. Did you mean 'reward/mean'?",
+        "eval/reward/mean was never logged. The run made no evaluation: see eval.freq.",
     ]
