@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ding_rlhf.bonus.chat_subject import ChatSubject, find_chat_subject
+from ding_rlhf.cli.quiet import quietly
 from ding_rlhf.cli.results import inert
 from ding_rlhf.data.messages import check_text
 from ding_rlhf.errors import InputError
@@ -39,7 +40,8 @@ def chat(source: Path, overrides: tuple[str, ...], compare: bool, is_text: bool 
         sys.stdout.reconfigure(errors="backslashreplace")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")
-    with conversations(subject, start, is_text) as talks:
+    # How the run's data is laid out, and which path each model takes, are matters of training.
+    with quietly("data", "model", "generation"), conversations(subject, start, is_text) as talks:
         _introduce(subject, talks["trained"])
         for text in _typed() if sys.stdin.isatty() else _piped():
             for name, talk in talks.items():

@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 import logging
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
 import numpy as np
 
+from ding_rlhf.cli.quiet import quietly
 from ding_rlhf.cli.results import printable
 from ding_rlhf.data import (
     ChatFormat,
@@ -49,7 +48,7 @@ def data(files: tuple[str, ...], model: str | None, layout: str | None, kind: st
     It prints the layout, the lengths, and one row as the model sees it.
     """
     if kind is None:
-        with _quietly():  # the set below logs the same
+        with quietly("data", below=logging.ERROR):  # the set below logs the same
             kind = kind_of_source(files[0], layout)
     rows = _SETS[kind](list(files), layout=layout)
     if row > len(rows):
@@ -68,17 +67,6 @@ def data(files: tuple[str, ...], model: str | None, layout: str | None, kind: st
         click.echo(f"{label:<11}{printable(fact, 1000)}")
     _print_lengths(rows, chat)
     _print_row(rows[row - 1], chat)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    logger = logging.getLogger("ding_rlhf.data")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _chat_format(model: str) -> ChatFormat:

@@ -74,7 +74,7 @@ def _print_examples(folder: Path, count: int) -> None:
 
 
 def _score(sample: dict[str, Any]) -> str:
-    return "    -" if sample["score"] is None else f"{sample['score']:5.2f}"
+    return "    -" if sample["score"] is None else f"{sample['score']:z5.2f}"
 
 
 def printable(text: str, width: int = 200) -> str:

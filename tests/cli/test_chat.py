@@ -127,6 +127,12 @@ def test_overrides_apply_and_the_conversation_is_remembered(run, asked):
     assert sampled[0] == sampled[1] != sampled[2]
 
 
+def test_notes_on_data_and_paths_stay_out_of_a_chat(run, caplog):
+    with caplog.at_level("INFO", "ding_rlhf"):
+        assert chat(run, "--compare").exit_code == 0
+    assert [message for message in caplog.messages if "runs on" in message or "layout" in message] == []
+
+
 def test_a_conversation_that_outgrows_the_context_says_what_it_drops(templated, asked, caplog):
     lines = ["first " + "x" * 50, "second " + "y" * 30, "third " + "z" * 30, "q" * 130]
     assert chat(templated, "max_new_tokens=4", lines=lines).exit_code == 0
