@@ -106,7 +106,10 @@ def read_result(path: Path) -> Result:
     file = next((name for name in names if name.exists()), path)
     if file.is_dir():
         raise InputError(f"{path} holds no finished result of `bench suite`: neither latest.json nor result.json.")
-    return parse_result(read_text(file), str(file))
+    text = read_text(file)
+    if file.suffix == ".jsonl" and "\n" in text.strip():
+        raise InputError(f"{file} is a history of several results. Give one of the dated folders beside it.")
+    return parse_result(text, str(file))
 
 
 def parse_result(text: str, place: str) -> Result:

@@ -58,8 +58,9 @@ class _Commands(click.Group):
         except (InputError, KeyboardInterrupt) as error:
             if isinstance(getattr(sys.excepthook, "__self__", None), Watchdog):
                 sys.excepthook(type(error), error, error.__traceback__)  # it ends every rank
-            if isinstance(error, KeyboardInterrupt):
-                raise
+            if isinstance(error, KeyboardInterrupt):  # click would exit with 1, as a failed suite does
+                click.echo("\nStopped by SIGINT.", err=True)
+                sys.exit(130)
             if os.environ.get("LOCAL_RANK", "0") != "0":
                 time.sleep(10)  # the node's first rank most likely has the same error, and its exit ends us
             raise _BadInput(str(error)) from error

@@ -189,3 +189,10 @@ def test_the_trend_marks_figures_of_other_settings_and_needs_two_results():
     old, new = (result(timed("a", [rate], definition={"budget": rate})) for rate in (1, 2))
     assert [cell.strip() for cell in history.trend([old, new]).split("|")[-3:-1]] == ["1 (other settings)", "2"]
     assert "|" not in history.trend([new])
+
+
+def test_a_history_is_not_taken_for_a_broken_result(tmp_path):
+    for rate in (1, 2):
+        history.append(tmp_path, result(timed("gae", [rate])))
+    done = CliRunner().invoke(main, ["bench", "compare", *[str(tmp_path / "history.jsonl")] * 2])
+    assert (done.exit_code, "is a history of several results" in done.output) == (2, True)

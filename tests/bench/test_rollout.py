@@ -136,7 +136,7 @@ def interrupt(monkeypatch, *arguments):
 
     with monkeypatch.context() as patch:
         patch.setattr(timing, "sample_batch", sample_batch)
-        bench(*arguments, code=1)
+        bench(*arguments, code=130)
 
 
 def test_a_stop_at_any_write_and_a_resume_give_each_batch_once(config, models, monkeypatch):

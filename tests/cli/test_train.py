@@ -143,3 +143,13 @@ def test_help_and_config_errors_need_no_heavy_import(config, monkeypatch):
         assert (result.returncode, "Traceback" in result.stderr) == (code, False)
         assert "click" in imported
         assert not imported & {"torch", "transformers", "datasets"}
+
+
+def test_ctrl_c_in_a_suite_does_not_exit_as_a_failed_suite_does(tmp_path, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("ding_rlhf.bench.suite.run_suite", interrupted)
+    (tmp_path / "suite.yaml").write_text("microbenchmarks: [gae]")
+    result = invoke("bench", "suite", str(tmp_path / "suite.yaml"))
+    assert (result.exit_code, result.stderr.strip()) == (130, "Stopped by SIGINT.")
