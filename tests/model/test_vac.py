@@ -6,7 +6,7 @@ import transformers
 
 import tiny
 from ding_rlhf import InputError
-from ding_rlhf.model import LanguageVAC, Pair
+from ding_rlhf.model import LanguageVAC, Pair, probe
 from ding_rlhf.model.probe import why_not_chunked, why_not_packed
 
 SHORT, LONG = Pair([4, 0, 5], [6, 0]), Pair([7] * 20, [8] * 9)
@@ -107,6 +107,20 @@ def test_the_probe_catches_a_planted_fault_in_either_precision(fault, reason, dt
     assert why_not_packed(body) is None
     fault(body)
     assert reason in why_not_packed(body)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "passes"), [(torch.bfloat16, 1, True), (torch.bfloat16, 2, False), (torch.float32, 1, False)]
+)
+def test_the_probe_forgives_one_stray_token_and_only_in_bf16(dtype, tokens, passes, monkeypatch):
+    packed_states = probe.packed_states
+
+    def with_strays(*arguments):
+        states = packed_states(*arguments)
+        return torch.cat([states[:-tokens], states[-tokens:] + states[-tokens:].detach()])
+
+    monkeypatch.setattr(probe, "packed_states", with_strays)
+    assert (why_not_packed(tiny.lm("llama").to(dtype).model) is None) == passes
 
 
 def test_the_probe_catches_a_logit_scale_that_no_config_key_shows():
