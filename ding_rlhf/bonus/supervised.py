@@ -105,7 +105,7 @@ class SupervisedAgent(Agent):
         from ding_rlhf.policy import LanguagePolicy
 
         model = LanguageVAC(self.cfg.model.base, None, **self._model_options())
-        return LanguagePolicy(model, reference=self._needs_reference, **optimizer)
+        return LanguagePolicy(model, reference=self._needs_reference, check_sampler=False, **optimizer)
 
     def _check_models(self) -> None:
         import transformers

@@ -44,10 +44,11 @@ class LanguagePolicy(Learner):
         betas: tuple[float, float] = (0.9, 0.999),
         grad_norm: float | None = 1.0,
         reference: bool = True,
+        check_sampler: bool = True,  # False leaves that to the first request, for training that makes none
     ) -> None:
         if not any(parameter.requires_grad for parameter in model.actor.parameters()):
             log.warning("The actor has no trainable weights, so its answers will not change.")
-        self.sampler: Sampler = PolicySampler(model)
+        self.sampler: Sampler = PolicySampler(model, check_sampler)
         self.sampling = SamplingParams()  # the collector's: evaluation starts from them, and export keeps their stops
         self.has_reference = reference
         self.reference: CausalLM | None = None  # under LoRA it is the actor, less what it has learnt

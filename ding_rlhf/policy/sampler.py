@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,18 +25,25 @@ class PolicySampler:
     """Samples from the actor as it is now. Each rank takes a share of the requests, and all get every answer.
 
     Make it before the model is cast or sharded, so that its start-up check sees the weights as they were loaded.
+    Without `check_now`, that check waits for the first request.
     """
 
-    def __init__(self, model: LanguageVAC) -> None:
+    def __init__(self, model: LanguageVAC, check_now: bool = True) -> None:
         self._actor = model.actor
         # Decoding through shards would gather every layer for every token, and keep the ranks in lockstep.
         self._copy = model.actor.twin() if model.sharding.zero_stage == 3 else None
-        self._local = LocalSampler(self._copy or model.actor)
-        self.chat = self._local.chat = model.chat
-        self.context = self._local.context = model.context
+        self.chat, self.context = model.chat, model.context
+        if check_now:
+            _ = self._local
         if not model.packed and model.compute_dtype != torch.float32:
             self._check_precision(model)
         self._free()
+
+    @functools.cached_property
+    def _local(self) -> LocalSampler:
+        local = LocalSampler(self._copy or self._actor)
+        local.chat, local.context = self.chat, self.context
+        return local
 
     def _check_precision(self, model: LanguageVAC) -> None:
         """Some architectures mix fp32 buffers into their activations, and fail once their weights are cast."""

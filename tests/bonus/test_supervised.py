@@ -15,6 +15,7 @@ from ding_rlhf import InputError
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.bonus.config import merged
 from ding_rlhf.cli import main
+from ding_rlhf.generation import Request, SamplingParams
 from ding_rlhf.reward_model import LanguageRewardModel
 from ding_rlhf.rl_utils import preference
 
@@ -61,6 +62,16 @@ def test_sft_trains_the_assistants_tokens_and_its_end_of_turn_in_every_turn(toke
     first, second, stock = "<bos>u:hi<eos>a:", "<bos>u:hi<eos>a:yo<eos>u:and?<eos>a:", tiny.lm()
     answers = [(first, "yo<eos>"), (first, "yo<eos>"), (second, "no more<eos>")]
     assert_plain(agent, -torch.cat([tiny.stock_log_probs(stock, ids(p), ids(a)) for p, a in answers]).mean(), stock)
+
+
+def test_sft_checks_no_sampler_until_a_users_step_asks_for_one(stage, caplog):
+    caplog.set_level("INFO", "ding_rlhf")
+    policy = SFT(merged(stage, {"data": {"train": CHATS}})).policy
+    assert "The sampler" not in caplog.text
+    ((answer,),) = policy.sampler.complete([Request([5, 6])], SamplingParams(4))
+    expected = tiny.stock_log_probs(tiny.lm(), [5, 6], answer.ids)
+    assert answer.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert "The sampler runs on the tuned decode loop" in caplog.text
 
 
 def test_a_base_model_tuned_on_chat_stops_at_its_end_of_turn_under_stock_generate(stage):
