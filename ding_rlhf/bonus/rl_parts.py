@@ -1,4 +1,4 @@
-"""The models, envs and rewards that an RL config describes."""
+"""The policy that an RL config describes: its checks, its models and its size."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ from ding_rlhf.bonus.rewards import local_models
 from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.bonus.served import check_servers, server_pool
 from ding_rlhf.data import ChatFormat
+from ding_rlhf.data.messages import Rendered
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.randomness import seed_everything
 from ding_rlhf.envs.chat import room_for_prompt
+from ding_rlhf.envs.multi_turn import EpisodeEnv
 from ding_rlhf.errors import InputError, blaming, describe
 from ding_rlhf.generation import SamplingParams
 from ding_rlhf.model import LanguageVAC
@@ -51,9 +53,17 @@ def check_actor_critic(cfg: RLConfig, first_prompts: Sequence[Any], options: Map
             room_for_prompt(min(context_length(source.config) for source in sources), limit)
     if outside := [token for token in cfg.collect.stop_ids if token >= len(tokenizer)]:
         raise InputError(f"collect.stop_ids: {outside[0]} is outside the vocabulary of {len(tokenizer)} tokens.")
+    chat = ChatFormat(tokenizer, *(options[key] for key in CHAT_KEYS))
+    has_template = bool(chat.template or tokenizer.chat_template)
     for row in first_prompts:
         with blaming(row.origin):
-            ChatFormat(tokenizer, *(options[key] for key in CHAT_KEYS)).encode(row.prompt)
+            chat.encode(row.prompt)
+    is_bare = any(chat.is_plain(row.prompt) and not isinstance(row.prompt, Rendered) for row in first_prompts)
+    if has_template and is_bare and cfg.env is None and not isinstance(cfg.data.train, EpisodeEnv):
+        log.info(
+            "The prompts are plain text, so the model continues them without its chat template. For a chat, write "
+            "them as messages, name their column 'instruction', or set system_prompt."
+        )
 
 
 def critic_of(cfg: RLConfig) -> str | None:

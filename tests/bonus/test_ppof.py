@@ -14,6 +14,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.bonus.config import merged
+from ding_rlhf.data.chat import DEFAULT_TEMPLATE
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.framework import task
 from ding_rlhf.framework.files import locked
@@ -241,3 +242,17 @@ def test_a_resume_with_no_step_left_still_exports_the_default_template(config):
     for _ in range(2):
         PPOF(cfg={**config, "system_prompt": "x"}, resume=True).train(1)
         assert "Assistant:" in transformers.AutoTokenizer.from_pretrained("run/model").chat_template
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_said"),
+    [
+        ({"chat_template": DEFAULT_TEMPLATE}, True),
+        ({"chat_template": DEFAULT_TEMPLATE, "system_prompt": "x"}, False),
+        ({}, False),
+    ],
+)
+def test_plain_prompts_that_go_around_a_chat_template_are_mentioned(changes, is_said, config, caplog):
+    caplog.set_level("INFO", "ding_rlhf")
+    PPOF(cfg=config | changes)._check_models()
+    assert caplog.text.count("without its chat template") == is_said
