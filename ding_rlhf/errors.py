@@ -12,8 +12,9 @@ class InputError(ValueError):
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence to end a message with: the nearest of `choices`, or else all of them."""
     names = list(choices)
-    nearest = difflib.get_close_matches(word, names, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+    by_lower_case = {name.lower(): name for name in names}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f"Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else f"Choose from: {', '.join(names)}."
 
 
 def describe(error: BaseException) -> str:

@@ -52,6 +52,8 @@ def _named_or_own(key: str, value: Any, names: Any) -> Any:
 
 def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
     name = given.get("algorithm", "ppo")
+    if (stage := str(name).lower()) in ("dpo", "sft"):
+        raise InputError(f"{name} learns from fixed data, so it is no RL algorithm. Run `ding-rlhf {stage}` instead.")
     preset = _named_or_own("algorithm", name, PRESETS) if isinstance(name, str) else {}
     with blaming("algorithm"):
         layer = PRESETS[str(name)] if preset is name else as_layer(preset, RLConfig)

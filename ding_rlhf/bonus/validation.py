@@ -13,8 +13,9 @@ from ding_rlhf.errors import InputError
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
-# DI-engine's flat keys that have no namesake here.
+# Keys of DI-engine and others that have no namesake here.
 _RENAMED = {
+    **dict.fromkeys(("lr", "learn.lr"), "Use learn.learning_rate."),
     "n_sample": "Use collect.n_prompts and collect.answers_per_question.",
     "lr_scheduler": "Use learn.lr_schedule.",
     "value_norm": "Use learn.reward_norm.",
@@ -108,5 +109,6 @@ def _advice(key: str, known: list[str]) -> str:
         return f"In a file, write it nested: {section}: {{{name}: ...}}."
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
     near = [siblings[match] for match in difflib.get_close_matches(name, siblings, n=1)]
-    guess = elsewhere or near or difflib.get_close_matches(key, known, n=1)
+    # By their shared prefix alone, any two keys of one section would pass for near.
+    guess = elsewhere or near or ([] if section in known else difflib.get_close_matches(key, known, n=1))
     return f"Did you mean '{guess[0]}'?" if guess else f"The keys there are: {', '.join(siblings)}."

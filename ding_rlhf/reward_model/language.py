@@ -143,6 +143,4 @@ def _label_index(config: Any, label: str | int | None, model: str) -> int | None
         return names.index(str(label))
     if isinstance(label, int) and 0 <= label < len(names):
         return label
-    near = {name.lower(): name for name in names}.get(str(label).lower())
-    hint = f"Did you mean '{near}'?" if near else suggestion(str(label), names)
-    raise InputError(f"There is no label '{label}' in {model}. {hint}")
+    raise InputError(f"There is no label '{label}' in {model}. {suggestion(str(label), names)}")
