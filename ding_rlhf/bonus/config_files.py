@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ from typing import Any
 import yaml
 
 from ding_rlhf.data.containers import is_hub_id
+from ding_rlhf.data.json_text import each_key_once, parse_document
 from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.tools.server_config import anchored
@@ -20,18 +20,9 @@ from ding_rlhf.user_code import load_file
 MAX_DEPTH = 32
 
 
-def _without_twins(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    seen: set[Any] = set()
-    for key, _ in pairs:
-        if key in seen:
-            raise ValueError(f"the key '{key}' is there twice, so the first would be lost")
-        seen.add(key)
-    return dict(pairs)
-
-
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        _without_twins([(key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<"])
+        each_key_once([(key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<"])
         return super().construct_mapping(node, deep)
 
 
@@ -56,13 +47,17 @@ def read_mapping(path: Path) -> dict[str, Any]:
         content = getattr(load_file(path), "main_config", None)
         if content is None:
             raise InputError(f"{path} must define main_config.")
+    elif path.suffix.lower() == ".json":
+        content = parse_document(read_text(path), str(path), object_pairs_hook=each_key_once)
     else:
-        text, is_json = read_text(path), path.suffix.lower() == ".json"
+        text = read_text(path)
         try:
-            content = json.loads(text, object_pairs_hook=_without_twins) if is_json else parse_yaml(text)
+            content = parse_yaml(text)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             cause = describe(error).replace('in "<unicode string>", ', "at ")
-            raise InputError(f"{path} is not valid {'JSON' if is_json else 'YAML'} ({cause}).") from error
+            raise InputError(f"{path} is not valid YAML ({cause}).") from error
     if not isinstance(content, Mapping):
         raise InputError(f"{path} {'is empty' if content is None else 'must hold keys and values'}.")
     return as_plain(content)

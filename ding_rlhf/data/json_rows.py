@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ding_rlhf.data.json_text import syntax_fault
 from ding_rlhf.data.lines import read_lines
 from ding_rlhf.data.table import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Spans, Table
 from ding_rlhf.data.text import Bytes, chunks, release
@@ -17,11 +18,6 @@ from ding_rlhf.errors import InputError, describe
 _DECODER = json.JSONDecoder(strict=False)  # a tab typed inside a string is harmless
 _SPACE = re.compile(rb"(?:\s+|\xef\xbb\xbf)*+")
 _AFTER_ITEM = re.compile(rb"\s*(,?)\s*(\]?)")
-_SLIPS: dict[str | tuple[str, ...], str] = {
-    "```": "A Markdown fence",
-    ("//", "/*", "#"): "A comment",
-    "'": "Single quotes in place of double ones",
-}
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "prompts", "train")
 
 
@@ -34,14 +30,6 @@ def parse_json(text: str) -> Any:
         raise InputError(TOO_DEEP) from error
     except ValueError as error:
         raise InputError(f"not readable as JSON ({describe(error)}).") from error
-
-
-def syntax_fault(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[max(error.pos - 80, 0) : error.pos], error.doc[error.pos : error.pos + 3]
-    if before.rstrip().endswith(",") and after.startswith(("}", "]")):
-        return "A comma before the closing bracket"
-    slips = (cause for start, cause in _SLIPS.items() if after.startswith(start))
-    return next(slips, error.msg.removesuffix(" at"))
 
 
 def first_line_value(data: Bytes) -> Any:

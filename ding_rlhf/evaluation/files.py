@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ding_rlhf.data.json_text import parse_document
 from ding_rlhf.data.text import read_text
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.summary import Samples
 from ding_rlhf.framework.files import write_file
 
@@ -44,11 +45,7 @@ def _cell(value: Any) -> Any:
 
 
 def read_samples(path: Path) -> list[dict[str, Any]]:
-    text = read_text(path)
-    try:
-        samples = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({describe(error)}).") from error
+    samples = parse_document(read_text(path), str(path))
     if not isinstance(samples, list) or not samples:
         raise InputError(f"{path} must hold an array of samples, as an evaluation writes it.")
     for number, sample in enumerate(samples, 1):

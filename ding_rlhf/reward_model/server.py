@@ -10,6 +10,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import TYPE_CHECKING, Any
 
+from ding_rlhf.data.json_text import parse_document
 from ding_rlhf.data.messages import Messages, WithTools, check_prompt, check_text
 from ding_rlhf.errors import InputError, describe
 
@@ -48,10 +49,7 @@ class RewardServer(ThreadingHTTPServer):
 
 
 def _exchanges(body: bytes) -> tuple[list[str | Messages], list[str]]:
-    try:
-        request = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The request is not valid JSON ({describe(error)}).") from error
+    request = parse_document(body, "The request")
     fields = request if isinstance(request, dict) else {}
     prompts, responses = fields.get("prompts"), fields.get("responses")
     if not (isinstance(prompts, list) and isinstance(responses, list) and 0 < len(prompts) == len(responses)):

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from ding_rlhf.data.json_rows import syntax_fault
+from ding_rlhf.data.json_text import each_key_once, parse_document
 from ding_rlhf.data.messages import kind_of
 from ding_rlhf.data.text import read_text
-from ding_rlhf.errors import InputError, blaming, describe, suggestion
+from ding_rlhf.errors import InputError, blaming, suggestion
 
 log = logging.getLogger(__name__)
 
@@ -76,17 +76,15 @@ def _read(path: Path) -> Any:
         raise InputError(f"The file of MCP servers {path} does not exist.")
     if not (text := read_text(path)).strip():
         raise InputError(f"{path} is empty.")
+    if path.suffix.lower() != ".pydata":
+        return parse_document(text, str(path), object_pairs_hook=each_key_once)
     with blaming(str(path)):
         try:
-            return json.loads(text, object_pairs_hook=_each_key_once)
+            return json.loads(text, object_pairs_hook=each_key_once)
         except InputError:
             raise
-        except (ValueError, RecursionError) as error:
-            if path.suffix.lower() == ".pydata":
-                return _literal(text)
-            if isinstance(error, json.JSONDecodeError):
-                raise InputError(f"it is not valid JSON ({syntax_fault(error)} at line {error.lineno}).") from error
-            raise InputError(f"it is not readable as JSON ({describe(error)}).") from error
+        except (ValueError, RecursionError):
+            return _literal(text)
 
 
 def _literal(text: str) -> Any:
@@ -98,15 +96,8 @@ def _literal(text: str) -> Any:
         raise InputError(f"it is not a Python literal{line}. It is never run, so it may hold no code.") from None
     for node in ast.walk(tree):
         if isinstance(node, ast.Dict):
-            _each_key_once([(key.value, None) for key in node.keys if isinstance(key, ast.Constant)])
+            each_key_once([(key.value, None) for key in node.keys if isinstance(key, ast.Constant)])
     return content
-
-
-def _each_key_once(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if twins := [key for key in keys if keys.count(key) > 1]:
-        raise InputError(f"the key '{twins[0]}' is there twice.")
-    return dict(pairs)
 
 
 def _entries(content: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
