@@ -7,12 +7,9 @@ import contextlib
 import datetime
 import email.utils
 import functools
-import ipaddress
 import json
 import math
-import os
 import random
-import re
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -21,6 +18,7 @@ from typing import Any, TypeVar
 import httpx
 import tenacity
 
+from ding_rlhf.endpoints import checked_url, is_loopback, read_key
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.event_loop import run_in_background
 
@@ -30,7 +28,6 @@ _LONGEST_RETRY_AFTER = 600.0
 _LEAST_SILENT = 8  # requests in a row with no reply to any try, before the server counts as down
 _KEEP_ALIVE = 2.0  # seconds; servers close an idle connection after 5, and a request that meets that is lost
 _WRONG_FORM = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
-_SECRET_NAME = re.compile(r"key|token|secret|password|^(sig|auth|code)", re.IGNORECASE)
 
 
 class RequestError(Exception):
@@ -67,7 +64,7 @@ class HttpClient:
     ) -> None:
         if concurrency < 1 or retries < 0 or not timeout > 0:
             raise InputError("concurrency must be 1 or more, retries 0 or more, and timeout above 0.")
-        self.url = _checked(url)
+        self.url = checked_url(url)
         self._key = read_key(api_key_env) if api_key_env else None
         self._concurrency, self._retries, self.timeout = concurrency, retries, timeout
         self._jitter = random.Random()  # the global generator's state is part of a run
@@ -244,37 +241,6 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
         except (ValueError, OverflowError):
             return None
     return max(seconds, 0.0) if math.isfinite(seconds) else None
-
-
-def read_key(variable: str) -> str:
-    key = os.environ.get(variable, "").strip()
-    if not key and re.fullmatch(r"[A-Z][A-Z0-9_]*", variable):
-        raise InputError(f"The environment variable {variable} (api_key_env) is not set.")
-    if not key:  # not shown: it may be the key itself
-        raise InputError("api_key_env must be the name of an environment variable that is set, not the key itself.")
-    if not (key.isascii() and key.isprintable()):
-        raise InputError(f"The environment variable {variable} (api_key_env) holds characters that no key has.")
-    return key
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _checked(text: str) -> httpx.URL:
-    """The messages leave the URL out, since it may hold a key."""
-    try:
-        url = httpx.URL(text)
-    except (httpx.InvalidURL, ValueError):
-        url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) >= 2**16:
-        raise InputError("url must have the form http://host:port/path, or https://...")
-    if url.userinfo or any(map(_SECRET_NAME.search, url.params)):
-        raise InputError("url holds a key or password, which would be stored with the run. Use api_key_env.")
-    return url
 
 
 @functools.cache

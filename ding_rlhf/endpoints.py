@@ -1,0 +1,44 @@
+"""A server's address and key, checked so that no message or stored config gives the key away."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+
+import httpx
+
+from ding_rlhf.errors import InputError
+
+_SECRET_NAME = re.compile(r"key|token|secret|password|^(sig|auth|code)", re.IGNORECASE)
+
+
+def read_key(variable: str) -> str:
+    key = os.environ.get(variable, "").strip()
+    if not key and re.fullmatch(r"[A-Z][A-Z0-9_]*", variable):
+        raise InputError(f"The environment variable {variable} (api_key_env) is not set.")
+    if not key:  # not shown: it may be the key itself
+        raise InputError("api_key_env must be the name of an environment variable that is set, not the key itself.")
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"The environment variable {variable} (api_key_env) holds characters that no key has.")
+    return key
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def checked_url(text: str) -> httpx.URL:
+    """The messages leave the URL out, since it may hold a key."""
+    try:
+        url = httpx.URL(text)
+    except (httpx.InvalidURL, ValueError):
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) >= 2**16:
+        raise InputError("url must have the form http://host:port/path, or https://...")
+    if url.userinfo or any(map(_SECRET_NAME.search, url.params)):
+        raise InputError("url holds a key or password, which would be stored with the run. Use api_key_env.")
+    return url
