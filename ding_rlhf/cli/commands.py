@@ -160,7 +160,7 @@ def dpo(source: str, overrides: tuple[str, ...], resume: bool) -> Agent:
 
 
 @click.command()
-@click.argument("source", metavar="RUN_OR_CHECKPOINT", type=click.Path(path_type=Path))
+@click.argument("source", metavar="RUN_OR_CHECKPOINT", type=click.Path(exists=True, path_type=Path))
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option("--trust-remote-code", is_flag=True, help="Run the model's own code, if it brings any.")
 def export(source: Path, folder: Path, trust_remote_code: bool) -> None:

@@ -137,7 +137,7 @@ def test_no_commands_summary_is_cut_short_in_80_columns(group):
 
 def test_help_and_config_errors_need_no_heavy_import(config, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    for arguments, code in ((["--help"], 0), (["train", write(config), "lern.x=1"], 2)):
+    for arguments, code in ((["--help"], 0), (["train", write(config), "lern.x=1"], 2), (["export", "a", "b"], 2)):
         result = command(*arguments)
         imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
         assert (result.returncode, "Traceback" in result.stderr) == (code, False)
