@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -41,5 +42,11 @@ def is_secret(name: Any, value: Any) -> bool:
 
 def _without_places(text: str) -> str:
     is_path = os.path.isabs(text) and "\n" not in text and os.path.dirname(text) != os.sep
-    text = os.path.basename(os.path.normpath(text)) if is_path else text
+    text = _last_part(Path(os.path.normpath(text))) if is_path else text
     return _PATH_IN_TEXT.sub("", _URL.sub("<url>", text))
+
+
+def _last_part(path: Path) -> str:
+    """Every run's model has the same name, so it keeps the run's too. With the dots it cannot pass for a hub id."""
+    is_of_a_run = path.name in ("model", "best") and os.path.isfile(path.parent / "versions.json")
+    return f".../{path.parent.name}/{path.name}" if is_of_a_run else path.name

@@ -87,7 +87,7 @@ class ModelCard:
         yield _fenced(usage(folder, auto_class, "auto_map" in config, self._seen["plain"], self._chat), "python")
         if settings:
             yield "## Settings"
-            yield "Paths are cut to their last part. URLs and text that may be secret are left out."
+            yield "Paths are cut to their end. URLs and text that may be secret are left out."
             yield _fenced(yaml.safe_dump(_without_unset(settings), sort_keys=False, allow_unicode=True), "yaml")
 
     def _result_blocks(self) -> Iterator[str]:
@@ -136,7 +136,7 @@ def _without_unset(value: Any) -> Any:
 
 
 def _front_matter(base: str | None, about: Mapping[str, Any], is_scorer: bool, has_adapter: bool) -> str:
-    """The Hub refuses a card whose `base_model` or `datasets` are not its ids. A redacted path has no slash."""
+    """The Hub refuses a card whose `base_model` or `datasets` are not its ids. A redacted path never looks like one."""
     sources = _listed(about.get("settings", {}).get("data", {}).get("train"))
     algorithm = [about["algorithm"]] if re.fullmatch(r"\w+", str(about.get("algorithm", "")), re.ASCII) else []
     fields = {

@@ -202,3 +202,12 @@ def test_users_text_stays_text(described, text):
 )
 def test_what_is_published_has_no_secret_and_no_private_place(given, expected):
     assert redacted(given) == expected
+
+
+def test_a_runs_model_is_known_by_the_run_and_is_no_hub_id(tmp_path):
+    base = tiny.save(tiny.lm(), tmp_path / "sft" / "model")
+    (tmp_path / "sft" / "versions.json").touch()
+    ModelCard(str(base)).write(Path(base))
+    card = HubCard.load(Path(base) / "README.md")
+    assert "Base model: `.../sft/model`" in card.text
+    assert card.data.base_model is None
