@@ -122,7 +122,8 @@ def is_task(source: str) -> bool:
 def _config_file(source: str | os.PathLike[str]) -> Path:
     path = task_config(os.fspath(source)) if is_task(os.fspath(source)) else Path(source).expanduser()
     if path.is_dir() and not (path / "config.yaml").is_file():
-        hint = "model.actor=" + ("FOLDER, after `ding-rlhf export`" if is_checkpoint(path) else str(path))
+        model = path / "model" if (path / "model").is_dir() else path  # as a hand-written list leaves it
+        hint = "model.actor=" + ("FOLDER, after `ding-rlhf export`" if is_checkpoint(path) else str(model))
         raise InputError(f"{path} is not part of a run, so it names no data or reward. Evaluate a config, with {hint}")
     return path / "config.yaml" if path.is_dir() else path
 

@@ -306,3 +306,9 @@ def test_a_resumed_evaluation_keeps_an_envs_prompts_and_every_digit_of_an_extra(
     Path("stop").unlink()
     found = [(sample["input"], sample["extra_id"]) for sample in evaluate(config).samples]
     assert found == [(f"guess 00{number}", 123456789 + number) for number in range(8)]
+
+
+def test_the_folder_of_a_hand_written_list_points_to_its_model(tmp_path):
+    (tmp_path / "demo" / "model").mkdir(parents=True)
+    with pytest.raises(InputError, match=r"model\.actor=.*demo/model$"):
+        evaluate(tmp_path / "demo")
