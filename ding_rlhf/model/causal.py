@@ -19,7 +19,7 @@ from ding_rlhf.model.body import (
     recomputing,
 )
 from ding_rlhf.model.head import OutputHead, Scored, TokenLoss, score_logits
-from ding_rlhf.model.loading import ModelSource, context_length, ready
+from ding_rlhf.model.loading import ModelSource, context_length, ready, stop_ids_of
 from ding_rlhf.model.lora import LoRA, add_adapters, lora_for
 from ding_rlhf.model.pairs import Pair, answer_tokens
 from ding_rlhf.model.probe import choose_kernels, sees_ahead, why_not_chunked
@@ -132,10 +132,7 @@ class CausalLM(Network):
 
     @property
     def stop_ids(self) -> list[int]:
-        """The tokenizer's end token and the generation config's, of which there may be several."""
-        listed = getattr(getattr(self.hf, "generation_config", None), "eos_token_id", None)
-        ids = [*(listed if isinstance(listed, list | tuple) else [listed]), self.tokenizer.eos_token_id]
-        return list(dict.fromkeys(token for token in ids if token is not None))
+        return stop_ids_of(getattr(self.hf, "generation_config", None), self.tokenizer)
 
     @property
     def head(self) -> OutputHead:

@@ -160,6 +160,13 @@ def context_length(config: Any) -> int:
     return next((length for length in lengths if isinstance(length, int) and length > 0), UNLIMITED)
 
 
+def stop_ids_of(generation_config: Any, tokenizer: Any) -> list[int]:
+    """The tokenizer's end token and the generation config's, of which there may be several."""
+    listed = getattr(generation_config, "eos_token_id", None)
+    ids = [*(listed if isinstance(listed, list | tuple) else [listed]), tokenizer.eos_token_id]
+    return list(dict.fromkeys(token for token in ids if token is not None))
+
+
 def ready(model: Any) -> Any:
     """Turn dropout off for good, and run GPT-2's eight-step GELU as the one op that it equals."""
     for module in list(model.modules()):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ding_rlhf.report.run import Run
 from ding_rlhf.report.shorten import clipped, figure, percent
 
-_NOT_STEPS = ("iter", "eval", "env_wait", "push", "limit_gflops")  # under time/, but a sum, a part of a step, or a rate
+_NOT_STEPS = ("iter", "eval", "env_wait", "limit_gflops")  # under time/, but a sum, a part of a step, or a rate
 _STEPS = {
     "ChatCollector": "Sampling",
     "dynamic_sampling": "Sampling and scoring",

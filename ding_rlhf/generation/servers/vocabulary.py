@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from transformers import GenerationConfig
 
 from ding_rlhf.data.chat import ChatFormat
-from ding_rlhf.model.loading import ModelSource, quietly
+from ding_rlhf.model.loading import ModelSource, quietly, stop_ids_of
 
 _PROBE_TOKENS = 6  # shorter than a block of vLLM's prefix cache, so no probe is answered from it
 _PROBE_TEXTS = (
@@ -37,11 +37,9 @@ class Vocabulary:
         generation = GenerationConfig.from_model_config(source.config)
         with contextlib.suppress(OSError), quietly():
             generation = GenerationConfig.from_pretrained(source.name)
-        listed = generation.eos_token_id
-        stops = [*(listed if isinstance(listed, list | tuple) else [listed]), chat.tokenizer.eos_token_id]
         embedded = source.config.get_text_config().vocab_size
         size = min(embedded, max(chat.tokenizer.get_vocab().values()) + 1)
-        return cls(source.name, chat, embedded, size, [token for token in dict.fromkeys(stops) if token is not None])
+        return cls(source.name, chat, embedded, size, stop_ids_of(generation, chat.tokenizer))
 
     @functools.cached_property
     def probes(self) -> list[list[int]]:
