@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from ding_rlhf.console import quiet_deepspeed
 from ding_rlhf.framework.files import writing_folder
 from ding_rlhf.model.loading import ModelSource, quietly
 from ding_rlhf.model.lora import describe_adapter, save_and_merge
@@ -49,6 +50,7 @@ def write_trained(
     model: Any, weights: Mapping[str, Tensor], describe: Callable[[Path], object], folder: Path, trust_remote_code: bool
 ) -> None:
     """`model` gives only the architecture. `weights` has a tied weight once; under LoRA, only what was trained."""
+    quiet_deepspeed()
     with writing_folder(folder) as draft, quietly():
         describe(draft)
         if (draft / ADAPTER).exists():
