@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.machinery
 import importlib.metadata
 import importlib.util
 import shlex
@@ -38,9 +39,16 @@ def require_extra(extra: str, feature: str) -> None:
 
 def install_command(requirements: Sequence[str]) -> str:
     """For the Python that is running: the shell's `pip` may be another's, and uv's environments have none."""
-    if _is_installed("pip"):
+    if _has_pip():
         return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
     return shlex.join(["uv", "pip", "install", *requirements, "--python", sys.executable])
+
+
+def _has_pip() -> bool:
+    """Not by `_is_installed`: setuptools' import hook takes a search for pip as pip running, and then breaks itself."""
+    if "pip" in sys.modules:
+        return sys.modules["pip"] is not None
+    return getattr(importlib.machinery.PathFinder.find_spec("pip"), "origin", None) is not None
 
 
 def _lack(requirement: str) -> str | None:

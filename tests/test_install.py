@@ -110,6 +110,12 @@ def test_the_command_installs_for_this_python_with_or_without_pip(monkeypatch):
     assert install_command(["a>=1"]) == "uv pip install 'a>=1' --python '/my env/python'"
 
 
+def test_setuptools_still_imports_after_a_command_was_worded():
+    pytest.importorskip("setuptools")
+    program = "from ding_rlhf.extras import install_command; install_command(['a']); import setuptools"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_the_wheel_holds_every_file_of_the_package_and_tasks_and_no_top_dizoo_module(tmp_path):
     pytest.importorskip("setuptools", minversion="70.1", reason="needs a setuptools that builds wheels by itself")
     source, packages = tmp_path / "source", ("ding_rlhf", "dizoo")
