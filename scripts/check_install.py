@@ -49,6 +49,7 @@ FEATURES = {
     "gguf": (["-c", EXPORT_GGUF], "../model.gguf"),
     "deepspeed": ([*TRAIN, "sentiment", "distributed.zero_stage=2"], "deepspeed/model/*.safetensors"),
 }
+BUILDS_ON = {"search": ["mcp"]}
 
 
 def check(holds: object, fault: str) -> None:
@@ -119,11 +120,13 @@ def add_extra(extra: str, python: Path, folder: Path) -> None:
 
     arguments, product = FEATURES[extra]
     arguments = [*arguments, *TINY, f"exp_name=runs/{extra}"]
-    refusal, before = run(folder, python, *arguments, status=None), packages()
-    named = re.search(rf"from the '{extra}' extra\. Run: (.+)", refusal)
-    if named is None:
-        sys.exit(f"FAILED: a missing {extra} is not explained:\n{refusal[-4000:]}")
-    run(folder, *shlex.split(named[1]))
+    before = packages()
+    for needed in (*BUILDS_ON.get(extra, ()), extra):
+        refusal = run(folder, python, *arguments, status=None)
+        named = re.search(rf"from the '{needed}' extra\. Run: (.+)", refusal)
+        if named is None:
+            sys.exit(f"FAILED: a missing {needed} is not explained:\n{refusal[-4000:]}")
+        run(folder, *shlex.split(named[1]))
     output = run(folder, python, *arguments)
     check(list((folder / "runs").glob(product)) and "has failed" not in output, f"{extra} does not work:\n{output}")
     run(folder, python, "-m", "pip", "uninstall", "--yes", *sorted(packages() - before))

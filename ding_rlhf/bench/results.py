@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import statistics
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, computed_field
 
+from ding_rlhf.data.json_text import parse_document
 from ding_rlhf.data.text import read_text
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf.errors import InputError
 from ding_rlhf.framework.files import write_file
 
 FORMAT_VERSION = 1
@@ -113,10 +113,7 @@ def read_result(path: Path) -> Result:
 
 
 def parse_result(text: str, place: str) -> Result:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not valid JSON ({describe(error)}).") from error
+    content = parse_document(text, place)
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{place} is not a result of `bench suite`: it has no format_version.")

@@ -83,6 +83,9 @@ def configs_that_use(block):
 @pytest.mark.parametrize("block", manual.blocks("python"), ids=str)
 def test_a_python_example_works(block, workplace):
     write_files(block.page)
+    (whole,) = manual.named("README.md").in_language("python")
+    if '"runs/demo/' in block.text:  # it reads the README's run
+        execute(whole.text)
     if block.file:
         configs = configs_that_use(block)
         assert configs, f"No config on the page names {block.file}, so nothing would run it."
@@ -91,7 +94,6 @@ def test_a_python_example_works(block, workplace):
             metrics = runs.lines(agent.train(step=1).folder / "metrics.jsonl")[-1]
             assert {"learn/grad_norm", *EXPECTED.get(block.file, EXPECTED.get(str(block.page), ()))} <= metrics.keys()
     elif "task.use(" in block.text and "task.start(" not in block.text:
-        (whole,) = manual.named("README.md").in_language("python")
         start = whole.text[: whole.text.index("    task.use(")]
         execute(start + "".join(f"    {line}\n" for line in [*block.text.splitlines(), "task.run(max_step=2)"]))
     else:

@@ -106,8 +106,11 @@ def test_the_work_counted_is_that_of_the_matrix_products_and_the_metrics_show_it
     steps = [epoch_timer(), *runs.up_to_advantages(policy), multistep_trainer(policy, epochs=2)]
     metrics = runs.run(steps)[0].metrics
     before = sum(total.flops.total() for total in work.totals.values())
-    in_place = {torch.ops.aten.addmm_: lambda total, left, right, **_: 2 * left[0] * left[1] * right[1]}
-    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+    unknown_to_torch = {
+        torch.ops.aten.addmm_: lambda total, left, right, **_: 2 * left[0] * left[1] * right[1],
+        torch.ops.mkldnn._linear_pointwise: lambda rows, weight, *_, **__: 2 * rows[0] * weight.numel(),  # on AMD
+    }
+    with FlopCounterMode(display=False, custom_mapping=unknown_to_torch) as counter:
         runs.run(steps[1:])  # the timer multiplies matrices of its own now and then
     counted = sum(total.flops.total() for total in work.totals.values()) - before
     assert counted == pytest.approx(counter.get_total_flops(), rel=0.03)
