@@ -9,7 +9,7 @@ Each word runs the project's suite once, on a copy of the package in FOLDER:
     sign   with the sign of every advantage turned
 
 It then counts what `bench compare` says of every pair of results in FOLDER, earlier calls' too, and exits with 1 if any
-verdict is wrong. A run takes about a minute.
+verdict is wrong. A run takes about two minutes.
 """
 
 from __future__ import annotations
