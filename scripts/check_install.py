@@ -140,7 +140,8 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        ways = {str(build_wheel(scratch)): args.extras, f"ding_rlhf @ git+{(scratch / 'clone').as_uri()}": []}
+        url = (scratch / "clone").as_uri().replace("file://", "file://localhost", 1)  # older pips demand a host
+        ways = {str(build_wheel(scratch)): args.extras, f"ding_rlhf @ git+{url}": []}
         for source, extras in ways.items():
             with tempfile.TemporaryDirectory(dir=scratch) as place:
                 folder = Path(place)
