@@ -196,6 +196,10 @@ def test_a_run_folder_of_release_0_1_0_resumes(tmp_path, monkeypatch, caplog):
     assert about_resuming == ["The resumed run changes max_iter from 2 to 4."]
     assert Path("run/metrics.jsonl").read_text().startswith(earlier)
     PPOF(cfg="run/config.yaml", exp_name="whole").train()
-    torch.testing.assert_close(runs.weights("run/model"), runs.weights("whole/model"), atol=1e-3, rtol=0)
+    resumed, whole = runs.weights("run/model"), runs.weights("whole/model")
+    for weights in (resumed, whole):
+        # Softmax cancels the keys' bias, so Adam moves it by rounding alone, and that differs from one CPU to the next.
+        weights["transformer.h.0.attn.c_attn.bias"].view(3, -1)[1] = 0
+    torch.testing.assert_close(resumed, whole, atol=1e-5, rtol=0)
     answers = [[row["response"] for row in runs.lines(f"{name}/rollouts.jsonl")] for name in ("run", "whole")]
     assert answers[0] == answers[1]
