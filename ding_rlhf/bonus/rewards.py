@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.reward_model import FunctionReward, Reward, WeightedReward
 
+log = logging.getLogger(__name__)
+
 
 def load_functions(cfg: RLConfig, parts: Sequence[RewardPart], key: str) -> list[Reward | None]:
     """None stands for a part that is a reward model."""
@@ -24,6 +27,8 @@ def load_functions(cfg: RLConfig, parts: Sequence[RewardPart], key: str) -> list
                 functions.append(_judge(cfg, part) if part.judge else _served(cfg, part))
             continue
         if part.function is None or isinstance(part.function, Reward):
+            if part.timeout_score is not None:  # the schema allows it, since stored configs may hold it
+                log.warning("%s.%d.timeout_score has no effect: it goes with a function's `timeout`.", key, number)
             functions.append(part.function)
             continue
         with blaming(f"{key}.{number}.function"):
