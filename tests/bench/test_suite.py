@@ -73,6 +73,7 @@ def has_ended(pid):
         return True
 
 
+@pytest.mark.slow
 def test_a_crash_a_hang_or_a_missed_criterion_loses_no_other_experiment(write_suite):
     write_suite(
         experiment("raises", "raises", retries=1),

@@ -60,6 +60,7 @@ def command(*arguments):
     return subprocess.run([sys.executable, "-m", "ding_rlhf", *arguments], capture_output=True, text=True, timeout=240)
 
 
+@pytest.mark.slow
 def test_killed_three_times_a_run_ends_bit_for_bit_the_same(config, models, monkeypatch):
     Path("killer.py").write_text(KILLER)
     changes = {
