@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -7,6 +8,9 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_X_DISABLE_STATS"] = "true"
 os.environ["WANDB_X_DISABLE_MACHINE_INFO"] = "true"  # it would ask a cloud's metadata address
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.join(os.path.dirname(__file__), "startup"), os.environ.get("PYTHONPATH")])
+)
 
 import hypothesis
 import pytest
@@ -15,6 +19,10 @@ import tiny
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported libraries stay, so no later collection need walk them
 
 
 @pytest.fixture(scope="session")

@@ -69,6 +69,9 @@ def weigh(agent):
 
 # All stay alive, so that freeing one does not hide what the next takes. The first only warms the process up.
 agents = [PPOF(cfg=config) for config in json.loads(Path(sys.argv[1]).read_text())]
-results = [weigh(agent) for agent in agents][1:]
+weigh(agents[0])
+gc.collect()
+gc.freeze()  # so that `live` need not walk the imported libraries
+results = [weigh(agent) for agent in agents[1:]]
 if ranks.is_main():
     Path("weighed.json").write_text(json.dumps(results))

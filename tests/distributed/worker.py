@@ -1,5 +1,6 @@
 """Trains each config in a JSON list, and holds the user's code that those configs name."""
 
+import gc
 import json
 import random
 import sys
@@ -54,3 +55,5 @@ if __name__ == "__main__":
         if ranks.is_main():
             print("Training", config["exp_name"], flush=True)
         train(config, resume)
+        gc.collect()
+        gc.freeze()  # ZeRO-3 collects as it starts, and need not walk the imported libraries each time
