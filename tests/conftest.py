@@ -8,9 +8,6 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_X_DISABLE_STATS"] = "true"
 os.environ["WANDB_X_DISABLE_MACHINE_INFO"] = "true"  # it would ask a cloud's metadata address
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [os.path.join(os.path.dirname(__file__), "startup"), os.environ.get("PYTHONPATH")])
-)
 
 import hypothesis
 import pytest

@@ -196,6 +196,7 @@ def test_what_a_run_could_not_store_must_be_given_again(config):
     assert len(evaluate("run/best", {"reward": runs.vowels}).samples) == 8
 
 
+@pytest.mark.slow
 def test_a_run_with_a_tool_server_is_evaluated_as_in_training_and_leaves_no_child(config, monkeypatch):
     Path("mine.py").write_text(TOOL_CODE)
     server = {"command": sys.executable, "args": [SERVER], "env": {"TOKEN": "s3cret-t0ken"}}

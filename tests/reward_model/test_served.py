@@ -68,6 +68,7 @@ def test_a_busy_port_is_named(server, models):
     assert (result.exit_code, "Cannot listen on 127.0.0.1" in result.output) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_run_trains_through_the_command(config, models):
     process = launching.start([*launching.COMMAND, "serve-reward", models["scorer"], "--port", "0"])
     try:

@@ -71,6 +71,7 @@ def test_a_server_behind_a_url_is_called_and_found_again_after_a_break(transport
             assert box.call("add", a=1, b=1).text == "2"
 
 
+@pytest.mark.slow
 def test_a_child_is_called_restarted_when_dead_or_stuck_and_ended():
     with contextlib.closing(Toolbox(mcp=STDIO, timeout=1.5)) as box:
         first = box.call("pid").text
@@ -123,6 +124,7 @@ def test_a_server_that_never_starts_is_named(command, cause, tmp_path):
         Toolbox(mcp=file, start_timeout=1 if command[0] == "sh" else 30).open()
 
 
+@pytest.mark.slow
 def test_calls_do_not_keep_waiting_for_a_server_that_will_not_start_again(tmp_path):
     script = f"if [ -e started ]; then exec sleep 60; fi; touch started; exec {sys.executable} {SERVER}"
     server = {"command": "sh", "args": ["-c", script], "cwd": str(tmp_path)}
