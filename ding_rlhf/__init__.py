@@ -1,6 +1,6 @@
 """RLHF as a short list of middleware. Each subpackage names its public parts in `__all__`."""
 
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, ResourceError, RunError
 
 __version__ = "0.2.0"
-__all__ = ["InputError", "__version__"]
+__all__ = ["InputError", "ResourceError", "RunError", "__version__"]

@@ -5,8 +5,25 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
-class InputError(ValueError):
-    """A fault in what the user gave us. The command line prints it without a traceback and exits with 2."""
+class RunError(Exception):
+    """A failure whose message explains it. The command line prints it without a traceback, and exits with its code.
+
+    Raised as itself, it is neither the input's fault nor the machine's: training has diverged, for instance.
+    """
+
+    exit_code = 1
+
+
+class InputError(RunError, ValueError):
+    """A fault in what the user gave us, which a retry cannot mend."""
+
+    exit_code = 2
+
+
+class ResourceError(RunError):
+    """A fault of the machine or of a service, such as a full disk or a server that is down. A resume may succeed."""
+
+    exit_code = 75  # EX_TEMPFAIL in sysexits.h
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -24,8 +41,10 @@ def describe(error: BaseException) -> str:
 
 @contextmanager
 def blaming(place: str) -> Iterator[None]:
-    """Puts `place`, such as a config key or a row, in front of any InputError from inside."""
+    """Puts `place`, such as a config key or a row, in front of an InputError or ResourceError from inside."""
     try:
         yield
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
+    except ResourceError as error:
+        raise ResourceError(f"{place}: {error}") from error

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import torch
 
     from ding_rlhf.bonus.memory import Job, Needs
+    from ding_rlhf.data.row_set import RowSet
     from ding_rlhf.policy.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -110,16 +111,32 @@ class Agent(ABC):
     def _check_models(self) -> None:
         """Refuse what can be known to be wrong without loading any weights."""
 
-    def _run(self, iterations: int | None) -> TrainingReturn:
-        if self._is_mid_iteration:
-            raise InputError("Training was cut off inside an iteration. Make the agent again, with resume=True.")
+    @abstractmethod
+    def _data_sets(self) -> dict[str, RowSet[Any]]:
+        """The data that the run reads, whole and before any split, by config key."""
+
+    def check(self) -> None:
+        """Refuse all that a start would refuse without loading weights. It writes nothing."""
         if self.cfg.exp_name and os.environ.get("WORLD_SIZE", "1") == "1":
             refuse_if_locked(self.folder)  # before torch is imported, so that the answer comes at once
             self._check_folder()
         self._sharding.check_installed()
         self.cfg.log.check_installed()
-        ranks = self._ranks()
+        self._ranks()
         self._check_models()
+
+    def check_fits(self, ranks: int) -> None:
+        """Refuse a run that cannot fit this machine's memory on so many ranks."""
+        from ding_rlhf.bonus.memory import refuse_if_too_large
+
+        refuse_if_too_large(self, ranks)
+
+    def _run(self, iterations: int | None) -> TrainingReturn:
+        if self._is_mid_iteration:
+            raise InputError("Training was cut off inside an iteration. Make the agent again, with resume=True.")
+        self.check()
+        ranks = self._ranks()
+        self.check_fits(ranks.world_size())
         with (
             contextlib.ExitStack() as stack,
             (default_task if default_task.is_idle else Task()).start(self._ctx) as task,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -77,3 +78,7 @@ def estimate(job: Job, sharding: Sharding, ranks: int, device: torch.device) -> 
         shape.parameters for shape in job.trained if stage and shape.stored > size and not shape.adapted
     )
     return Needs(job, held, learning, sampling, start_up, host, max(4 * actor.parameters, unrounded), 12 * trained)
+
+
+def refuse_if_too_large(agent: Any, ranks: int) -> None:
+    """Refuse a run whose estimate passes the memory of its device."""

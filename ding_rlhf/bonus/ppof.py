@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
     from ding_rlhf.bonus.memory import Job
     from ding_rlhf.data import EpisodeBatch
+    from ding_rlhf.data.row_set import RowSet
     from ding_rlhf.envs import ChatEnv
     from ding_rlhf.policy import LanguagePolicy
 
@@ -108,7 +109,12 @@ class PPOF(Agent):
 
     def _read(self, name: str, key: str | None, layout: str | None = None) -> PromptSet:
         with blaming(f"data.{name}"):
-            return PromptSet(getattr(self.cfg.data, name), key, layout, held_out=name == "eval")
+            data = self.cfg.data
+            return PromptSet(getattr(data, name), key, layout, held_out=name == "eval", encoding=data.encoding)
+
+    def _data_sets(self) -> dict[str, RowSet[Any]]:
+        found = {"data.train": self._prompts, "data.eval": self._eval_prompts, "data.ptx": self.reference_texts}
+        return {key: rows for key, rows in found.items() if getattr(self.cfg.data, key[5:]) is not None and rows}
 
     def _check_models(self) -> None:
         from ding_rlhf.bonus import rl_parts

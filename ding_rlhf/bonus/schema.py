@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
+from ding_rlhf.bonus.data_schema import Prompts
 from ding_rlhf.bonus.env_schema import Episodes
 from ding_rlhf.bonus.eval_schema import Evaluation
 from ding_rlhf.bonus.log_schema import RolloutLog
@@ -51,20 +52,6 @@ class ModelOptions(Section):
 class ActorCritic(ModelOptions):
     actor: Text
     critic: Text | None = "shared"
-
-
-class Data(Section):
-    train: Any
-    eval: Any = None
-    layout: Text | None = None
-    shuffle: bool = True
-    overlong: Literal["cut", "skip"] = "cut"
-
-
-class Prompts(Data):
-    ptx: Any = None
-    prompt_key: Text | None = None
-    max_prompt_tokens: Count | None = None
 
 
 class Collect(Section):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import torch
 
     from ding_rlhf.bonus.memory import Job
+    from ding_rlhf.data.row_set import RowSet
     from ding_rlhf.policy.supervised import SupervisedLoss
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class SupervisedAgent(Agent):
         super().__init__(checked, self.stage, resume, checked.learn.batch_size)
         data, self.eval_rows = checked.data, None
         with blaming("data.train"):
-            self.train_rows = self._rows(data.train, data.layout)
+            self.train_rows = self._rows(data.train, data.layout, encoding=data.encoding)
             if data.eval is None and data.held_out and checked.eval.freq:
                 self.train_rows, self.eval_rows = split_by_prompt(self.train_rows, data.held_out, checked.seed)
                 log.info(
@@ -64,7 +65,12 @@ class SupervisedAgent(Agent):
                 )
         if data.eval is not None:
             with blaming("data.eval"):
-                self.eval_rows = self._rows(data.eval, data.layout, held_out=True)
+                self.eval_rows = self._rows(data.eval, data.layout, held_out=True, encoding=data.encoding)
+
+    def _data_sets(self) -> dict[str, RowSet[Any]]:
+        return {"data.train": self.train_rows} | (
+            {"data.eval": self.eval_rows} if self.eval_rows and self.cfg.data.eval else {}
+        )
 
     def train(self) -> TrainingReturn:
         epoch = math.ceil(len(self.train_rows) / self.cfg.learn.batch_size)

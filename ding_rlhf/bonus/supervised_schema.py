@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ding_rlhf.bonus import log_schema, schema
+from ding_rlhf.bonus import data_schema, log_schema, schema
 from ding_rlhf.bonus.schema_types import Count, NonNegative, Positive, Section, Text, Whole
 
 HeldOut = Annotated[NonNegative, Field(lt=1)]
@@ -16,7 +16,7 @@ class Base(schema.ModelOptions):
     base: Text
 
 
-class Rows(schema.Data):
+class Rows(data_schema.Data):
     held_out: HeldOut = 0.0
     max_tokens: Annotated[Count, Field(ge=2)] | None = None
 

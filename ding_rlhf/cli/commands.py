@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,14 +19,13 @@ from ding_rlhf.cli.bench import bench
 from ding_rlhf.cli.chat import chat
 from ding_rlhf.cli.data import data
 from ding_rlhf.cli.evaluate import evaluate
+from ding_rlhf.cli.exit_codes import Commands
 from ding_rlhf.cli.launch import launch, nproc_option
 from ding_rlhf.cli.report import report
 from ding_rlhf.cli.results import print_needs, print_outcome
 from ding_rlhf.cli.serve import serve_reward
 from ding_rlhf.cli.stopping import exiting_on_signals, refuse_run_of_another_command, train_resumably
 from ding_rlhf.cli.tasks import init, tasks
-from ding_rlhf.console import show_log
-from ding_rlhf.distributed.watchdog import Watchdog
 from ding_rlhf.errors import InputError
 
 _TRAINING_HELP = (
@@ -37,36 +35,7 @@ _TRAINING_HELP = (
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 
 
-class _BadInput(click.ClickException):
-    exit_code = 2
-
-
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)  # in the order of use, not of the alphabet
-
-    def invoke(self, ctx: click.Context) -> Any:
-        show_log()
-        try:
-            return super().invoke(ctx)
-        except click.NoSuchOption as error:
-            takes_settings = error.ctx and "KEY=VALUE" in " ".join(error.ctx.command.collect_usage_pieces(error.ctx))
-            if error.possibilities or not takes_settings:
-                raise
-            advice = "Write a setting as key=value, with no dashes."
-            raise click.UsageError(f"{error.format_message()} {advice}", error.ctx) from error
-        except (InputError, KeyboardInterrupt) as error:
-            if isinstance(getattr(sys.excepthook, "__self__", None), Watchdog):
-                sys.excepthook(type(error), error, error.__traceback__)  # it ends every rank
-            if isinstance(error, KeyboardInterrupt):  # click would exit with 1, as a failed suite does
-                click.echo("\nStopped by SIGINT.", err=True)
-                sys.exit(130)
-            if os.environ.get("LOCAL_RANK", "0") != "0":
-                time.sleep(10)  # the node's first rank most likely has the same error, and its exit ends us
-            raise _BadInput(str(error)) from error
-
-
-@click.group("ding-rlhf", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("ding-rlhf", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(ding_rlhf.__version__)
 @click.option("--local_rank", hidden=True, expose_value=False)  # from DeepSpeed's launcher, which sets LOCAL_RANK too
 def main() -> None:
@@ -95,8 +64,10 @@ def _training_command(name: str, metavar: str) -> Callable[[Callable[..., Agent]
             agent, is_main = agent_for(source, overrides, resume), os.environ.get("RANK", "0") == "0"
             if dry_run:
                 ranks = nproc or int(os.environ.get("WORLD_SIZE", "1"))
+                agent.check()
                 if is_main:
                     print_needs(agent.needs(ranks), ranks)
+                agent.check_fits(ranks)
                 return
             folder = train_resumably(agent, name, source, overrides).folder
             if is_main:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ding_rlhf.data import tool_turns
+from ding_rlhf.data import template_clock, tool_turns
 from ding_rlhf.data.messages import Messages, Rendered, WithTools, as_messages, keeping_tools, said
 from ding_rlhf.data.pairs import shared_length
 from ding_rlhf.errors import InputError, describe
@@ -168,7 +168,8 @@ class ChatFormat:
 
     def _apply(self, messages: Messages, **options: Any) -> str:
         tools = {"tools": messages.tools} if isinstance(messages, WithTools) else {}
-        options = {"chat_template": self.template, **self.template_kwargs, **tools, **options}
+        own = {"chat_template": self.template, "strftime_now": template_clock.strftime_now}
+        options = {**own, **self.template_kwargs, **tools, **options}
         # Parquet gives every message the keys of all, as None; templates test whether a key is there.
         messages = [{k: v for k, v in message.items() if v is not None or k == "content"} for message in messages]
         try:

@@ -27,10 +27,16 @@ class PromptSet(RowSet[PromptRow]):
     kind = "prompts"
 
     def __init__(
-        self, source: Any, key: str | None = None, layout: str | None = None, *, held_out: bool = False
+        self,
+        source: Any,
+        key: str | None = None,
+        layout: str | None = None,
+        *,
+        held_out: bool = False,
+        encoding: str | None = None,
     ) -> None:
         self._key = key
-        super().__init__(source, layout, held_out=held_out)
+        super().__init__(source, layout, held_out=held_out, encoding=encoding)
 
     def _build(self, cells: Cells, layout: Layout, origin: str) -> PromptRow:
         prompt = self._prompt(cells, layout)

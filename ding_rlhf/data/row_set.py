@@ -45,7 +45,9 @@ class RowSet(ABC, Generic[Row]):
     kind: ClassVar[str]
     _key: str | None = None  # the column of a row that is bare text or a bare list
 
-    def __init__(self, source: Any, layout: str | None = None, *, held_out: bool = False) -> None:
+    def __init__(
+        self, source: Any, layout: str | None = None, *, held_out: bool = False, encoding: str | None = None
+    ) -> None:
         if layout is not None and layout not in LAYOUTS:
             raise InputError(f"There is no layout '{layout}'. {suggestion(str(layout), LAYOUTS)}")
         self._tables = read_tables(source, {*PROMPT_COLUMNS, plain_name(self._key or "prompt")}, held_out)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, NoReturn
 
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import RunError
 
 LAUNCHER_VARIABLE = "DING_RLHF_LAUNCHER"  # the process id of `--nproc`'s launcher
 _BEAT = 0.5  # seconds
@@ -86,8 +86,8 @@ class Watchdog:
             time.sleep(_BEAT)
 
     def _on_error(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if isinstance(error, InputError):
-            self._fail(f"Error on rank {self._rank}: {error}", 2)
+        if isinstance(error, RunError):
+            self._fail(f"Error on rank {self._rank}: {error}", error.exit_code)
         if isinstance(error, KeyboardInterrupt):
             self._fail("Interrupted.", 130)
         if isinstance(error, RuntimeError) and any(sign in str(error) for sign in (*_LOST_PEER, "Timed out")):

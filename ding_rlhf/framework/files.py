@@ -12,13 +12,13 @@ from pathlib import Path
 
 import filelock
 
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, ResourceError, RunError
 
 _LOCK = ".lock"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class DiskFullError(OSError, InputError):
+class DiskFullError(OSError, ResourceError):
     def __init__(self, message: str, number: int | None = None) -> None:
         super().__init__(message)
         self.errno = number
@@ -28,7 +28,7 @@ class DiskFullError(OSError, InputError):
 def reporting_full_disk(path: Path) -> Iterator[None]:
     try:
         yield
-    except InputError:
+    except RunError:
         raise
     except Exception as error:
         # safetensors, tokenizers and shutil give the system's error only as text, in exceptions of their own.
@@ -41,7 +41,10 @@ def reporting_full_disk(path: Path) -> Iterator[None]:
 @contextmanager
 def writable(folder: Path) -> Iterator[None]:
     try:
-        yield
+        with reporting_full_disk(folder):
+            yield
+    except DiskFullError:
+        raise
     except OSError as error:
         raise InputError(f"Cannot write to the run folder {folder} (exp_name): {error.strerror or error}.") from error
 

@@ -4,8 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
-from time import perf_counter
+from collections.abc import Sequence
 from typing import Any
 
 from ding_rlhf.data.batch import EpisodeBatch
@@ -13,11 +12,11 @@ from ding_rlhf.distributed.randomness import random_state_kept
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.envs.chat import Draw
 from ding_rlhf.evaluation.summary import source_name
-from ding_rlhf.framework import Middleware, OnlineRLContext, declare
+from ding_rlhf.framework import Middleware, OnlineRLContext
 from ding_rlhf.generation import Sampler, SamplingParams
 from ding_rlhf.middleware.collector import answer_metrics
-from ding_rlhf.middleware.control import stop_together
 from ding_rlhf.middleware.kl import add_reference
+from ding_rlhf.middleware.periodic_evaluation import periodic_evaluator
 from ding_rlhf.middleware.reward import add_scores, score_metrics
 from ding_rlhf.policy import LanguagePolicy
 from ding_rlhf.reward_model import WeightedReward, as_reward
@@ -83,31 +82,3 @@ def interaction_evaluator(
         return metrics, metrics.get("reward/mean")
 
     return periodic_evaluator(measure, eval_freq, "interaction_evaluator")
-
-
-def periodic_evaluator(
-    measure: Callable[[OnlineRLContext], tuple[dict[str, float], float | None]], freq: int, name: str
-) -> Middleware:
-    """`measure` gives metrics, and the value that is higher for a better model. `freq` 0 turns evaluation off."""
-    state = {"best": -math.inf}
-
-    def run(ctx: OnlineRLContext) -> None:
-        began = perf_counter()
-        metrics, ctx.eval_value = measure(ctx)
-        if ctx.eval_value is not None and ctx.eval_value > state["best"]:
-            state["best"], ctx.best_iteration = ctx.eval_value, ctx.iteration
-        ctx.metrics |= {f"eval/{key}": value for key, value in metrics.items()}
-        ctx.metrics["time/eval"] = perf_counter() - began
-
-    def before_training(ctx: OnlineRLContext) -> None:
-        if freq and ctx.iteration == 0:
-            run(ctx)
-
-    @declare(writes=["eval_data"], name=name, state=state, on={"start": before_training})
-    def step(ctx: OnlineRLContext) -> None:
-        ctx.eval_data = None
-        stop_together(ctx)
-        if freq and (ctx.iteration % freq == 0 or ctx.is_last):
-            run(ctx)
-
-    return step

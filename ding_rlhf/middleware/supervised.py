@@ -11,7 +11,7 @@ from ding_rlhf.data.order import shuffled
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
 from ding_rlhf.middleware.control import stop_together
-from ding_rlhf.middleware.evaluator import periodic_evaluator
+from ding_rlhf.middleware.periodic_evaluation import periodic_evaluator
 from ding_rlhf.middleware.trainer import scheduled_factor
 from ding_rlhf.policy.supervised import Example, SupervisedLoss
 from ding_rlhf.rl_utils.schedule import Schedule

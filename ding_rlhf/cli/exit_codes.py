@@ -1,0 +1,41 @@
+"""How a command that fails ends: its message and its exit code."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import Any
+
+import click
+
+from ding_rlhf.console import show_log
+from ding_rlhf.distributed.watchdog import Watchdog
+from ding_rlhf.errors import RunError
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # in the order of use, not of the alphabet
+
+    def invoke(self, ctx: click.Context) -> Any:
+        show_log()
+        try:
+            return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            takes_settings = error.ctx and "KEY=VALUE" in " ".join(error.ctx.command.collect_usage_pieces(error.ctx))
+            if error.possibilities or not takes_settings:
+                raise
+            advice = "Write a setting as key=value, with no dashes."
+            raise click.UsageError(f"{error.format_message()} {advice}", error.ctx) from error
+        except (RunError, KeyboardInterrupt) as error:
+            if isinstance(getattr(sys.excepthook, "__self__", None), Watchdog):
+                sys.excepthook(type(error), error, error.__traceback__)  # it ends every rank
+            if isinstance(error, KeyboardInterrupt):  # click would exit with 1, as a failed suite does
+                click.echo("\nStopped by SIGINT.", err=True)
+                sys.exit(130)
+            if os.environ.get("LOCAL_RANK", "0") != "0":
+                time.sleep(10)  # the node's first rank most likely has the same error, and its exit ends us
+            failure = click.ClickException(str(error))
+            failure.exit_code = error.exit_code
+            raise failure from error

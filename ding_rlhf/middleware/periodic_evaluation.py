@@ -1,0 +1,38 @@
+"""When a run evaluates, and which of its models is the best."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from time import perf_counter
+
+from ding_rlhf.framework import Middleware, OnlineRLContext, declare
+from ding_rlhf.middleware.control import stop_together
+
+
+def periodic_evaluator(
+    measure: Callable[[OnlineRLContext], tuple[dict[str, float], float | None]], freq: int, name: str
+) -> Middleware:
+    """`measure` gives metrics, and the value that is higher for a better model. `freq` 0 turns evaluation off."""
+    state = {"best": -math.inf}
+
+    def run(ctx: OnlineRLContext) -> None:
+        began = perf_counter()
+        metrics, ctx.eval_value = measure(ctx)
+        if ctx.eval_value is not None and ctx.eval_value > state["best"]:
+            state["best"], ctx.best_iteration = ctx.eval_value, ctx.iteration
+        ctx.metrics |= {f"eval/{key}": value for key, value in metrics.items()}
+        ctx.metrics["time/eval"] = perf_counter() - began
+
+    def before_training(ctx: OnlineRLContext) -> None:
+        if freq and ctx.iteration == 0:
+            run(ctx)
+
+    @declare(writes=["eval_data"], name=name, state=state, on={"start": before_training})
+    def step(ctx: OnlineRLContext) -> None:
+        ctx.eval_data = None
+        stop_together(ctx)
+        if freq and (ctx.iteration % freq == 0 or ctx.is_last):
+            run(ctx)
+
+    return step
