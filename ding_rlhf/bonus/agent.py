@@ -19,6 +19,7 @@ from ding_rlhf.bonus.publishing import about_run
 from ding_rlhf.bonus.schema import ModelOptions, RunConfig
 from ding_rlhf.bonus.sharding import resolve_sharding
 from ding_rlhf.console import show_log
+from ding_rlhf.data import template_clock
 from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline, Task
@@ -49,10 +50,10 @@ class Agent(ABC):
     part_names: ClassVar[tuple[str, ...]]  # attributes that a config's middleware may ask for
     policy: Learner
 
-    def __init__(self, cfg: RunConfig, stem: str, resume: bool, batch_size: int) -> None:
+    def __init__(self, cfg: RunConfig, stem: str, resume: bool, batch_size: int, allow_changes: bool = False) -> None:
         show_log()
         self.cfg: Any = cfg
-        self._stem, self.resume = stem, resume
+        self._stem, self.resume, self.allow_changes = stem, resume, allow_changes
         self._edits = prepare_edits(cfg.middleware, self.step_names, self.part_names)
         self._sharding, precision = resolve_sharding(cfg, batch_size)
         # What every model of the run is loaded with.
@@ -155,6 +156,10 @@ class Agent(ABC):
             finally:
                 self._ctx, self._is_mid_iteration = task.ctx.renew(), task.ctx.iteration > task.ctx.total_step
         return TrainingReturn(self._ctx.wandb_url, self.folder)
+
+    def _template_clock(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, chat templates see the moment at which the run began."""
+        return template_clock.stopped_at(template_clock.now())
 
     def _open(self, stack: contextlib.ExitStack) -> None:  # noqa: B027 - only RL has anything to start
         """Start what the run needs beside its models, before any weights load."""

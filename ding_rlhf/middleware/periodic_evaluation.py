@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
+from typing import Any
 
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
 from ding_rlhf.middleware.control import stop_together
 
 
 def periodic_evaluator(
-    measure: Callable[[OnlineRLContext], tuple[dict[str, float], float | None]], freq: int, name: str
+    measure: Callable[[OnlineRLContext], tuple[dict[str, float], float | None]],
+    freq: int,
+    name: str,
+    made_of: Mapping[str, Any] | None = None,
 ) -> Middleware:
     """`measure` gives metrics, and the value that is higher for a better model. `freq` 0 turns evaluation off."""
     state = {"best": -math.inf}
@@ -28,7 +32,12 @@ def periodic_evaluator(
         if freq and ctx.iteration == 0:
             run(ctx)
 
-    @declare(writes=["eval_data"], name=name, state=state, on={"start": before_training})
+    @declare(
+        writes=["eval_data"],
+        name=name,
+        state=state,
+        on={"start": before_training, "made_of": lambda parts: parts.update(made_of or {})},
+    )
     def step(ctx: OnlineRLContext) -> None:
         ctx.eval_data = None
         stop_together(ctx)
