@@ -13,6 +13,7 @@ from ding_rlhf.bonus.chat_subject import ChatSampling, ChatSubject
 from ding_rlhf.bonus.config_files import is_template_file
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.data.messages import Messages, Rendered, said
+from ding_rlhf.data.overlong import latest_turns
 from ding_rlhf.data.text import read_text
 from ding_rlhf.data.text_stream import TextStream
 from ding_rlhf.distributed.randomness import stable_key
@@ -36,23 +37,27 @@ class Conversation:
         self._sampler, self._chat, self._seed, self._asked = sampler, sampler.chat, seed, 0
         self._room = room_for_prompt(sampler.context, params.max_new_tokens)
 
-    def pose(self, text: str) -> list[int]:
-        """The ids to answer from. The log says what had to go to make room."""
+    def pose(self, text: str) -> list[int] | None:
+        """Return the ids to answer from, or None if the line is too long by itself. The log says what had to go."""
         self._asked += 1
-        ids = self._chat.encode(Rendered(text)) if self.is_text else self._after_history(said("user", text))
-        if len(ids) > self._room:
+        prompt: str | Messages = Rendered(text) if self.is_text else [*self.messages, said("user", text)]
+        if self._fits(prompt):
+            return self._chat.encode(prompt)
+        shorter = None if self.is_text else latest_turns(prompt, self._fits)
+        if shorter is None:
             log.warning(
-                "The prompt has %d tokens, and there is room for %d, so its first %d are dropped.",
-                len(ids), self._room, len(ids) - self._room,
+                "That line is skipped: its prompt is longer than the %d tokens that there is room for. Shorten it, or "
+                "lower max_new_tokens.", self._room,
             )  # fmt: skip
-        return self._chat.keep_end(ids, self._room)
+            return None
+        dropped = len(prompt) - len(shorter)
+        for question in self.messages[:dropped:2]:
+            log.warning("The context is full, so the exchange that began %r is dropped.", question["content"][:40])
+        del self.messages[:dropped]
+        return self._chat.encode(shorter)
 
-    def _after_history(self, question: dict[str, str]) -> list[int]:
-        while len(ids := self._chat.encode([*self.messages, question])) > self._room and self.messages:
-            start = self.messages[0]["content"][:40]
-            log.warning("The context is full, so the exchange that began %r is dropped.", start)
-            del self.messages[:2]
-        return ids
+    def _fits(self, prompt: str | Messages) -> bool:
+        return len(self._chat.encode(prompt, self._room)) <= self._room
 
     def answer(self, text: str, ids: list[int], write: Callable[[str], None]) -> FinishReason:
         """`ids` are from `pose(text)`. An answer that is interrupted is remembered as far as it came."""

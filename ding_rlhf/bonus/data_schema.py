@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any
 
-from ding_rlhf.bonus.schema_types import Count, Section, Text
+from pydantic import Field
+
+from ding_rlhf.bonus.schema_types import Count, NonNegative, Section, Text
+from ding_rlhf.data.overlong import Overlong
+
+HeldOut = Annotated[NonNegative, Field(lt=1)]
+HELD_OUT_BESIDE_EVAL = "data.held_out does nothing beside data.eval, which is evaluated instead: drop one of them"
 
 
 class Data(Section):
@@ -13,10 +19,11 @@ class Data(Section):
     layout: Text | None = None
     encoding: Text | None = None
     shuffle: bool = True
-    overlong: Literal["cut", "skip"] = "cut"
+    overlong: Overlong = "drop_turns"
 
 
 class Prompts(Data):
+    held_out: HeldOut | None = None  # None for a tenth of the prompts, within bounds
     ptx: Any = None
     prompt_key: Text | None = None
     max_prompt_tokens: Count | None = None

@@ -32,13 +32,12 @@ class EnvMaker:
 
     def make(self, prompts: PromptSet, max_epochs: int | None = None) -> ChatEnv:
         from ding_rlhf.envs import ChatEnv, MultiTurnEnv, ToolEnv
-        from ding_rlhf.envs.multi_turn import EpisodeEnv
 
+        if self._given is not None:
+            return self._given.on(prompts, max_epochs)
         cfg = self._cfg
         rules = cfg.data.model_dump(include={"shuffle", "max_prompt_tokens", "overlong"})
         rules |= {"seed": cfg.seed, "max_epochs": max_epochs}
-        if isinstance(self._given, EpisodeEnv):
-            return self._given.on(prompts, **rules)
         if cfg.env is None:
             return ChatEnv(prompts, **rules)
         rules |= cfg.env.model_dump(include={"max_turns", "max_observation_tokens", "concurrency"})

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import model_validator
 
 from ding_rlhf.bonus.reward_schema import RewardParts
 from ding_rlhf.bonus.schema_types import Count, NonNegative, Number, Section, TopP, Whole
@@ -16,6 +18,7 @@ UNSET_EVAL_ROWS = 128  # of the training prompts, when there are no others to ev
 class Evaluation(Section):
     freq: Whole = 10
     max_rows: Count | None = None
+    shuffle: bool = True
     n_samples: Count = 1
     n_prompts: Count | None = None
     pass_score: Number = 1.0
@@ -25,6 +28,12 @@ class Evaluation(Section):
     top_k: Whole | None = None
     reward: RewardParts | None = None
     stop_value: Number | None = None
+
+    @model_validator(mode="after")
+    def _can_stop(self) -> Self:
+        if self.stop_value is not None and not self.freq:
+            raise ValueError("eval.stop_value could never be reached, since eval.freq 0 turns evaluation off")
+        return self
 
 
 def eval_sampling(cfg: RLConfig) -> dict[str, Any]:
@@ -38,5 +47,6 @@ def _own_sampling(cfg: RLConfig) -> dict[str, Any]:
 
 def eval_options(cfg: RLConfig) -> dict[str, Any]:
     """Of the evaluator in training."""
-    rows = cfg.eval.max_rows or (UNSET_EVAL_ROWS if cfg.data.eval is None else None)
-    return {"n_samples": cfg.eval.n_samples, "max_rows": rows, **_own_sampling(cfg)}
+    is_size_chosen = cfg.data.eval is not None or cfg.data.held_out
+    rows = cfg.eval.max_rows or (None if is_size_chosen else UNSET_EVAL_ROWS)
+    return {"n_samples": cfg.eval.n_samples, "max_rows": rows, "shuffle": cfg.eval.shuffle, **_own_sampling(cfg)}

@@ -12,17 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
 from ding_rlhf.bonus.config import as_dict, as_layer, merged
+from ding_rlhf.bonus.data_schema import HELD_OUT_BESIDE_EVAL
 from ding_rlhf.bonus.envs import EnvMaker, opened
 from ding_rlhf.bonus.eval_schema import eval_options
 from ding_rlhf.bonus.presets import load_parts, with_lora_rate, with_preset
 from ding_rlhf.bonus.rewards import bound_concurrency, build_reward, check_reward_models, load_functions
-from ding_rlhf.bonus.rl_inputs import model_section, seeded
+from ding_rlhf.bonus.rl_inputs import adopted, model_section, split_prompts
 from ding_rlhf.bonus.schema import Learn, RLConfig
 from ding_rlhf.bonus.tasks import task_config
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.console import show_log
-from ding_rlhf.data import PromptSet
+from ding_rlhf.data import ChatFormat, PromptSet
 from ding_rlhf.errors import InputError, blaming
+from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Middleware
 from ding_rlhf.reward_model import WeightedReward
 
@@ -44,6 +46,7 @@ class EvalReturn:
     eval_value: float
     eval_value_std: float
     episodes: EpisodeBatch
+    also_trained: int = 0  # evaluated prompts that training uses too; 0 if the value is on held-out prompts
 
 
 class PPOF(Agent):
@@ -93,10 +96,16 @@ class PPOF(Agent):
         answers = checked.collect.n_prompts * checked.collect.answers_per_question
         super().__init__(checked, env_id or "run", resume, checked.learn.batch_size or answers)
         self._parts, data = load_parts(checked), checked.data
-        self._env, self._model, self._weights = env and seeded(env, checked), model, policy_state_dict
+        if self._trains and data.held_out and data.eval is not None:
+            raise InputError(f"In the config, {HELD_OUT_BESIDE_EVAL}.")
+        self._env, self._model, self._weights = env and adopted(env, checked), model, policy_state_dict
         self._envs = EnvMaker(checked, env)
         self._prompts = env.prompts if env else self._read("train", data.prompt_key, data.layout)
-        self._eval_prompts = self._prompts if data.eval is None else self._read("eval", data.prompt_key, data.layout)
+        self._split = split_prompts(self._prompts, checked, env)
+        if data.eval is None:
+            self._eval_prompts = self._split.held_out or self._prompts
+        else:
+            self._eval_prompts = self._read("eval", data.prompt_key, data.layout)
         self.reference_texts = None if data.ptx is None else self._read("ptx", "text")
         self._functions = self._eval_functions = load_functions(checked, checked.reward, "reward")
         if checked.eval.reward:
@@ -125,25 +134,48 @@ class PPOF(Agent):
                 rl_parts.check_actor_critic(
                     self.cfg, [*self._prompts.take([0]), *self._eval_prompts.take([0])], self._options
                 )
+                self._check_room()
             rl_parts.check_sampler(self.cfg, self._model, self._trains)
             check_reward_models(self.cfg.reward, "reward")
             check_reward_models(self.cfg.eval.reward or [], "eval.reward")
             self._are_models_checked = True
+
+    def _check_room(self) -> None:
+        """Refuse prompts that would all be skipped as overlong, from the actor's tokenizer and config alone."""
+        from ding_rlhf.bonus.rl_parts import CHAT_KEYS
+        from ding_rlhf.model.loading import ModelSource, context_length
+
+        cfg = self.cfg
+        source = ModelSource(cfg.model.actor, cfg.model.trust_remote_code)
+        chat = ChatFormat(source.tokenizer(), *(self._options[key] for key in CHAT_KEYS))
+        context = context_length(source.config)
+        if self._trains:
+            self.env.check_room(chat, context, cfg.collect.max_new_tokens)
+        if cfg.eval.freq or not self._trains:
+            self.eval_env.check_room(chat, context, cfg.eval.max_new_tokens or cfg.collect.max_new_tokens)
 
     @functools.cached_property
     def policy(self) -> LanguagePolicy:  # type: ignore[override]
         from ding_rlhf.bonus import rl_parts
 
         self._check_models()
-        return rl_parts.build_policy(self.cfg, self._model, self._weights, self._model_options())
+        policy = rl_parts.build_policy(self.cfg, self._model, self._weights, self._model_options())
+        policy.training_env = self.env
+        return policy
 
     @functools.cached_property
     def env(self) -> ChatEnv:
-        return self._env or self._envs.make(self._prompts, self.cfg.max_epochs)
+        env = self._env or self._envs.make(self._prompts, self.cfg.max_epochs)
+        env.train_on(self._split)
+        return env
+
+    @property
+    def _is_evaluated_on_training_prompts(self) -> bool:
+        return self.cfg.data.eval is None and self._split.held_out is None
 
     @functools.cached_property
     def eval_env(self) -> ChatEnv:
-        return self.env if self.cfg.data.eval is None else self._envs.make(self._eval_prompts)
+        return self.env if self._is_evaluated_on_training_prompts else self._envs.make(self._eval_prompts)
 
     @functools.cached_property
     def reward(self) -> WeightedReward:
@@ -189,16 +221,18 @@ class PPOF(Agent):
         bound_concurrency(self._eval_functions, evaluator_env_num)
         bound_concurrency(self._functions, collector_env_num)
         self._env_counts = collector_env_num, evaluator_env_num
-        for name, setting, value in (
-            ("progress_bar", "every", n_iter_log_show),
-            ("CkptSaver", "train_freq", n_iter_save_ckpt),
+        for argument, name, setting, value in (
+            ("n_iter_log_show", "progress_bar", "every", n_iter_log_show),
+            ("n_iter_save_ckpt", "CkptSaver", "train_freq", n_iter_save_ckpt),
         ):
-            if value is not None and name in self.middleware.names:
+            if value is not None:
+                if name not in self.middleware.names:
+                    raise InputError(f"{argument} would do nothing, since the middleware list has no {name}.")
                 setattr(self.middleware[name], setting, value)
         collect = self.cfg.collect
         if step is not None:
             return self._run(math.ceil(step / (collect.n_prompts * collect.answers_per_question)))
-        return self._run(self._iterations(len(self._prompts), collect.n_prompts, DEFAULT_ITERATIONS))
+        return self._run(self._iterations(len(self._split.train), collect.n_prompts, DEFAULT_ITERATIONS))
 
     def _open(self, stack: contextlib.ExitStack) -> None:
         stack.enter_context(opened(self.eval_env, self._env_counts[1]))
@@ -229,14 +263,16 @@ class PPOF(Agent):
         if count:
             options |= {"max_rows": count, "n_samples": math.ceil(count / len(self._eval_prompts))}
         with opened(self.eval_env, env_num):
-            batch, _ = evaluate(self._trained_policy(), self.eval_env, self.eval_reward, **options)
+            batch, metrics = evaluate(self._trained_policy(), self.eval_env, self.eval_reward, **options)
         if count:  # every row once before any row twice
             batch = batch.select(sorted(sorted(range(len(batch)), key=lambda row: row % options["n_samples"])[:count]))
         assert batch.scores is not None
         scores = batch.scores[~batch.scores.isnan()]
         if not len(scores):
             raise InputError("The reward was None for every answer, so there is no value to report.")
-        return EvalReturn(float(scores.double().mean()), float(scores.double().std(correction=0)), batch)
+        mean, deviation = float(scores.double().mean()), float(scores.double().std(correction=0))
+        log.info("The mean score of %d answers is %.4g (%s).", len(scores), mean, training_note(metrics) or "held out")
+        return EvalReturn(mean, deviation, batch, int(metrics["data/also_trained"]))
 
     def deploy(
         self,
@@ -248,7 +284,7 @@ class PPOF(Agent):
         from ding_rlhf.middleware.offline import save_rollouts
 
         result = self.batch_evaluate(debug=debug)
-        if enable_save_replay:
+        if enable_save_replay or replay_save_path:
             save_rollouts([result.episodes], Path(replay_save_path or self.folder / "replay") / "rollouts.jsonl")
         for prompt, response in list(zip(result.episodes.prompts, result.episodes.responses, strict=True))[:4]:
             log.info("%r -> %r", prompt, response)
@@ -262,7 +298,7 @@ class PPOF(Agent):
         context: str | None = None,
         debug: bool = False,
     ) -> Path:
-        """Write `n_sample` scored answers to a new .jsonl file, or into a folder. Returns the file."""
+        """Write `n_sample` scored answers to training prompts in a new .jsonl file, or a folder. Returns the file."""
         from ding_rlhf.middleware.offline import write_rollouts
 
         show_log(debug)
@@ -273,6 +309,7 @@ class PPOF(Agent):
         if path.exists():
             raise InputError(f"{path} already exists. Give another save_data_path.")
         env, sizes = self._envs.make(self._prompts), (collect.n_prompts, collect.answers_per_question)
+        env.train_on(self._split)
         with opened(env, env_num):
             write_rollouts(self._trained_policy(), env, self.reward, path, n_sample or math.prod(sizes), *sizes)
         return path

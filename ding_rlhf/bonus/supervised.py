@@ -7,7 +7,7 @@ import logging
 import math
 import os
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
@@ -16,7 +16,9 @@ from ding_rlhf.bonus.presets import with_lora_rate
 from ding_rlhf.bonus.publishing import loggers
 from ding_rlhf.bonus.supervised_schema import DPOConfig, RewardConfig, SFTConfig
 from ding_rlhf.bonus.validation import validate
-from ding_rlhf.data import DemonstrationSet, PreferenceSet, split_by_prompt
+from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, split_by_prompt
+from ding_rlhf.data.overlong import keeps, refuse_if_none_fits
+from ding_rlhf.data.training_ids import demonstration_fits, exchanges_fit, preference_fits
 from ding_rlhf.errors import blaming
 from ding_rlhf.framework import Middleware
 
@@ -41,6 +43,7 @@ class SupervisedAgent(Agent):
     schema: ClassVar[type[SFTConfig]]
     _rows: ClassVar[Any] = PreferenceSet
     _auto_class: ClassVar[str] = "AutoModelForCausalLM"
+    _fits: ClassVar[Callable[[ChatFormat, Any, int], bool]]  # whether a row is within so many tokens
     _needs_reference = False
 
     def __init__(
@@ -57,9 +60,10 @@ class SupervisedAgent(Agent):
         super().__init__(checked, self.stage, resume, checked.learn.batch_size)
         data, self.eval_rows = checked.data, None
         with blaming("data.train"):
-            self.train_rows = self._rows(data.train, data.layout, encoding=data.encoding)
-            if data.eval is None and data.held_out and checked.eval.freq:
-                self.train_rows, self.eval_rows = split_by_prompt(self.train_rows, data.held_out, checked.seed)
+            self._all_rows = self.train_rows = self._rows(data.train, data.layout, encoding=data.encoding)
+            if data.held_out:
+                split = split_by_prompt(self._all_rows, data.held_out, checked.seed, data.split_by)
+                self.train_rows, self.eval_rows = split
                 log.info(
                     "%d rows are held out, by prompt, and %d trained on.", len(self.eval_rows), len(self.train_rows)
                 )
@@ -68,9 +72,10 @@ class SupervisedAgent(Agent):
                 self.eval_rows = self._rows(data.eval, data.layout, held_out=True, encoding=data.encoding)
 
     def _data_sets(self) -> dict[str, RowSet[Any]]:
-        return {"data.train": self.train_rows} | (
-            {"data.eval": self.eval_rows} if self.eval_rows and self.cfg.data.eval else {}
-        )
+        sets = {"data.train": self._all_rows}
+        if self.cfg.data.eval is not None:
+            sets["data.eval"] = self.eval_rows
+        return sets
 
     def train(self) -> TrainingReturn:
         epoch = math.ceil(len(self.train_rows) / self.cfg.learn.batch_size)
@@ -84,7 +89,15 @@ class SupervisedAgent(Agent):
         yield mw.example_fetcher(self.loss, self.train_rows, learn.batch_size, data.shuffle, data.overlong, cfg.seed)
         yield mw.supervised_trainer(self.loss, learn.lr_schedule, learn.warmup_iters)
         if self.eval_rows is not None:
-            yield mw.supervised_evaluator(self.loss, self.eval_rows, cfg.eval.freq, cfg.eval.max_rows, data.overlong)
+            yield mw.supervised_evaluator(
+                self.loss,
+                self.eval_rows,
+                cfg.eval.freq,
+                cfg.eval.max_rows,
+                data.overlong,
+                cfg.eval.shuffle,
+                check_overlap=data.eval is not None,
+            )
         yield mw.metrics_logger(self.folder)
         yield mw.eval_logger(self.folder)
         yield from loggers(self)
@@ -116,12 +129,28 @@ class SupervisedAgent(Agent):
     def _check_models(self) -> None:
         import transformers
 
-        from ding_rlhf.model.loading import ModelSource
+        from ding_rlhf.model.loading import ModelSource, context_length
 
         with blaming("model.base"):
             source = ModelSource(self.cfg.model.base, self.cfg.model.trust_remote_code)
-            source.tokenizer()
+            tokenizer = source.tokenizer()
             source.skeleton(getattr(transformers, self._auto_class))
+        self._check_room(tokenizer, context_length(source.config))
+
+    def _check_room(self, tokenizer: Any, context: int) -> None:
+        """Refuse rows that would all be skipped as overlong."""
+        from ding_rlhf.middleware.supervised import MORE_ROOM
+
+        data, options = self.cfg.data, self._options
+        chat = ChatFormat(
+            tokenizer, options["chat_template"], options["chat_template_kwargs"], options["system_prompt"]
+        )
+        limit = min(context, data.max_tokens or context)
+        is_kept = keeps(data.overlong, lambda row: type(self)._fits(chat, row, limit))
+        refuse_if_none_fits(self.train_rows, is_kept, limit, MORE_ROOM)
+        if self.eval_rows is not None and self.cfg.eval.freq:
+            with blaming("The rows for evaluation"):
+                refuse_if_none_fits(self.eval_rows, is_kept, limit, MORE_ROOM)
 
     def _job(self, dtype: torch.dtype, token_budget: int) -> Job:
         from ding_rlhf.bonus.memory import Job
@@ -136,6 +165,7 @@ class SFT(SupervisedAgent):
     """Fine-tunes `model.base` on demonstrations."""
 
     schema, stage, _rows = SFTConfig, "sft", DemonstrationSet
+    _fits = demonstration_fits
 
     def _build(self, optimizer: dict[str, Any]) -> SupervisedLoss:
         from ding_rlhf.policy import SFTLoss
@@ -147,6 +177,7 @@ class DPO(SupervisedAgent):
     """Tunes `model.base` on preferences, with no reward model."""
 
     schema, stage, _needs_reference = DPOConfig, "dpo", True
+    _fits = preference_fits
 
     def _build(self, optimizer: dict[str, Any]) -> SupervisedLoss:
         from ding_rlhf.policy import DPOLoss
@@ -158,6 +189,7 @@ class RewardTrainer(SupervisedAgent):
     """Trains a reward model from `model.base` on preferences."""
 
     schema, stage, _auto_class = RewardConfig, "reward", "AutoModelForSequenceClassification"
+    _fits = exchanges_fit
 
     def _build(self, optimizer: dict[str, Any]) -> SupervisedLoss:
         from ding_rlhf.model import LanguageScorer

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ding_rlhf.bonus import data_schema, log_schema, schema
 from ding_rlhf.bonus.schema_types import Count, NonNegative, Positive, Section, Text, Whole
-
-HeldOut = Annotated[NonNegative, Field(lt=1)]
 
 
 class Base(schema.ModelOptions):
@@ -17,12 +15,22 @@ class Base(schema.ModelOptions):
 
 
 class Rows(data_schema.Data):
-    held_out: HeldOut = 0.0
+    held_out: data_schema.HeldOut = 0.0
+    split_by: Literal["auto", "prompt"] = "auto"
     max_tokens: Annotated[Count, Field(ge=2)] | None = None
+
+    @model_validator(mode="after")
+    def _one_evaluation(self) -> Self:
+        if self.eval is None or not self.held_out:
+            return self
+        if "held_out" in self.model_fields_set:
+            raise ValueError(data_schema.HELD_OUT_BESIDE_EVAL)
+        vars(self)["held_out"] = 0.0  # the default gives way to data.eval
+        return self
 
 
 class RewardRows(Rows):
-    held_out: HeldOut = 0.1
+    held_out: data_schema.HeldOut = 0.1
 
 
 class Learn(schema.Optimizer):
@@ -44,6 +52,7 @@ class DPOLearn(Learn):
 class Evaluation(Section):
     freq: Whole = 200
     max_rows: Count | None = 2000
+    shuffle: bool = True
 
 
 class Checkpointing(schema.Checkpointing):
@@ -61,6 +70,13 @@ class SFTConfig(schema.RunConfig):
     eval: Evaluation = Field(default_factory=Evaluation)
     checkpoint: Checkpointing = Field(default_factory=Checkpointing)
     log: Log = Field(default_factory=Log)
+
+    @model_validator(mode="after")
+    def _has_rows_to_evaluate(self) -> Self:
+        asked = self.eval.model_dump(include={"freq", "max_rows"}, exclude_defaults=True)
+        if asked and self.eval.freq and self.data.eval is None and not self.data.held_out:
+            raise ValueError(f"eval.{min(asked)} has nothing to evaluate: set data.eval or data.held_out")
+        return self
 
 
 class RewardConfig(SFTConfig):

@@ -100,6 +100,9 @@ def _answer(talk: Conversation, text: str, label: str) -> None:
 
     try:
         ids = talk.pose(text)
+        if ids is None:
+            click.echo(label)  # in a pipe, later answers stay in step with their lines
+            return
         if label:
             click.secho(label, bold=True, nl=False)
         if talk.is_text and sys.stdout.isatty():

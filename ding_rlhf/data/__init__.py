@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from ding_rlhf.data.chat import ChatFormat
 from ding_rlhf.data.demonstrations import Demonstration, DemonstrationSet
+from ding_rlhf.data.held_out import hold_out
 from ding_rlhf.data.preferences import Preference, PreferenceSet
 from ding_rlhf.data.prompts import PromptSet
 from ding_rlhf.data.split import split_by_prompt
@@ -24,6 +25,7 @@ __all__ = [
     "encode_demonstration",
     "encode_preference",
     "end_of_turn_ids",
+    "hold_out",
     "split_by_prompt",
 ]
 __getattr__ = lazy_exports(__name__, EpisodeBatch="batch")

@@ -12,6 +12,7 @@ from typing import Any
 
 from ding_rlhf.data import template_clock, tool_turns
 from ding_rlhf.data.messages import Messages, Rendered, WithTools, as_messages, keeping_tools, said
+from ding_rlhf.data.overlong import later_starts, latest_turns, starting_at
 from ding_rlhf.data.pairs import shared_length
 from ding_rlhf.errors import InputError, describe
 
@@ -28,6 +29,7 @@ DEFAULT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+_END_CHARACTERS = 2**14  # the least that is kept at each end of an abridged text
 _ASKED = [said("user", "a")]
 _CALLED = [*_ASKED, tool_turns.calling(tool_turns.PROBE_NAME, {"x": "y"})]
 _PROBES = {
@@ -36,6 +38,11 @@ _PROBES = {
     "calls": _CALLED,
     "results": [*_CALLED, tool_turns.answering(tool_turns.PROBE_NAME, tool_turns.PROBE_RESULT)],
 }
+
+
+def well_over(limit: int) -> int:
+    """Return a number of tokens so far past `limit` that no change at the edge of a text could bring it within."""
+    return 2 * limit + 256
 
 
 class ChatFormat:
@@ -67,9 +74,25 @@ class ChatFormat:
     def _ids(self, text: str, specials: bool) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=specials, verbose=False)["input_ids"])
 
-    def _plain_ids(self, text: str) -> list[int]:
+    def abridged(self, text: str, limit: int | None) -> str:
+        """Return the text, or just its two ends if each alone has well over `limit` tokens.
+
+        That spares tokenising megabytes, and leaves the first and last `limit` ids as they were. The ends are measured
+        in tokens, since a tokenizer may make very few of a long text.
+        """
+        if limit is None:
+            return text
+        size = max(_END_CHARACTERS, 8 * limit)
+        while len(text) > 4 * size:
+            ends = text[:size], text[-size:]
+            if all(len(self._ids(end, specials=False)) > well_over(limit) for end in ends):
+                return "".join(ends)
+            size *= 2
+        return text
+
+    def _plain_ids(self, text: str, limit: int | None = None) -> list[int]:
         """With the tokenizer's special tokens, but no second BOS where the text spells one out."""
-        ids, count = self._ids(text, specials=True), len(self.opening)
+        ids, count = self._ids(self.abridged(text, limit), specials=True), len(self.opening)
         return ids[count:] if count and ids[count : 2 * count] == self.opening else ids
 
     @functools.cached_property
@@ -91,12 +114,12 @@ class ChatFormat:
         """Whether an answer continues the prompt's own text, with no template between them."""
         return isinstance(prompt, str) and (self.system_prompt is None or isinstance(prompt, Rendered) or not prompt)
 
-    def encode(self, prompt: str | Messages) -> list[int]:
-        """The ids that the model continues from."""
+    def encode(self, prompt: str | Messages, limit: int | None = None) -> list[int]:
+        """The ids that the model continues from. A prompt that is far over `limit` may be `abridged`."""
         prompt = self.posed(prompt)
         if isinstance(prompt, str):
-            return self._plain_ids(prompt)
-        return self._ids(self.render(prompt, add_generation_prompt=True), specials=False)
+            return self._plain_ids(prompt, limit)
+        return self._ids(self.abridged(self.render(prompt, add_generation_prompt=True), limit), specials=False)
 
     def render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
         """The messages as the template writes them."""
@@ -115,8 +138,9 @@ class ChatFormat:
         self.render([said("user", "a")])
         self.tokenizer.chat_template = self.template or self.tokenizer.chat_template
 
-    def encode_answer(self, answer: str, after: str = "") -> list[int]:
+    def encode_answer(self, answer: str, after: str = "", limit: int | None = None) -> list[int]:
         """Given the text that it comes `after`, the answer gets no space that some tokenizers put before a text."""
+        answer, after = self.abridged(answer, limit), self.abridged(after, 0)
         lead, whole = self._ids(after, specials=False), self._ids(after + answer, specials=False)
         return whole[len(lead) :] if whole[: len(lead)] == lead else self._ids(answer, specials=False)
 
@@ -179,16 +203,10 @@ class ChatFormat:
 
     def shorten(self, prompt: str | Messages, limit: int) -> list[int]:
         """At most `limit` ids: messages lose their oldest turns, and what is still too long loses its start."""
-        if not isinstance(prompt, str):
-            system = [message for message in prompt[:1] if message["role"] == "system"]
-            for start in range(len(system) + 1, len(prompt)):
-                if prompt[start]["role"] == "user":
-                    ids = self.encode(keeping_tools(system + prompt[start:], prompt))
-                    if len(ids) <= limit:
-                        return ids
-            last_user = max((i for i, message in enumerate(prompt) if message["role"] == "user"), default=len(system))
-            prompt = keeping_tools(system + prompt[last_user:], prompt)
-        return self.keep_end(self.encode(prompt), limit)
+        if not isinstance(prompt, str) and (starts := later_starts(prompt)):
+            fitting = latest_turns(prompt, lambda shorter: len(self.encode(shorter, limit)) <= limit)
+            prompt = fitting or starting_at(prompt, starts[-1])
+        return self.keep_end(self.encode(prompt, limit), limit)
 
     def keep_end(self, ids: list[int], limit: int) -> list[int]:
         """The last `limit` ids, but with the BOS or CLS token still in front."""
@@ -198,19 +216,19 @@ class ChatFormat:
         kept = len(opening) if ids[: len(opening)] == opening and len(opening) < limit else 0
         return ids[:kept] + ids[len(ids) - limit + kept :]
 
-    def encode_exchange(self, prompt: str | Messages, answer: str) -> list[int]:
-        """Prompt and answer together, as a reward model reads them."""
+    def encode_exchange(self, prompt: str | Messages, answer: str, limit: int | None = None) -> list[int]:
+        """Prompt and answer together, as a reward model reads them. Text far over `limit` may be `abridged`."""
         prompt = self.posed(prompt)
         if isinstance(prompt, str):
-            return self._plain_ids(prompt + answer)
+            return self._plain_ids(prompt + answer, limit)
         messages = keeping_tools([*prompt, said("assistant", answer)], prompt)
         if self.tokenizer.chat_template:
-            return self._ids(self._render(messages, chat_template=None), specials=False)
+            return self._ids(self.abridged(self._render(messages, chat_template=None), limit), specials=False)
         # A model without a template was trained on plain text, so it needs its usual special tokens.
         template = (
             {"chat_template": self.template} if self.template else {"chat_template": DEFAULT_TEMPLATE, "eos_token": ""}
         )
-        return self._plain_ids(self._render(messages, **template))
+        return self._plain_ids(self._render(messages, **template), limit)
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = (), specials: bool = False) -> str:
         """The text of `ids`. Given the ids they come `after`, it keeps a leading space that some tokenizers drop."""

@@ -15,12 +15,12 @@ class TextStream:
     def add(self, token: int) -> str:
         """The new text: none while the tokens end inside a character."""
         self._held.append(token)
-        piece = self._chat.decode(self._held, self._before)
+        piece = self._chat.decode(self._held, self._before, specials=True)
         return "" if piece.endswith("\ufffd") else self._release(piece)
 
     def end(self) -> str:
         """What was held back, whole or not."""
-        return self._release(self._chat.decode(self._held, self._before))
+        return self._release(self._chat.decode(self._held, self._before, specials=True))
 
     def _release(self, piece: str) -> str:
         self._before, self._held = self._before + self._held, []

@@ -1,9 +1,8 @@
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -12,13 +11,15 @@ from ding_rlhf.data.chat import ChatFormat
 from ding_rlhf.data.messages import Messages, Rendered, as_messages
 from ding_rlhf.data.prompts import PromptRow
 from ding_rlhf.distributed import ranks
-from ding_rlhf.envs.chat import ChatEnv, Draw, batch_of, room_for_prompt
+from ding_rlhf.envs.chat import MORE_ROOM, ChatEnv, Draw, batch_of, room_for_prompt
 from ding_rlhf.envs.episodes import Episode, UserEpisode
 from ding_rlhf.envs.protocol import Env
 from ding_rlhf.envs.replies import ReplyEncoder
 from ding_rlhf.envs.rollout import Group, Opening, Rollout, Trajectory
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import Sampler, SamplingParams
+
+_MOST_UNPLAYED = 32  # prompts that may be skipped before the first episode is played
 
 
 class EpisodeEnv(ChatEnv):
@@ -45,12 +46,7 @@ class EpisodeEnv(ChatEnv):
         super().__init__(data, **prompt_rules)
         self.max_turns, self._max_observation, self.concurrency = max_turns, max_observation_tokens, concurrency
         self._playing: set[Rollout] = set()
-
-    def on(self, data: Any, **prompt_rules: Any) -> Self:
-        """The same game or tools, on other data."""
-        other = copy.copy(self)
-        ChatEnv.__init__(other, data, **prompt_rules)
-        return other
+        self._has_played, self._unplayed = False, 0
 
     def interrupt(self) -> None:
         for rollout in self._playing.copy():
@@ -77,10 +73,11 @@ class EpisodeEnv(ChatEnv):
             opening = Opening(draw.row.prompt, self._prompt(draw.row.prompt, chat), draw.ids)
             return Group(opening, self._key(draw, stream), lambda: [self._episode(draw.row, chat) for _ in range(n)])
 
-        def reopened(given: str | Messages) -> Opening:
-            posed = self._prompt(given, chat)
-            is_cut = len(ids := chat.encode(posed)) > prompt_room
-            return Opening(given, posed, chat.shorten(posed, prompt_room) if is_cut else ids, is_cut)
+        def reopened(given: str | Messages) -> Opening | None:
+            fitted = self._fit(given, chat, prompt_room)
+            if fitted is None or fitted.is_cut:
+                self._warn_once("A prompt from the env's reset", given, chat, prompt_room)
+            return None if fitted is None else Opening(given, self._prompt(given, chat), fitted.ids, fitted.is_cut)
 
         replies = ReplyEncoder(chat, self._max_observation, self._inline_form)
         room = room_for_prompt(sampler.context, params.max_new_tokens)
@@ -93,7 +90,16 @@ class EpisodeEnv(ChatEnv):
             finally:
                 self._playing.remove(rollout)
         self.waited = rollout.waited
-        return _as_batch([draw for draw in draws for _ in range(n)], [one for group in groups for one in group], params)
+        asked = [draw for draw, played in zip(draws, groups, strict=True) for _ in played]
+        self._has_played = self._has_played or bool(asked)
+        if not self._has_played:
+            self._unplayed += len(draws)
+            if self._unplayed >= min(len(self._split.train), _MOST_UNPLAYED):
+                raise InputError(
+                    f"Every prompt from the env's reset is longer than {prompt_room} tokens, so all were skipped. "
+                    f"{MORE_ROOM}"
+                )
+        return _as_batch(asked, [one for played in groups for one in played], params)
 
 
 class MultiTurnEnv(EpisodeEnv):
@@ -101,6 +107,8 @@ class MultiTurnEnv(EpisodeEnv):
 
     A step that takes over `timeout` seconds ends its episode, which is left unscored.
     """
+
+    rows_are_tasks = True
 
     def __init__(self, data: Any, env: Callable[[], Env], *, timeout: float = 30.0, **options: Any) -> None:
         if not callable(env):

@@ -73,7 +73,7 @@ class Rollout:
     dialogues: Dialogues
     chat: ChatFormat
     replies: ReplyEncoder
-    reopened: Callable[[str | Messages], Opening]  # for a prompt from an env's reset
+    reopened: Callable[[str | Messages], Opening | None]  # for a prompt from an env's reset; None if it is skipped
     max_turns: int
     room: int  # the most tokens before a turn
     concurrency: int
@@ -87,6 +87,7 @@ class Rollout:
         self._ready: queue.SimpleQueue[concurrent.futures.Future[Any] | None] = queue.SimpleQueue()
 
     def play(self, groups: Sequence[Group]) -> list[list[Trajectory]]:
+        """Return each group's trajectories: none where the env's reset gave a prompt that is skipped."""
         waiting, played = deque(groups), []
         try:
             while waiting or self._open:
@@ -136,13 +137,22 @@ class Rollout:
     def _admit(self, group: Group) -> list[Trajectory]:
         episodes = group.episodes()
         trajectories = [Trajectory(group.opening) for _ in episodes]
-        unready = set(range(len(episodes)))
+        unready, overlong = set(range(len(episodes))), set[int]()
 
         def after_reset(place: int, prompt: str | Messages | None) -> None:
-            if prompt is not None:
-                trajectories[place].opening = self.reopened(prompt)
+            opening = group.opening if prompt is None else self.reopened(prompt)
+            if opening is None:
+                overlong.add(place)
+            else:
+                trajectories[place].opening = opening
             unready.remove(place)
-            if not unready:
+            if unready:
+                return
+            if overlong:  # the whole group goes, since its answers are compared with each other
+                trajectories.clear()
+                for episode in episodes:
+                    self._close(episode)
+            else:
                 self._begin(group.key, episodes, trajectories)
 
         for place, episode in enumerate(episodes):
@@ -195,6 +205,9 @@ class Rollout:
         if not is_last:
             self.dialogues.end(dialogue)
         del self._playing[dialogue]
+        self._close(episode)
+
+    def _close(self, episode: Episode) -> None:
         self._ask(episode.close, lambda _: self._forget(episode))
 
     def _forget(self, episode: Episode) -> None:

@@ -4,10 +4,11 @@ import dataclasses
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ding_rlhf.data.batch import EpisodeBatch
+from ding_rlhf.data.prompts import PromptRow
 from ding_rlhf.distributed.randomness import random_state_kept
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.envs.chat import Draw
@@ -23,14 +24,27 @@ from ding_rlhf.reward_model import WeightedReward, as_reward
 
 
 def evaluate(
-    policy: LanguagePolicy, env: ChatEnv, reward: Any, n_samples: int = 1, max_rows: int | None = None, **sampling: Any
+    policy: LanguagePolicy,
+    env: ChatEnv,
+    reward: Any,
+    n_samples: int = 1,
+    max_rows: int | None = None,
+    shuffle: bool = True,
+    **sampling: Any,
 ) -> tuple[EpisodeBatch, dict[str, float]]:
-    """Answer and score each row, with the same noise each time. `sampling` overrides the collector's settings."""
+    """Answer and score each row, with the same noise each time. `sampling` overrides the collector's settings.
+
+    `max_rows` takes a fixed random sample of all sources, or without `shuffle` the first rows.
+    """
     params = dataclasses.replace(policy.sampling, **sampling)
     with random_state_kept():
-        draws, overlong = env.first(max_rows, policy.sampler, params)
+        draws, overlong = env.sample(max_rows, policy.sampler, params, shuffle)
         batch = answer_and_score(policy.sampler, env, as_reward(reward), n_samples, params, draws, policy.engine.steps)
-    metrics = eval_metrics(batch, overlong)
+    training_env = getattr(policy, "training_env", None)
+    count_trained = None
+    if training_env is not None:
+        count_trained = len if training_env is env and not env.holds_out else training_env.count_trained
+    metrics = eval_metrics(batch, overlong) | prompt_metrics(env, draws, batch, overlong, count_trained)
     if batch.log_probs.isnan().any():  # a server cannot give them at every setting
         batch.log_probs = policy.log_probs(batch)
     if policy.has_reference:
@@ -63,6 +77,23 @@ def eval_metrics(batch: EpisodeBatch, overlong: Counter[str]) -> dict[str, float
     return score_metrics(batch) | answer_metrics(batch, overlong) | means
 
 
+def prompt_metrics(
+    env: ChatEnv,
+    draws: Sequence[Draw],
+    batch: EpisodeBatch,
+    overlong: Counter[str],
+    count_trained: Callable[[Sequence[PromptRow]], int] | None,
+) -> dict[str, float]:
+    """Count the rows that there were to evaluate, those skipped, and those evaluated that training uses too."""
+    played = set(batch.group_ids.tolist())  # an env leaves a draw out if its reset gives an overlong prompt
+    rows = [draw.row for draw in draws if draw.number in played]
+    return {
+        "data/available": len(env.prompts),
+        "data/skipped": overlong["skipped"] + len(draws) - len(rows),
+        "data/also_trained": 0 if count_trained is None else count_trained(rows),
+    }
+
+
 def interaction_evaluator(
     policy: LanguagePolicy,
     env: ChatEnv,
@@ -70,6 +101,7 @@ def interaction_evaluator(
     eval_freq: int = 10,
     n_samples: int = 1,
     max_rows: int | None = None,
+    shuffle: bool = True,
     **sampling: Any,
 ) -> Middleware:
     """Evaluates before training, every `eval_freq` iterations, and after the last. `CkptSaver` keeps the best model."""
@@ -77,7 +109,7 @@ def interaction_evaluator(
     reward.check_columns(env.prompts.column_names, env.prompts.name)
 
     def measure(ctx: OnlineRLContext) -> tuple[dict[str, float], float | None]:
-        ctx.eval_data, metrics = evaluate(policy, env, reward, n_samples, max_rows, **sampling)
+        ctx.eval_data, metrics = evaluate(policy, env, reward, n_samples, max_rows, shuffle, **sampling)
         ctx.eval_value_std = metrics.get("reward/std")
         return metrics, metrics.get("reward/mean")
 

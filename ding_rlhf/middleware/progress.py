@@ -8,6 +8,7 @@ import rich.progress
 from rich.console import Console
 
 from ding_rlhf.distributed import ranks
+from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Context, Middleware, Task
 
 _SHOWN = {"reward/mean": "reward", "kl/mean": "KL", "length/mean": "length", "loss": "loss", "accuracy": "accuracy"}
@@ -20,7 +21,9 @@ def progress_bar(every: int = 1) -> Middleware:
 
 
 def _figures(metrics: Mapping[str, float]) -> str:
-    return "  ".join(f"{label} {metrics[key]:.3g}" for key, label in _SHOWN.items() if key in metrics)
+    figures = "  ".join(f"{label} {metrics[key]:.3g}" for key, label in _SHOWN.items() if key in metrics)
+    note = training_note(metrics, "eval/")
+    return f"{figures} (eval: {note})" if note else figures
 
 
 class _Display:

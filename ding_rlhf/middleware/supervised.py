@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from ding_rlhf.data.held_out import TrainedPrompts
 from ding_rlhf.data.order import shuffled
+from ding_rlhf.data.overlong import Overlong, check_rule, keeps, warn_if_most_are_skipped
+from ding_rlhf.data.sample import sample_order
 from ding_rlhf.errors import InputError, blaming
+from ding_rlhf.evaluation.labels import training_note
+from ding_rlhf.evaluation.ranking import ranking_verdicts
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
 from ding_rlhf.middleware.control import stop_together
 from ding_rlhf.middleware.periodic_evaluation import periodic_evaluator
@@ -17,17 +22,18 @@ from ding_rlhf.policy.supervised import Example, SupervisedLoss
 from ding_rlhf.rl_utils.schedule import Schedule
 
 log = logging.getLogger(__name__)
-Overlong = Literal["cut", "skip"]
+MORE_ROOM = "Raise data.max_tokens if the model's context allows, or set data.overlong to cut."
 
 
 def _examples(
     loss: SupervisedLoss, rows: Any, indices: Iterable[int], overlong: Overlong
 ) -> tuple[list[Example], dict[str, float]]:
-    indices, examples = list(indices), []
+    indices, kept = list(indices), []
     for row in rows.take(indices):
         with blaming(row.origin):
-            examples.append(loss.encode(row))
-    kept = [example for example in examples if not example.is_tie and (overlong == "cut" or not example.is_cut)]
+            example = loss.fit(row, overlong)
+        if example is not None and not example.is_tie:
+            kept.append(example)
     cut = sum(example.is_cut for example in kept)
     return kept, {"data/rows": len(kept), "data/cut": cut, "data/skipped": len(indices) - len(kept)}
 
@@ -37,11 +43,19 @@ def example_fetcher(
     rows: Any,
     batch_size: int = 8,
     shuffle: bool = True,
-    overlong: Overlong = "cut",
+    overlong: Overlong = "drop_turns",
     seed: int = 0,
 ) -> Middleware:
     """Puts the next `batch_size` rows in `ctx.train_data`, as `Example`s. An epoch's last batch may be smaller."""
+    check_rule(overlong)
     state = {"taken": 0, "cut": 0, "skipped": 0, "rows": len(rows)}
+    trained = TrainedPrompts(rows, by_content=True)
+
+    def count_trained(evaluated: Sequence[Any]) -> int:
+        trained.catch_up(state["taken"], seed, shuffle)
+        return trained.count(evaluated)
+
+    loss.count_trained = count_trained
 
     def summarise(ctx: OnlineRLContext) -> None:
         if state["cut"] or state["skipped"]:
@@ -60,6 +74,7 @@ def example_fetcher(
             )  # fmt: skip
             state["rows"] = len(rows)
         _examples(loss, rows, [0], overlong)  # settles the template and stop ids, also where a resume has no step left
+        warn_if_most_are_skipped(rows, keeps(overlong, loss.fits), loss.limit, MORE_ROOM)
 
     events = {"start": begin, "report": stop_together, "finish": summarise}
 
@@ -95,15 +110,44 @@ def supervised_trainer(loss: SupervisedLoss, schedule: Schedule = "constant", wa
 
 
 def supervised_evaluator(
-    loss: SupervisedLoss, rows: Any, eval_freq: int = 100, max_rows: int | None = None, overlong: Overlong = "cut"
+    loss: SupervisedLoss,
+    rows: Any,
+    eval_freq: int = 100,
+    max_rows: int | None = None,
+    overlong: Overlong = "drop_turns",
+    shuffle: bool = True,
+    check_overlap: bool = True,
 ) -> Middleware:
-    """Measures the loss on held-out rows. The best model is the one where it is lowest."""
+    """Measures the loss on held-out rows. The best model is the one where it is lowest.
+
+    `max_rows` takes a fixed random sample of all sources, or without `shuffle` the first rows. `check_overlap` reads
+    the fetcher's rows to count the prompts that both have; the two sides of `split_by_prompt` need no such check.
+    """
+    check_rule(overlong)
+    indices: Sequence[int] = range(min(len(rows), max_rows or len(rows)))
+    if shuffle and eval_freq and len(indices) < len(rows):
+        indices = sorted(sample_order(rows)[:max_rows].tolist())
 
     def measure(ctx: OnlineRLContext) -> tuple[dict[str, float], float | None]:
-        examples, counts = _examples(loss, rows, range(min(len(rows), max_rows or len(rows))), overlong)
+        examples, counts = _examples(loss, rows, indices, overlong)
         if not examples:
-            raise InputError(f"Every row of {rows.name} that is held out was skipped, so there is nothing to evaluate.")
-        metrics = loss.evaluate(examples)
-        return metrics | counts, -metrics["loss"]
+            cause = f"Every row of {rows.name} that is held out was skipped, so there is nothing to evaluate."
+            raise InputError(f"{cause} {MORE_ROOM}")
+        metrics = loss.evaluate(examples) | counts | {"data/available": len(rows), "data/also_trained": 0}
+        if check_overlap and loss.count_trained is not None:
+            metrics["data/also_trained"] = loss.count_trained([example.row for example in examples])
+        if ctx.is_last and "accuracy/low" in metrics:
+            _log_ranking(metrics)
+        return metrics, -metrics["loss"]
 
     return periodic_evaluator(measure, eval_freq, "supervised_evaluator")
+
+
+def _log_ranking(metrics: dict[str, float]) -> None:
+    log.info(
+        "The accuracy is %.3f (%s), with a 95%% interval of %.3f to %.3f. Longer-is-better has %.3f.",
+        metrics["accuracy"], training_note(metrics) or "held out", metrics["accuracy/low"], metrics["accuracy/high"],
+        metrics["length/accuracy"],
+    )  # fmt: skip
+    for verdict in ranking_verdicts(metrics):
+        log.warning("%s", verdict)

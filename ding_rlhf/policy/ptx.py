@@ -25,12 +25,17 @@ class ReferenceText:
     def draw(self, policy: LanguagePolicy, step: int) -> list[Pair]:
         rng, tokenizer = random.Random(stable_key(self._seed, "ptx", step)), policy.model.actor.tokenizer
         limit, pairs = min(self._max_tokens, policy.model.context), []
+        most_characters = max(2**18, 32 * limit)  # of a longer text, only a random part is tokenised
         for _ in range(self._batch_size):
             row = self._texts[rng.randrange(len(self._texts))]
             if not isinstance(row.prompt, str):
                 raise InputError(f"{row.origin}: reference text must be plain text, not messages.")
-            ids = list(tokenizer(row.prompt, verbose=False)["input_ids"])
-            if tokenizer.eos_token_id not in (None, *ids[-1:]):
+            text, is_whole = row.prompt, len(row.prompt) <= most_characters
+            if not is_whole:
+                first = rng.randrange(len(text) - most_characters)
+                text = text[first : first + most_characters]
+            ids = list(tokenizer(text, verbose=False)["input_ids"])
+            if is_whole and tokenizer.eos_token_id not in (None, *ids[-1:]):
                 ids.append(tokenizer.eos_token_id)
             if len(ids) < 2:
                 raise InputError(f"{row.origin}: reference text needs at least two tokens.")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +15,11 @@ import torch
 from torch import Tensor
 
 from ding_rlhf.data import Demonstration, Preference, encode_demonstration, encode_preference, end_of_turn_ids
+from ding_rlhf.data.overlong import Overlong, row_with_latest_turns
+from ding_rlhf.data.split import content_key, generic_prompts, prompt_key
+from ding_rlhf.data.training_ids import demonstration_fits
 from ding_rlhf.errors import InputError
+from ding_rlhf.evaluation.ranking import ranking_intervals
 from ding_rlhf.model.pairs import Pair, whole_sequences
 from ding_rlhf.policy.language import LanguagePolicy
 from ding_rlhf.policy.learner import Learner
@@ -36,17 +43,31 @@ class Example:
 
 
 class SupervisedLoss(ABC):
-    """A row over `max_tokens`, or over the model's context, is cut from its start.
-
-    Where a language model's answer alone is too long, its prompt keeps a quarter of the room, and it loses its end.
-    """
+    """A loss on rows of data. A row is overlong if it passes `max_tokens`, or the model's context."""
 
     def __init__(self, learner: Learner, max_tokens: int | None = None) -> None:
         self.learner, self._chat = learner, learner.model.chat
         self.limit = min(learner.model.context, max_tokens or learner.model.context)
+        # Set by `example_fetcher`: counts the rows, among those given, whose prompt is trained on.
+        self.count_trained: Callable[[Sequence[Any]], int] | None = None
+
+    def fit(self, row: Any, overlong: Overlong = "drop_turns") -> Example | None:
+        """Encode a row under a rule for overlong ones. Return None if the rule skips it."""
+        example = self.encode(row)
+        if not example.is_cut or overlong == "cut":
+            return example
+        shorter = row_with_latest_turns(row, self.fits) if overlong == "drop_turns" else None
+        return None if shorter is None else dataclasses.replace(self.encode(shorter), row=row, is_cut=True)
+
+    def fits(self, row: Any) -> bool:
+        return not self.encode(row).is_cut
 
     @abstractmethod
-    def encode(self, row: Any) -> Example: ...
+    def encode(self, row: Any) -> Example:
+        """Turn a row into tokens. An overlong one is cut from its start, and marked `is_cut`.
+
+        Where a language model's answer alone is too long, its prompt keeps a quarter of the room, and it loses its end.
+        """
 
     @abstractmethod
     def accumulate(self, examples: Sequence[Example]) -> dict[str, float]:
@@ -74,9 +95,12 @@ class _OnPolicy(SupervisedLoss):
 class SFTLoss(_OnPolicy):
     """The mean negative log-likelihood of the assistant's tokens."""
 
+    def fits(self, row: Demonstration) -> bool:
+        return demonstration_fits(self._chat, row, self.limit)
+
     def encode(self, row: Demonstration) -> Example:
         self._note_chat(row.prompt)
-        whole, trained = encode_demonstration(self._chat, row)
+        whole, trained = encode_demonstration(self._chat, row, self.limit)
         end = len(trained) - trained[::-1].index(True) if any(trained) else 0
         answer = max((place + 1 for place in range(end) if not trained[place]), default=0)
         stop = min(end, answer + self.limit - min(answer, max(self.limit // 4, 1)))
@@ -139,10 +163,15 @@ class _RankingLoss(SupervisedLoss):
 
         return self.learner.accumulate(_pairs(examples), loss, together=rows_of)
 
-    def _metrics(self, examples: Sequence[Example], scores: Tensor) -> dict[str, float]:
+    def _gaps(self, examples: Sequence[Example], scores: Tensor) -> tuple[Tensor, Tensor]:
+        """For each comparison, by how much the better answer leads in score, and in characters."""
         compared = self._comparisons(examples)
         lengths = torch.tensor([len(answer) for example in examples for answer in example.row.answers])
-        gaps, length_gaps = (figures[compared.better] - figures[compared.worse] for figures in (scores, lengths))
+        return scores[compared.better] - scores[compared.worse], lengths[compared.better] - lengths[compared.worse]
+
+    def _metrics(self, examples: Sequence[Example], scores: Tensor) -> dict[str, float]:
+        compared = self._comparisons(examples)
+        gaps, length_gaps = self._gaps(examples, scores)
         return {
             "loss": float(preference.bradley_terry_loss(scores, compared, self.centring)) / len(examples),
             "accuracy": preference.accuracy(gaps),
@@ -154,6 +183,16 @@ class _RankingLoss(SupervisedLoss):
             "comparisons": len(gaps),
         }
 
+    def _evaluation(self, examples: Sequence[Example], scores: Tensor) -> dict[str, float]:
+        """The metrics of a batch, and the intervals that say whether its accuracy means anything."""
+        rows_of = Counter(prompt_key(example.row) for example in examples)
+        generic, clusters = generic_prompts(rows_of), []
+        for example in examples:
+            key = prompt_key(example.row)
+            clusters += [content_key(example.row) if key in generic else key] * math.comb(len(example.pairs), 2)
+        model, longer = (preference.credit(gaps).tolist() for gaps in self._gaps(examples, scores))
+        return self._metrics(examples, scores) | ranking_intervals(model, longer, clusters)
+
 
 class RewardLoss(_RankingLoss):
     def __init__(self, learner: RewardLearner, max_tokens: int | None = None, centring: float = 0.0) -> None:
@@ -161,7 +200,7 @@ class RewardLoss(_RankingLoss):
         self.centring = centring
 
     def encode(self, row: Preference) -> Example:
-        whole = [self._chat.encode_exchange(row.prompt, answer) for answer in row.answers]
+        whole = [self._chat.encode_exchange(row.prompt, answer, self.limit) for answer in row.answers]
         if not all(whole):
             raise InputError("the tokenizer finds no tokens in an answer.")
         pairs = whole_sequences([self._chat.keep_end(ids, self.limit) for ids in whole], [0] * len(whole))
@@ -177,7 +216,7 @@ class RewardLoss(_RankingLoss):
         return self._metrics(examples, torch.cat(self._accumulate(examples, run)))
 
     def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
-        return self._metrics(examples, torch.cat(self.learner.infer(_pairs(examples), self.learner.engine)))
+        return self._evaluation(examples, torch.cat(self.learner.infer(_pairs(examples), self.learner.engine)))
 
 
 class DPOLoss(_RankingLoss, _OnPolicy):
@@ -189,7 +228,7 @@ class DPOLoss(_RankingLoss, _OnPolicy):
 
     def encode(self, row: Preference) -> Example:
         self._note_chat(row.prompt)
-        whole, answers = encode_preference(self._chat, row)
+        whole, answers = encode_preference(self._chat, row, self.limit)
         longest = max(map(len, answers))
         prompt = self._chat.keep_end(whole, max(self.limit - longest, self.limit // 4, 1))
         pairs = [Pair(prompt, answer[: self.limit - len(prompt)]) for answer in answers]
@@ -211,7 +250,7 @@ class DPOLoss(_RankingLoss, _OnPolicy):
 
     def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
         pairs = _pairs(examples)
-        return self._metrics(examples, self.beta * (_sums(self.learner.score(pairs)) - self._reference(pairs)))
+        return self._evaluation(examples, self.beta * (_sums(self.learner.score(pairs)) - self._reference(pairs)))
 
 
 def _sums(rows: Sequence[Tensor]) -> Tensor:

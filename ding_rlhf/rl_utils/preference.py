@@ -37,9 +37,16 @@ def bradley_terry_loss(scores: Tensor, pairs: Comparisons, centring: float = 0.0
     return (pairs.weights * losses).sum()
 
 
+def credit(gaps: Tensor) -> Tensor:
+    """1 for each comparison that is right, 0 for a wrong one and a half for a tie.
+
+    `gaps` are the better answer's figure less the worse one's.
+    """
+    return (gaps.sign().double() + 1) / 2
+
+
 def accuracy(gaps: Tensor) -> float:
-    """`gaps` are the better answer's figure less the worse one's. A tie counts half."""
-    return float((gaps.sign().double().mean() + 1) / 2)
+    return float(credit(gaps).mean())
 
 
 def calibration_error(gaps: Tensor, bins: int = 10) -> float:

@@ -197,7 +197,7 @@ def test_the_reports_figures():
 
 def test_a_cut_leaves_sft_some_prompt_and_a_pair_that_it_makes_equal_is_skipped(stage):
     rows = [{"prompt": "abcdefgh", "chosen": "x" + "z" * 30, "rejected": "y" + "z" * 30}, PAIRS[0]]
-    config = merged(stage, {"data": {"train": rows, "max_tokens": 16, "held_out": 0}})
+    config = merged(stage, {"data": {"train": rows, "max_tokens": 16, "held_out": 0, "overlong": "cut"}})
     sft = SFT(config)
     assert sft.loss.encode(sft.train_rows[0]).pairs == [(ids("efgh"), ids("x" + "z" * 11))]
     RewardTrainer(config).train()

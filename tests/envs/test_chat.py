@@ -27,7 +27,7 @@ def test_each_epoch_has_every_row_once_in_a_new_order_and_the_last_draw_is_parti
 
 def test_overlong_prompts_lose_their_oldest_turns_and_then_their_start_and_are_counted(sampler, caplog):
     turns = [{"role": role, "content": text} for role, text in (("user", "old"), ("assistant", "ok"), ("user", "new"))]
-    env = ChatEnv([{"prompt": "short"}, {"prompt": "0123456789abc"}, {"prompt": turns}], shuffle=False)
+    env = ChatEnv([{"prompt": "short"}, {"prompt": "0123456789abc"}, {"prompt": turns}], shuffle=False, overlong="cut")
     draws, counts = env.draw(3, sampler, PARAMS)
     assert texts(sampler, draws) == ["<bos>short", "<bos>456789abc", "<bos>u:new<eos>a:"]
     assert counts == {"cut": 2}

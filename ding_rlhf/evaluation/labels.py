@@ -1,0 +1,14 @@
+"""The words that go beside an evaluation's score."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def training_note(metrics: Mapping[str, Any], prefix: str = "") -> str:
+    """Say that the evaluated prompts are also trained on, or how many of them are. Empty if all are held out."""
+    shared, evaluated = (int(metrics.get(f"{prefix}data/{name}") or 0) for name in ("also_trained", "rows"))
+    if not shared:
+        return ""
+    return "on training prompts" if shared >= evaluated else f"{shared} of {evaluated} are training prompts"
