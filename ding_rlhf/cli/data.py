@@ -24,7 +24,8 @@ from ding_rlhf.data import (
 )
 from ding_rlhf.data.layouts import LAYOUTS
 from ding_rlhf.data.messages import Messages
-from ding_rlhf.data.row_set import RowSet
+from ding_rlhf.data.reading import Reading
+from ding_rlhf.data.row_set import RowSet, check_reading_acts
 from ding_rlhf.data.survey import kind_of_source
 from ding_rlhf.errors import InputError, blaming
 
@@ -42,15 +43,26 @@ Pieces = list[tuple[Any, bool]]  # stretches of text or of ids, and whether each
 @click.option("--layout", type=click.Choice(sorted(LAYOUTS)), help="Read this layout instead of the recognised one.")
 @click.option("--kind", type=click.Choice(list(_SETS)), help="Read the rows as this instead of the recognised kind.")
 @click.option("--row", type=click.IntRange(min=1), default=1, help="The row to show, counting usable rows from 1.")
-def data(files: tuple[str, ...], model: str | None, layout: str | None, kind: str | None, row: int) -> None:
+@click.option("--encoding", metavar="NAME", help="The encoding of text files, such as cp1251. The default is UTF-8.")
+@click.option("--quoting/--no-quoting", default=None, help="Whether quotes may enclose a cell of a CSV or TSV.")
+def data(
+    files: tuple[str, ...],
+    model: str | None,
+    layout: str | None,
+    kind: str | None,
+    row: int,
+    encoding: str | None,
+    quoting: bool | None,
+) -> None:
     """Show how data is read.
 
     It prints the layout, the lengths, and one row as the model sees it.
     """
     if kind is None:
         with quietly("data", below=logging.ERROR):  # the set below logs the same
-            kind = kind_of_source(files[0], layout)
-    rows = _SETS[kind](list(files), layout=layout)
+            kind = kind_of_source(files[0], layout, Reading(encoding, quoting))
+    rows = _SETS[kind](list(files), layout=layout, encoding=encoding, quoting=quoting)
+    check_reading_acts([rows])
     if row > len(rows):
         raise InputError(f"--row is {row}, but {rows.name} has {len(rows)} usable rows.")
     chat = _chat_format(model) if model else None

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ding_rlhf.data.json_text import syntax_fault
-from ding_rlhf.data.lines import read_lines
-from ding_rlhf.data.table import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Spans, Table
-from ding_rlhf.data.text import Bytes, chunks, release
+from ding_rlhf.data.lines import first_line, read_lines
+from ding_rlhf.data.snapshot import Bytes, chunks, release
+from ding_rlhf.data.table import HELD_OUT, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Spans, Table
 from ding_rlhf.errors import InputError, describe
 
 _DECODER = json.JSONDecoder(strict=False)  # a tab typed inside a string is harmless
@@ -34,14 +34,14 @@ def parse_json(text: str) -> Any:
 
 def first_line_value(data: Bytes) -> Any:
     """The JSON value that fills the first line, or None."""
-    start = _skip_space(data, 0)
     try:
-        return parse_json(data[start : start + MAX_ROW_BYTES].partition(b"\n")[0].decode(errors="replace"))
+        return parse_json(first_line(data))
     except InputError:
         return None
 
 
-def read_json(name: str, data: Bytes) -> Table:
+def read_json(name: str, data: Bytes, held_out: bool = False) -> Table:
+    """`held_out` picks among splits, in a file of the form {"train": [...], "test": [...]}."""
     start = _skip_space(data, 0)
     line_end = data.find(b"\n", start, start + MAX_ROW_BYTES + 1)
     if line_end >= 0 and _skip_space(data, line_end) < len(data) and first_line_value(data) is not None:
@@ -54,7 +54,11 @@ def read_json(name: str, data: Bytes) -> Table:
     rows = scan.rows()
     if len(rows) == 1 and isinstance(only := rows[0], dict):
         wrapped = [value for key, value in only.items() if key in _WRAPPERS and isinstance(value, list)]
-        if len(wrapped) == 1 and not only.keys() & {"prompt", "messages", "instruction", "question", "text"}:
+        is_row = only.keys() & {"prompt", "messages", "instruction", "question", "text"}
+        if len(wrapped) == 1 and not is_row:
+            splits = [key for key in HELD_OUT if isinstance(only.get(key), list)]
+            if held_out and splits:
+                return Table(name, "JSON", only[splits[0]])
             return Table(name, "JSON", wrapped[0])
     return Table(name, "JSON", rows, np.array(lines))
 
@@ -73,7 +77,7 @@ class _Scan:
         self._base, self._window = 0, ""
 
     def rows(self) -> Spans:
-        return Spans(self._name, self._data, np.array(self._starts), np.array(self._ends), parse_json)
+        return Spans(self._data, np.array(self._starts), np.array(self._ends), parse_json)
 
     def array(self, opening: int) -> None:
         data, place = self._data, _skip_space(self._data, opening + 1)

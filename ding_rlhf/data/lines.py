@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ding_rlhf.data.snapshot import CHUNK, Bytes, chunks, release
 from ding_rlhf.data.table import MAX_ROW_BYTES, TOO_LARGE, Spans, Table
-from ding_rlhf.data.text import CHUNK, Bytes, chunks, release
 from ding_rlhf.errors import InputError
 
 log = logging.getLogger(__name__)
 
 # The first bytes of white space and of a byte-order mark, which joined files have in their middle.
 _MAY_BE_BLANK = np.array([byte <= 0x20 or byte in b"\xc2\xe2\xe3\xef" for byte in range(256)])
+_FIRST_LINE = re.compile(rb"(?:[ \t]*+\n|\xef\xbb\xbf)*+([^\n]{0,%d}+)(?:\n|\Z)" % MAX_ROW_BYTES)
 
 
 def line_starts(name: str, data: Bytes) -> np.ndarray:
@@ -26,6 +28,12 @@ def line_starts(name: str, data: Bytes) -> np.ndarray:
     if len(too_long):
         raise InputError(f"{name}, row {too_long[0] + 1}: {TOO_LARGE}")
     return starts
+
+
+def first_line(data: Bytes) -> str:
+    """The first line that is not blank, or "" if it is past the limit of a row."""
+    found = _FIRST_LINE.match(data)
+    return found[1].decode() if found else ""
 
 
 def read_plain_text(name: str, data: Bytes) -> Table:
@@ -45,5 +53,5 @@ def read_lines(name: str, data: Bytes, container: str, parse: Callable[[str], An
             filled[block + place] = bool(data[starts[place] : ends[place]].decode().lstrip("\ufeff").strip())
         release(data)
     lines = lines[filled]
-    rows = Spans(name, data, bounds[lines], bounds[lines + 1] - 1, lambda line: parse(line.lstrip("\ufeff")))
+    rows = Spans(data, bounds[lines], bounds[lines + 1] - 1, lambda line: parse(line.lstrip("\ufeff")))
     return Table(name, container, rows, lines + 1)

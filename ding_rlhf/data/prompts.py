@@ -8,6 +8,7 @@ from typing import Any
 from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.layouts import PROMPT_COLUMNS, Layout, column_prompt, with_tools
 from ding_rlhf.data.messages import Messages, Rendered, check_prompt
+from ding_rlhf.data.reading import Encoding, Quoting
 from ding_rlhf.data.row_set import RowSet, UnusableRow
 from ding_rlhf.errors import InputError
 
@@ -33,10 +34,11 @@ class PromptSet(RowSet[PromptRow]):
         layout: str | None = None,
         *,
         held_out: bool = False,
-        encoding: str | None = None,
+        encoding: Encoding = None,
+        quoting: Quoting = None,
     ) -> None:
         self._key = key
-        super().__init__(source, layout, held_out=held_out, encoding=encoding)
+        super().__init__(source, layout, held_out=held_out, encoding=encoding, quoting=quoting)
 
     def _build(self, cells: Cells, layout: Layout, origin: str) -> PromptRow:
         prompt = self._prompt(cells, layout)

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import bisect
 import copy
+import functools
 import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
 from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.containers import read_tables
+from ding_rlhf.data.digests import digest_of_bytes, digest_of_rows
 from ding_rlhf.data.layouts import LAYOUTS, PROMPT_COLUMNS, Layout, recognise
+from ding_rlhf.data.media import refuse_media_columns
 from ding_rlhf.data.messages import kind_of
+from ding_rlhf.data.reading import Encoding, Quoting, Reading, by_pattern, fits
 from ding_rlhf.data.table import Table, check_limits, plain_name
 from ding_rlhf.errors import InputError, suggestion
 
@@ -36,7 +41,10 @@ class UnusableRow(InputError):
 
 
 class RowSet(ABC, Generic[Row]):
-    """`held_out` takes the validation files of a folder, or that split of a dataset, in place of the training ones.
+    """The rows of a source as they were when the set was made, whatever happens to the source later.
+
+    `held_out` takes the validation files of a folder, or that split of a dataset, in place of the training ones.
+    `encoding` and `quoting` are `data.encoding` and `data.quoting`.
 
     Up to CHECKED_WHOLE rows, all are checked at once and the unusable ones are left out. In a larger set `[index]`
     raises for such a row, while `take` and iteration skip it and count it in `skipped`.
@@ -46,11 +54,19 @@ class RowSet(ABC, Generic[Row]):
     _key: str | None = None  # the column of a row that is bare text or a bare list
 
     def __init__(
-        self, source: Any, layout: str | None = None, *, held_out: bool = False, encoding: str | None = None
+        self,
+        source: Any,
+        layout: str | None = None,
+        *,
+        held_out: bool = False,
+        encoding: Encoding = None,
+        quoting: Quoting = None,
     ) -> None:
         if layout is not None and layout not in LAYOUTS:
             raise InputError(f"There is no layout '{layout}'. {suggestion(str(layout), LAYOUTS)}")
-        self._tables = read_tables(source, {*PROMPT_COLUMNS, plain_name(self._key or "prompt")}, held_out)
+        self._reading = Reading(encoding, quoting)
+        self._tables = read_tables(source, header_names(self._key), held_out, self._reading)
+        self._digest = functools.cache(functools.partial(_digest_of, self._tables))  # views share it
         self._layouts = [LAYOUTS[layout] if layout else self._recognise(table) for table in self._tables]
         self._starts = [0, *itertools.accumulate(len(table.rows) for table in self._tables)]
         self._kept: np.ndarray | None = None  # None for all
@@ -104,6 +120,13 @@ class RowSet(ABC, Generic[Row]):
         view.skipped = Counter()
         return view
 
+    def digest(self) -> str:
+        """A short text that changes when the content or order of the rows does. A view gives its source's.
+
+        It is the same on every machine, whatever a file's path, time, encoding, line ends or compression.
+        """
+        return self._digest()
+
     def _count(self, note: str, origin: str) -> None:
         self._met[note] += 1
         if str(self._met[note]).rstrip("0") == "1":  # at 1, 10, 100...
@@ -118,6 +141,7 @@ class RowSet(ABC, Generic[Row]):
             row = {self._key or ("turns" if all(isinstance(turn, str) for turn in row) else "messages"): list(row)}
         elif not isinstance(row, Mapping):
             raise InputError(f"expected an object with named columns, but found {kind_of(row)}.")
+        refuse_media_columns(row)
         return Cells(row, table.only_text)
 
     def _read(self, which: int, index: int) -> tuple[Row, Cells, str]:
@@ -169,3 +193,30 @@ class RowSet(ABC, Generic[Row]):
         if not len(self):
             reasons = "; ".join(f"{count} {reason}" for reason, count in self.skipped.items())
             raise InputError(f"{self.name} has no usable rows: {reasons}.")
+
+
+def header_names(key: str | None) -> set[str]:
+    """The column names by which a table's header is found."""
+    return {*PROMPT_COLUMNS, plain_name(key or "prompt")}
+
+
+def check_reading_acts(sets: Iterable[RowSet[Any]]) -> None:
+    """Refuses an encoding or a quoting that applies to no file of these sets, which were given the same ones."""
+    sets = list(sets)
+    texts = [table for rows in sets for table in rows._tables if table.is_text_file]
+    delimited = [table for table in texts if table.only_text]
+    for reading in (rows._reading for rows in sets):
+        _check_patterns("data.encoding", by_pattern(reading.encoding), "text file", texts)
+        _check_patterns("data.quoting", by_pattern(reading.quoting), "CSV or TSV file", delimited)
+
+
+def _check_patterns(key: str, patterns: Iterable[str], kind: str, tables: list[Table]) -> None:
+    for pattern in patterns:
+        if not any(fits(pattern, Path(table.name)) for table in tables):
+            which = "" if pattern == "*" else f" that fits '{pattern}'"
+            raise InputError(f"{key} would do nothing: the data has no {kind}{which}. Leave it out.")
+
+
+def _digest_of(tables: list[Table]) -> str:
+    digests = [table.digest() if table.digest else digest_of_rows(table.rows) for table in tables]
+    return digest_of_bytes(f"{digest}\n".encode() for digest in digests)

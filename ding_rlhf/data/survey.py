@@ -7,12 +7,13 @@ from typing import Any
 from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.containers import read_tables
 from ding_rlhf.data.layouts import LAYOUTS, PROMPT_COLUMNS, recognise
+from ding_rlhf.data.reading import Reading
 from ding_rlhf.errors import blaming
 
 
-def kind_of_source(source: Any, layout: str | None = None) -> str:
+def kind_of_source(source: Any, layout: str | None = None, reading: Reading | None = None) -> str:
     """The most that the first row holds: "preferences", "demonstrations" or "prompts"."""
-    table = read_tables(source, PROMPT_COLUMNS)[0]
+    table = read_tables(source, PROMPT_COLUMNS, reading=reading)[0]
     with blaming(table.where(0)):
         row = table.rows[0]
         if not isinstance(row, dict):

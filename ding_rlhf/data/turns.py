@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ding_rlhf.data.json_rows import parse_json
+from ding_rlhf.data.media import refuse_media_parts
 from ding_rlhf.data.messages import Messages, check_prompt, check_text, said
 from ding_rlhf.errors import InputError, blaming, suggestion
 
@@ -32,6 +33,7 @@ def text_or_turns(value: Any, what: str) -> str | Messages:
 def _message(turn: Any, what: str) -> Any:
     if not isinstance(turn, Mapping):
         return turn
+    refuse_media_parts(turn, what)
     if "from" in turn and "role" not in turn:
         return _from_sharegpt(turn, what)
     # Parquet gives every message the keys of all, as None.

@@ -17,8 +17,8 @@ from ding_rlhf.data import PromptSet, row_set
 from ding_rlhf.data.csv_rows import read_csv
 from ding_rlhf.data.json_rows import read_json
 from ding_rlhf.data.lines import read_plain_text
+from ding_rlhf.data.snapshot import CHUNK
 from ding_rlhf.data.table import MAX_NESTING, MAX_ROW_BYTES
-from ding_rlhf.data.text import CHUNK
 from ding_rlhf.errors import InputError
 
 ROWS = [
@@ -79,7 +79,6 @@ SAVINGS = {
     "plain": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
@@ -126,11 +125,11 @@ def test_lines_end_only_at_a_line_feed(write):
     assert [(row.prompt, row.origin[-5:]) for row in rows] == [(" one\u2028two", "row 1"), ("three, 007", "row 4")]
 
 
-def test_tables_as_people_type_them(write, caplog):
+def test_tables_as_people_type_them(write):
     assert columns(write("a.csv", "Prompt\nso, then\n")) == [{"Prompt": "so, then"}]
     assert columns(write("b.csv", 'prompt, code\nhi, "0,7"\n')) == [{"prompt": "hi", "code": "0,7"}]
-    assert columns(write("c.tsv", 'prompt\tcode\n"Hi" he said\t1\n')) == [{"prompt": '"Hi" he said', "code": "1"}]
-    assert "part of the text" in caplog.text
+    joined = "prompt,code\na,1\n".encode("utf-8-sig") + '"prompt","code"\nb,2\n'.encode("utf-8-sig")
+    assert columns(write("c.csv", joined)) == [{"prompt": "a", "code": "1"}, {"prompt": "b", "code": "2"}]
 
 
 @pytest.mark.parametrize(
@@ -202,14 +201,6 @@ def test_a_large_file_is_mapped_and_checked_as_it_is_read(write, monkeypatch, ca
     with pytest.raises(InputError) as on_reading:
         prompts[150]
     assert str(on_reading.value) == str(at_once.value)
-
-
-def test_a_mapped_file_that_shrinks_is_an_error_and_no_crash(write):
-    path = write("a.txt", ("x" * 2**16 + "\n") * 70)
-    prompts = PromptSet(path)
-    path.write_text("x")
-    with pytest.raises(InputError, match="has been changed"):
-        prompts[69]
 
 
 def test_reading_json_imports_nothing_heavy(write):

@@ -1,0 +1,51 @@
+"""Short texts that identify the content of data. They are the same in every process and on every machine."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import xxhash
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+def digest_of_bytes(parts: Iterable[bytes]) -> str:
+    """The digest of the parts joined together."""
+    hasher = xxhash.xxh3_64()
+    for part in parts:
+        hasher.update(part)
+    return hasher.hexdigest()
+
+
+def digest_of_rows(rows: Any) -> str:
+    """The digest of Python rows, which have a length and take an index. The order of a row's keys does not count."""
+    return digest_of_bytes(f"{_spelled(rows[index])}\n".encode() for index in range(len(rows)))
+
+
+def _spelled(value: Any) -> str:
+    try:
+        return _ENCODER.encode(value)
+    except (TypeError, ValueError, RecursionError):  # keys that JSON lacks, or an object that holds itself
+        return _ADDRESS.sub("", ascii(value))
+
+
+def _as_json(value: Any) -> Any:
+    """What stands for a value that JSON has no type for."""
+    if hasattr(value, "tolist"):  # the repr of an array or tensor leaves out its middle
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Set):  # its order differs between processes
+        return sorted(map(_spelled, value))
+    if isinstance(value, bytes):
+        return value.hex()
+    has_own_repr = type(value).__repr__ is not object.__repr__
+    if has_own_repr and not hasattr(value, "__dataclass_fields__"):
+        return _ADDRESS.sub("", repr(value))
+    return [type(value).__qualname__, getattr(value, "__dict__", None) or (repr(value) if has_own_repr else None)]
+
+
+_ENCODER = json.JSONEncoder(sort_keys=True, default=_as_json)
