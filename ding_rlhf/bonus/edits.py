@@ -7,11 +7,21 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from ding_rlhf.bonus.schema import MiddlewareEdit
-from ding_rlhf.errors import InputError, describe, suggestion
-from ding_rlhf.framework import Middleware, Pipeline
+from ding_rlhf.bonus.code_words import words_in_code
+from ding_rlhf.bonus.schema import MiddlewareEdit, RLConfig
+from ding_rlhf.errors import InputError, describe
+from ding_rlhf.framework import Middleware, Pipeline, declare
 from ding_rlhf.framework.step import name_of
 from ding_rlhf.user_code import load_object, raised_at
+
+_CRITIC_WORDS = {
+    "estimate_values",
+    "compute_critic",
+    "compute_actor_critic",
+    "critic",
+    "train_data.values",
+    "train_data.returns",
+}
 
 
 class Edit:
@@ -25,7 +35,7 @@ class Edit:
         self.target = entry.replace or entry.before or entry.after or entry.remove
         if entry.remove:
             return
-        self._use: Callable[..., Any] = load_object(entry.use) if isinstance(entry.use, str) else entry.use
+        self._use: Callable[..., Any] = _loaded(entry)
         if not callable(self._use):
             raise InputError(f"The middleware {entry.use!r} is not a function or a class.")
         signature, known = inspect.signature(self._use), [*part_names, *entry.args]
@@ -41,18 +51,33 @@ class Edit:
                 f"it can ask for: {', '.join(part_names)}."
             ) from error
 
+    @property
+    def name(self) -> str:
+        """The step's name in the list, unless the code that makes it gives it another."""
+        return "" if self._entry.remove else name_of(self._use)
+
+    def possible_names(self) -> set[str]:
+        """Where `use` makes the step: the words that it could name the step by."""
+        if self._entry.remove or self._is_step:
+            return set()
+        return words_in_code(self._use) | {value for value in self._entry.args.values() if isinstance(value, str)}
+
     def apply(self, pipeline: Pipeline, parts: Mapping[str, Any]) -> None:
+        self.put(pipeline, lambda: self._middleware(parts))
+
+    def put(self, pipeline: Pipeline, make_step: Callable[[], Middleware]) -> None:
+        """Make this edit to `pipeline`, with the step that `make_step` gives."""
         entry = self._entry
         if entry.remove:
             pipeline.remove(entry.remove)
         elif entry.replace:
-            pipeline.replace(entry.replace, self._middleware(parts))
+            pipeline.replace(entry.replace, make_step())
         elif entry.before:
-            pipeline.insert_before(entry.before, self._middleware(parts))
+            pipeline.insert_before(entry.before, make_step())
         elif entry.after:
-            pipeline.insert_after(entry.after, self._middleware(parts))
+            pipeline.insert_after(entry.after, make_step())
         else:
-            pipeline.append(self._middleware(parts))
+            pipeline.append(make_step())
 
     def _middleware(self, parts: Mapping[str, Any]) -> Middleware:
         arguments = {**{name: parts[name] for name in self._wanted}, **self._entry.args}
@@ -75,9 +100,36 @@ class Edit:
 
 
 def prepare_edits(entries: Sequence[MiddlewareEdit], names: Collection[str], part_names: Collection[str]) -> list[Edit]:
-    """Loads the user's code, and checks what can be checked before there are models."""
+    """Load the user's code, and check each edit's place against the steps that will be there. It needs no models."""
     edits = [Edit(entry, part_names) for entry in entries]
-    # A later edit may name what an earlier one adds, which is not known yet.
-    if edits and (target := edits[0].target) and target not in names:
-        raise InputError(f"There is no middleware named '{target}'. {suggestion(target, names)}")
+    pipeline = Pipeline(map(_placeholder, names))
+    unbuilt: set[str] = set()  # the words in the code of steps whose names are not known until they are made
+    for edit in edits:
+        try:
+            edit.put(pipeline, functools.partial(_placeholder, edit.name))
+        except InputError:
+            if not any(len(word) > 2 and word in str(edit.target) for word in unbuilt):
+                raise
+            pipeline.append(_placeholder(edit.name))
+        unbuilt |= edit.possible_names()
     return edits
+
+
+def _placeholder(name: str) -> Middleware:
+    return declare(name=name)(lambda ctx: None)
+
+
+def _loaded(entry: MiddlewareEdit) -> Any:
+    return load_object(entry.use) if isinstance(entry.use, str) else entry.use
+
+
+def asks_for(entry: MiddlewareEdit, part_name: str) -> bool:
+    """Whether the edit's middleware is given this part of the run."""
+    use = _loaded(entry)
+    return callable(use) and part_name in inspect.signature(use).parameters and part_name not in entry.args
+
+
+def uses_critic(cfg: RLConfig) -> bool:
+    """Whether any step asks for values: GAE, or a user's middleware whose code does, or that declares that it does."""
+    has_gae = cfg.learn.estimator == "gae" and all("gae_estimator" not in (e.replace, e.remove) for e in cfg.middleware)
+    return has_gae or any(_CRITIC_WORDS & words_in_code(_loaded(entry)) for entry in cfg.middleware)

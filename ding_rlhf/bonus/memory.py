@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ding_rlhf.bonus.capacity import refuse_large_batches, refuse_large_models
+from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.zero_settings import bucket_size
 from ding_rlhf.model.shape import Shape
@@ -81,4 +83,9 @@ def estimate(job: Job, sharding: Sharding, ranks: int, device: torch.device) -> 
 
 
 def refuse_if_too_large(agent: Any, ranks: int) -> None:
-    """Refuse a run whose estimate passes the memory of its device."""
+    """Refuse a run whose batches or models pass this machine's memory."""
+    if isinstance(agent.cfg, RLConfig):
+        refuse_large_batches(agent.cfg, len(agent._data_sets()["data.train"]), ranks)
+    # A model that was handed over loaded has no config to be read by name, and has shown that it fits.
+    if not isinstance(getattr(agent, "_model", None), torch.nn.Module):
+        refuse_large_models(agent.needs(ranks), agent.cfg, ranks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from ding_rlhf.bonus.edits import uses_critic
 from ding_rlhf.bonus.envs import max_turns
 from ding_rlhf.bonus.eval_schema import eval_sampling
 from ding_rlhf.bonus.memory import Job
@@ -67,8 +69,8 @@ def check_actor_critic(cfg: RLConfig, first_prompts: Sequence[Any], options: Map
 
 
 def critic_of(cfg: RLConfig) -> str | None:
-    """None where nothing can ask for values. A user's own middleware might."""
-    return cfg.model.critic if cfg.learn.estimator == "gae" or any(edit.use for edit in cfg.middleware) else None
+    """None where no step asks for values."""
+    return cfg.model.critic if uses_critic(cfg) else None
 
 
 def _adopt(model: LanguageVAC, options: Mapping[str, Any]) -> LanguageVAC:
@@ -79,14 +81,14 @@ def _adopt(model: LanguageVAC, options: Mapping[str, Any]) -> LanguageVAC:
             raise InputError(
                 f"The config's {key} cannot apply to a LanguageVAC that is already built. Pass it to that."
             )
-    # These change speed and memory, but no result.
     is_unmet = {
         "gradient_checkpointing": options["gradient_checkpointing"] and not model.actor.checkpointing,
-        "token_budget": options["token_budget"] not in (None, model.token_budget),
         "path": options["path"] == "plain" and model.packed,
     }
     for key in filter(is_unmet.get, is_unmet):
-        log.warning("model.%s has no effect on a LanguageVAC that is already built. Pass it to that.", key)
+        raise InputError(f"model.{key} cannot apply to a LanguageVAC that is already built. Pass it to that.")
+    if options["token_budget"] is not None:
+        model.token_budget, model.has_set_budget = options["token_budget"], True
     chat = model.chat
     chat.template = options["chat_template"] or chat.template
     if options["system_prompt"] is not None:
@@ -131,7 +133,11 @@ def check_sampler(cfg: RLConfig, given: Any, trains: bool) -> None:
     if cfg.sampler is not None:
         loaded = given.actor.hf if isinstance(given, LanguageVAC) else given
         config = getattr(loaded, "config", None) or ModelSource(cfg.model.actor, cfg.model.trust_remote_code).config
-        samplings = [SamplingParams(**eval_sampling(cfg)), *[_collect_sampling(cfg)] * trains]
+        samplings = [
+            SamplingParams(**eval_sampling(cfg)),
+        ]
+        if trains:
+            samplings.append(dataclasses.replace(_collect_sampling(cfg), for_training=True))
         check_servers(cfg.sampler, config, samplings, trains)
 
 

@@ -184,16 +184,16 @@ class RLConfig(RunConfig):
     def _parts_fit(self) -> Self:
         if (self.data.ptx is None) != (self.learn.ptx_weight == 0):
             raise ValueError("data.ptx and learn.ptx_weight go together: set both or neither")
-        if self.learn.kl_target and not (self.learn.kl_penalty_weight and self.learn.kl_in == "reward"):
-            raise ValueError("learn.kl_target needs a learn.kl_penalty_weight above 0, and learn.kl_in: reward")
         if self.learn.estimator == "gae" and self.model.critic is None:
             raise ValueError("GAE needs a model.critic: 'shared', or a model")
-        if self.learn.critic_warmup_iters and self.learn.estimator != "gae" and not self.middleware:
-            raise ValueError("learn.critic_warmup_iters would train nothing, since this algorithm has no critic")
         compares = self.learn.estimator in GROUP_ESTIMATORS or self.learn.dynamic_sampling_rounds
         if compares and self.collect.answers_per_question < 2:
             raise ValueError(
                 "this algorithm compares a prompt's answers: collect.answers_per_question must be 2 or more"
+            )
+        if self.collect.top_k == 1:
+            raise ValueError(
+                "collect.top_k of 1 leaves the policy no choice, so nothing would be learnt. Use eval.top_k"
             )
         if self.collect.min_new_tokens > self.collect.max_new_tokens:
             raise ValueError("collect.min_new_tokens must not pass collect.max_new_tokens")

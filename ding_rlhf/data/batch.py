@@ -3,7 +3,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ class EpisodeBatch:
     # Per token, from the collector.
     response_ids: Tensor  # int64
     mask: Tensor  # bool; the model's own tokens, which are the ones trained
-    log_probs: Tensor  # the sampler's
+    log_probs: Tensor  # the sampler's, of the whole softmax
     temperature: float = 1.0  # of every log-prob in the batch
 
     # Per answer, from the reward.
@@ -48,8 +48,8 @@ class EpisodeBatch:
 
     # Per token, from later steps.
     rewards: Tensor | None = None  # the score on the last token, less the KL penalty on each
-    ref_log_probs: Tensor | None = None
-    old_log_probs: Tensor | None = None  # what PPO's ratio divides by
+    ref_log_probs: Tensor | None = None  # of the whole softmax
+    old_log_probs: Tensor | None = None  # what PPO's ratio divides by; under the sampling masks, if any
     values: Tensor | None = None
     advantages: Tensor | None = None  # not whitened: the trainer does that
     returns: Tensor | None = None  # the critic's targets; without them it is not trained
@@ -64,6 +64,23 @@ class EpisodeBatch:
     score_notes: list[dict[str, str | float]] | None = None  # per answer: the rewards' text, such as a judge's verdict
     sampled_apart: bool = False  # by a server or by older weights, so `log_probs` are not the learner's
 
+    # Where top_p, top_k, min_new_tokens or a repetition penalty shaped the distribution that drew the tokens.
+    sampling_masks: list[list[bytes]] | None = None  # per answer and token: what could have been drawn there
+    masked_log_probs: Tensor | None = None  # per token: the sampler's, of that distribution
+    repetition_penalty: float = 1.0
+
+    # The settings by which `rewards` differ from `scores`, and whether any step has read `rewards` since the last.
+    shaped_by: tuple[str, ...] = ()
+    rewards_were_read: bool = False
+
+    if not TYPE_CHECKING:  # mypy would take it to mean that any attribute exists
+
+        def __getattribute__(self, name: str) -> Any:
+            """Note a read of `rewards`: advantages that are made without one have lost every penalty."""
+            if name == "rewards":
+                self.rewards_were_read = True
+            return object.__getattribute__(self, name)
+
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """A checkpoint may hold a batch from before a field existed."""
         self.__init__(**state[1])  # type: ignore[misc]
@@ -73,6 +90,14 @@ class EpisodeBatch:
 
     def __repr__(self) -> str:
         return f"EpisodeBatch({len(self)} answers, {int(self.lengths.sum())} tokens)"
+
+    def note_shaping(self, setting: str) -> None:
+        """Say that `setting` has just changed `rewards`, so that a list which then ignores them can be refused."""
+        self.shaped_by, self.rewards_were_read = (*self.shaped_by, setting), False
+
+    def drawn_log_probs(self) -> Tensor:
+        """[answers, tokens]: the sampler's log-probs under the distribution that it drew each token from."""
+        return self.log_probs if self.masked_log_probs is None else self.masked_log_probs
 
     def column(self, name: str) -> list[Any]:
         """Each answer's value in a column of the data."""

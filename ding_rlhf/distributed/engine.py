@@ -103,9 +103,6 @@ class ReplicatedEngine:
 
     def __init__(self, module: nn.Module, group_of: Callable[[str], str], dtype: torch.dtype, adam: AdamW) -> None:
         self._module, self._group_of, self._adam = module, group_of, adam
-        if ranks.world_size() > 1:  # a model made on the spot may differ between ranks
-            for tensor in module.state_dict().values():
-                torch.distributed.broadcast(tensor, 0)
         self._working = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._masters = {name: p.detach().float() for name, p in self._working.items()}
         self.names, self.steps = list(self._working), 0

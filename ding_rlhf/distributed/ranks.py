@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch import nn
 
 from ding_rlhf.distributed.group import join
 from ding_rlhf.distributed.randomness import random_state, set_random_state
@@ -81,6 +82,13 @@ def gather_within_deadline(work: Callable[[], _Result], what: str) -> list[_Resu
 def on_main(work: Callable[[], _Result]) -> _Result:
     """Rank 0 does the work, and every rank gets its result."""
     return gather(work() if is_main() else None)[0]  # type: ignore[return-value]
+
+
+def copy_from_main(module: nn.Module) -> None:
+    """Give every rank the weights of rank 0. A model that was made on the spot may differ between them."""
+    if world_size() > 1:
+        for tensor in module.state_dict().values():
+            dist.broadcast(tensor, 0)
 
 
 def require_same(value: Any, what: str) -> None:

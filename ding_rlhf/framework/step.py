@@ -89,7 +89,7 @@ class Serial:
         self.members = list(steps)
 
     def __call__(self, ctx: Context) -> Iterator[None]:
-        with suspended(by_name(self.members), ctx, timings={}):
+        with suspended(by_name(self.members), ctx):
             yield
 
 
@@ -103,26 +103,33 @@ def flattened(steps: Iterable[Middleware]) -> Iterator[Middleware]:
 
 
 @contextmanager
-def suspended(steps: dict[str, Middleware], ctx: Context, timings: dict[str, float]) -> Iterator[None]:
+def timed(name: str, timings: dict[str, float]) -> Iterator[None]:
+    """Add the time spent inside to `timings[name]`, less what inner steps add meanwhile, so that the parts sum up."""
+    began, counted = perf_counter(), sum(timings.values())
+    yield
+    inner = sum(timings.values()) - counted
+    timings[name] = timings.get(name, 0.0) + max(perf_counter() - began - inner, 0.0)
+
+
+@contextmanager
+def suspended(steps: dict[str, Middleware], ctx: Context) -> Iterator[None]:
     """Run each step up to its `yield` on entry, and what is left of them, in reverse, on exit."""
     waiting: list[tuple[str, Generator[Any, None, Any]]] = []
     try:
         for name, step in steps.items():
-            began = perf_counter()
-            result = step(ctx)
-            if isinstance(result, Generator) and _advance(result):
-                waiting.append((name, result))
-            elif inspect.iscoroutine(result):
+            with timed(name, ctx.timings):
+                result = step(ctx)
+                if isinstance(result, Generator) and _advance(result):
+                    waiting.append((name, result))
+            if inspect.iscoroutine(result):
                 result.close()
                 raise InputError(f"Middleware '{name}' is async. Middleware is a plain function or a generator.")
-            timings[name] = perf_counter() - began
         yield
         while waiting:
             name, generator = waiting[-1]
-            began = perf_counter()
-            if _advance(generator):
-                raise InputError(f"Middleware '{name}' yields twice. It may yield once.")
-            timings[name] += perf_counter() - began
+            with timed(name, ctx.timings):
+                if _advance(generator):
+                    raise InputError(f"Middleware '{name}' yields twice. It may yield once.")
             waiting.pop()
     except BaseException as error:
         _throw([generator for _, generator in waiting], error)
@@ -131,7 +138,7 @@ def suspended(steps: dict[str, Middleware], ctx: Context, timings: dict[str, flo
 
 def run_once(middleware: Middleware, ctx: Context) -> None:
     """Run a middleware to its end outside the loop, for instance a `task.serial(...)` on a scratch context."""
-    with suspended(by_name([middleware]), ctx, timings={}):
+    with suspended(by_name([middleware]), ctx):
         pass
 
 

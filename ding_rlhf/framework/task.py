@@ -5,16 +5,23 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework.context import Context
 from ding_rlhf.framework.files import locked
 from ding_rlhf.framework.order import check_order
-from ding_rlhf.framework.step import Middleware, Serial, by_name, flattened, owner_of, suspended
+from ding_rlhf.framework.step import Middleware, Serial, by_name, flattened, owner_of, suspended, timed
 
 log = logging.getLogger(__name__)
 Listener = Callable[..., Any]
+_BETWEEN_ITERATIONS = ("report", "checkpoint", "next")
+
+
+class _Entry(NamedTuple):
+    listener: Listener
+    once: bool
+    owner: Middleware | None  # the step that added it, whose time it counts as
 
 
 class Task:
@@ -26,6 +33,8 @@ class Task:
     - "next" before each iteration, still with the context of the one before;
     - "report", then "checkpoint", when an iteration is whole; "report" also before iteration 1;
     - "finish" after the last iteration, and "exit" however the run ends.
+
+    `CkptSaver` emits two more: "made_of" with a dict for the run's parts, and "new_scale" after a change of reward.
 
     A middleware with an `attach(task)` method is given the task by `use`, so that it can listen.
     """
@@ -42,7 +51,9 @@ class Task:
         self._entered = False
         self._steps: list[Middleware] = []
         self._wrappers: list[Callable[[Middleware], Middleware]] = []
-        self._listeners: dict[str, list[tuple[Listener, bool]]] = defaultdict(list)
+        self._listeners: dict[str, list[_Entry]] = defaultdict(list)
+        self._attaching: Middleware | None = None
+        self._listening: dict[str, float] = {}  # seconds by middleware, in events since the last iteration's steps
 
     def start(self, ctx: Context | None = None) -> Self:
         if self._entered:
@@ -79,7 +90,11 @@ class Task:
         self._steps.append(middleware)
         for step in flattened([middleware]):
             if (listener := owner_of(step, "attach")) is not None:
-                listener.attach(self)
+                self._attaching = step
+                try:
+                    listener.attach(self)
+                finally:
+                    self._attaching = None
         return self
 
     def use_wrapper(self, wrapper: Callable[[Middleware], Middleware]) -> Self:
@@ -125,6 +140,7 @@ class Task:
         self.emit("start", ctx)
         if ctx.iteration == 0:
             self.emit("report", ctx)
+        self._listening = {}  # that was start-up, and no iteration's time
 
     def _iterate(self, steps: dict[str, Middleware], last: int | None) -> None:
         # The context that the user gave serves the first iteration, so that fields set on it are seen.
@@ -133,31 +149,36 @@ class Task:
         ctx = self.ctx
         ctx.iteration, ctx.last_iteration, ctx.metrics = ctx.total_step + 1, last, {}
         ctx.is_last = ctx.iteration == last
-        with suspended(steps, ctx, ctx.timings):
+        # An iteration's saving and logging come after its metrics are written, so they count toward the next one.
+        ctx.timings, self._listening = self._listening, {}
+        with suspended(steps, ctx):
             pass
         ctx.total_step += 1
         self.emit("report", ctx)
         self.emit("checkpoint", ctx)
 
     def on(self, event: str, listener: Listener) -> None:
-        self._listeners[event].append((listener, False))
+        self._listeners[event].append(_Entry(listener, False, self._attaching))
 
     def once(self, event: str, listener: Listener) -> None:
-        self._listeners[event].append((listener, True))
+        self._listeners[event].append(_Entry(listener, True, self._attaching))
 
     def off(self, event: str, listener: Listener | None = None) -> None:
         """Remove one listener of the event, or all of them."""
-        self._listeners[event] = [e for e in self._listeners[event] if listener is not None and e[0] != listener]
+        self._listeners[event] = [e for e in self._listeners[event] if listener not in (None, e.listener)]
 
     def emit(self, event: str, *args: Any, **kwargs: Any) -> None:
         """Call the listeners in the order they were added. Their errors reach the caller."""
+        names = {id(step): name for name, step in by_name(flattened(self._steps)).items()}
         for entry in list(self._listeners[event]):
-            listener, once = entry
             if entry not in self._listeners[event]:  # an earlier listener removed it
                 continue
-            if once:
+            if entry.once:
                 self._listeners[event].remove(entry)
-            listener(*args, **kwargs)
+            # An event that a step emits itself is part of that step's time already.
+            timings = self._listening if event in _BETWEEN_ITERATIONS else {}
+            with timed(names.get(id(entry.owner), "listeners"), timings):
+                entry.listener(*args, **kwargs)
 
     def _stateful(self) -> dict[str, Any]:
         owners = {name: owner_of(step, "state_dict") for name, step in by_name(flattened(self._steps)).items()}

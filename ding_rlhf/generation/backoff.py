@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import ResourceError
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class RowLimit:
             except torch.OutOfMemoryError as error:
                 if self.rows == 1:
                     self.rows = before  # the fault is this call's, so the next need not be slow
-                    raise InputError(
+                    raise ResourceError(
                         "Sampling one answer at a time ran out of memory. Lower max_new_tokens, shorten the prompts, "
                         "or sample on servers."
                     ) from error

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ding_rlhf.generation.draft import Draft
+from ding_rlhf.generation.draft import Choices, Draft
 from ding_rlhf.generation.protocol import SamplingParams
+from ding_rlhf.model.sampling_masks import encode_masks, repetition_factors
 
 BLOCK = 256
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -55,7 +56,7 @@ def truncate(logits: Tensor, top_k: int, top_p: float) -> Tensor:
 
 
 class Chooser:
-    """Chooses the next token of each draft, call after call, without reading anything back from the device."""
+    """Chooses the next token of each draft, call after call. Only sampling masks are read back from the device."""
 
     def __init__(self, drafts: Sequence[Draft], params: SamplingParams, device: torch.device) -> None:
         self._params = params
@@ -72,8 +73,8 @@ class Chooser:
             self._stop_ids = torch.tensor(sorted(rules.ids), device=device)
             self._may_stop_at = torch.tensor([draft.offset + rules.least for draft in drafts], device=device)
 
-    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """fp32 [drafts, vocabulary] to tokens and their log-probs."""
+    def __call__(self, logits: Tensor) -> Choices:
+        """Choose from fp32 logits of [drafts, vocabulary]."""
         params = self._params
         if params.temperature not in (0, 1):
             logits = logits / params.temperature
@@ -82,19 +83,24 @@ class Chooser:
         if params.temperature == 0:
             tokens = shaped.argmax(1)
         else:
-            tokens = self._draw(shaped, masses if shaped is logits else _block_masses(shaped))
+            shaped_masses = masses if shaped is logits else _block_masses(shaped)
+            tokens = self._draw(shaped, shaped_masses)
         self._positions = self._positions + 1
         if self._history is not None:
             self._history = torch.cat([self._history, tokens[:, None]], dim=1)
-        return tokens, logits.gather(1, tokens[:, None])[:, 0] - masses.logsumexp(1)
+        log_probs = logits.gather(1, tokens[:, None])[:, 0] - masses.logsumexp(1)
+        if not params.needs_masks:
+            return Choices(tokens, log_probs)
+        masked_log_probs = shaped.gather(1, tokens[:, None])[:, 0] - shaped_masses.logsumexp(1)
+        return Choices(tokens, log_probs, masked_log_probs, encode_masks(shaped > -torch.inf))
 
     def _penalised(self, logits: Tensor) -> Tensor:
-        """As in CTRL (Keskar et al. 2019), over the prompt and the answer so far."""
+        """With the repetition penalty on every token of the prompt and of the answer so far."""
         if self._history is None:
             return logits
         history = self._history.where(self._history < logits.shape[1], self._history.amin(1, keepdim=True))
-        seen, penalty = logits.gather(1, history), self._params.repetition_penalty
-        return logits.scatter(1, history, torch.where(seen < 0, seen * penalty, seen / penalty))
+        seen = logits.gather(1, history)
+        return logits.scatter(1, history, seen * repetition_factors(seen, self._params.repetition_penalty))
 
     def _without_early_stops(self, logits: Tensor) -> Tensor:
         if self._early_calls <= 0:

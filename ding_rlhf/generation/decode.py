@@ -76,7 +76,7 @@ class Decoder:
         self._slots.retire()
 
     def _choose(self, drafts: Sequence[Draft], logits: Tensor) -> None:
-        add_tokens(drafts, *(part.tolist() for part in Chooser(drafts, self._params, self._device)(logits)))
+        add_tokens(drafts, [Chooser(drafts, self._params, self._device)(logits)])
 
     def _run_prompts(self, fresh: Sequence[Group]) -> None:
         row = pack([Pair(group.prompt, [0]) for group in fresh])
@@ -125,9 +125,8 @@ class Decoder:
         tokens = torch.tensor([(draft.ids or draft.prompt)[-1] for draft in drafts], device=self._device)
         chosen = []
         for _ in range(count):
-            tokens, log_probs = choose(self._head.logits(step(tokens)))
-            chosen.append((tokens, log_probs))
-        for column in zip(*(torch.stack(part).tolist() for part in zip(*chosen, strict=True)), strict=True):
-            add_tokens(drafts, *column)
+            chosen.append(choose(self._head.logits(step(tokens))))
+            tokens = chosen[-1].tokens
+        add_tokens(drafts, chosen)
         for seat in active.values():
             seat.stored = seat.length - 1

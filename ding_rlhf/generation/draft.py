@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.data.chat import ChatFormat
 from ding_rlhf.distributed.randomness import stable_key
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, RunError
 from ding_rlhf.generation.protocol import Completion, Request
 
 
@@ -39,6 +43,15 @@ class StopRules:
         return "length" if len(ids) >= self.limit else None
 
 
+class Choices(NamedTuple):
+    """The next token of each of some sequences. The last two fields are None unless the settings need masks."""
+
+    tokens: Tensor
+    log_probs: Tensor  # of the whole softmax
+    masked_log_probs: Tensor | None = None  # of the distribution that the tokens were drawn from
+    sampling_masks: list[bytes] | None = None
+
+
 @dataclass
 class Draft:
     prompt: Sequence[int]
@@ -49,13 +62,15 @@ class Draft:
     log_probs: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     on_token: Callable[[int, FinishReason | None], None] | None = None
+    sampling_masks: list[bytes] = field(default_factory=list)
+    masked_log_probs: list[float] = field(default_factory=list)
 
     def add(self, token: int, log_prob: float) -> None:
         """A finished answer ignores more tokens: a device decodes a few steps before the host sees any."""
         if self.finish_reason:
             return
         if math.isnan(log_prob):
-            raise InputError("The model's logits are not finite. Its weights are damaged, or training has diverged.")
+            raise RunError("The model's logits are not finite. Its weights are damaged, or training has diverged.")
         self.ids.append(token)
         self.log_probs.append(log_prob)
         self.finish_reason = self.rules.reason(self.prompt, self.ids)
@@ -68,7 +83,7 @@ class Draft:
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
-        return Completion(self.ids, self.log_probs, self.finish_reason)
+        return Completion(self.ids, self.log_probs, self.finish_reason, self.sampling_masks, self.masked_log_probs)
 
 
 def drafts_for(request: Request, rules: StopRules) -> list[Draft]:
@@ -77,6 +92,15 @@ def drafts_for(request: Request, rules: StopRules) -> list[Draft]:
     return [Draft(request.prompt_ids, stable_key(request.key, answer), rules) for answer in range(request.n)]
 
 
-def add_tokens(drafts: Sequence[Draft], tokens: Sequence[int], log_probs: Sequence[float]) -> None:
-    for draft, token, log_prob in zip(drafts, tokens, log_probs, strict=True):
-        draft.add(token, log_prob)
+def add_tokens(drafts: Sequence[Draft], steps: Sequence[Choices]) -> None:
+    """Read the choices of some decode steps back from the device, and add them to the drafts."""
+    tokens = torch.stack([step.tokens for step in steps]).tolist()
+    log_probs = torch.stack([step.log_probs for step in steps]).tolist()
+    for step, step_tokens, step_log_probs in zip(steps, tokens, log_probs, strict=True):
+        if step.sampling_masks is not None and step.masked_log_probs is not None:
+            for draft, mask, log_prob in zip(drafts, step.sampling_masks, step.masked_log_probs.tolist(), strict=True):
+                if not draft.finish_reason:
+                    draft.sampling_masks.append(mask)
+                    draft.masked_log_probs.append(log_prob)
+        for draft, token, log_prob in zip(drafts, step_tokens, step_log_probs, strict=True):
+            draft.add(token, log_prob)

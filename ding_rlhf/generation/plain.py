@@ -50,11 +50,9 @@ def _generate(model: CausalLM, drafts: list[Draft], params: SamplingParams) -> N
 
     def force(ids: Tensor, logits: Tensor) -> Tensor:
         # Our own head where it applies: in bf16 it rounds less than the stock one, and as the learner does.
-        tokens, log_probs = choose(
-            model.head.logits(states[0]) if model.chunked else logits[:, : model.vocab_size].float()
-        )
-        add_tokens(drafts, tokens.tolist(), log_probs.tolist())
-        return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
+        chosen = choose(model.head.logits(states[0]) if model.chunked else logits[:, : model.vocab_size].float())
+        add_tokens(drafts, [chosen])
+        return torch.zeros_like(logits).scatter_(1, chosen.tokens[:, None], 1.0)
 
     def finished(*args: Any, **kwargs: Any) -> Tensor:
         return torch.tensor([draft.finish_reason is not None for draft in drafts], device=model.device)
@@ -84,4 +82,4 @@ def decode_without_cache(
         while drafts := [draft for draft in drafts if not draft.finish_reason]:
             pairs = [Pair([*draft.prompt, *draft.ids], [0]) for draft in drafts]
             logits = model.head.logits(model.states(pairs)) if model.chunked else model.stock_outputs(pairs)[0]
-            add_tokens(drafts, *(part.tolist() for part in Chooser(drafts, params, model.device)(logits.float())))
+            add_tokens(drafts, [Chooser(drafts, params, model.device)(logits.float())])

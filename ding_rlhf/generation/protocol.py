@@ -3,7 +3,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from ding_rlhf.data.batch import FinishReason
@@ -23,6 +23,7 @@ class SamplingParams:
     stop_ids: Sequence[int] = ()  # besides the model's own
     stop_strings: Sequence[str] = ()
     min_new_tokens: int = 0  # nothing ends an answer before it has so many, but max_new_tokens
+    for_training: bool = False  # then completions carry their sampling masks, unless the settings are pure
 
     def __post_init__(self) -> None:
         if isinstance(self.stop_strings, str):
@@ -40,12 +41,22 @@ class SamplingParams:
         ):
             if not allowed:
                 raise InputError(f"{name} must be {rule}, but is {getattr(self, name)!r}.")
+        if self.for_training and (self.temperature == 0 or self.top_k == 1):
+            raise InputError(
+                "Greedy decoding (temperature 0, or top_k 1) leaves the policy no choice, so its gradient is 0 and "
+                "nothing would be learnt. Use it for evaluation only."
+            )
 
     @property
     def is_pure(self) -> bool:
         """Whether tokens are drawn from the very distribution that their log-probs describe."""
         unshaped = self.top_p == 1 and self.top_k == 0 and self.repetition_penalty == 1 and self.min_new_tokens == 0
         return self.temperature > 0 and unshaped
+
+    @property
+    def needs_masks(self) -> bool:
+        """Whether the learner must be told which tokens could have been drawn."""
+        return self.for_training and not self.is_pure
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,9 @@ class Completion:
     ids: list[int]  # as sampled, with the stop token if there was one
     log_probs: list[float]  # after temperature (1 if greedy); before top-p, top-k and the repetition penalty
     finish_reason: FinishReason
+    # For each token, where the settings need masks: what could have been drawn, and its log-prob among that.
+    sampling_masks: list[bytes] = field(default_factory=list)
+    masked_log_probs: list[float] = field(default_factory=list)
 
     def text(self, chat: ChatFormat, after: Sequence[int] = ()) -> str:
         """Without the stop token. `after` is the plain text's ids that it continues."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
+from ding_rlhf.framework.step import name_of
 from ding_rlhf.policy import LanguagePolicy
 from ding_rlhf.rl_utils import gae, group_normalized
 
@@ -31,16 +32,40 @@ def gae_estimator(policy: LanguagePolicy, discount_factor: float = 1.0, gae_lamb
 
 
 def advantage_estimator(estimate: Callable[[EpisodeBatch], Tensor], name: str = "advantage_estimator") -> Middleware:
-    """`estimate` gives an advantage for each answer, or for each token."""
+    """`estimate` gives an advantage for each answer, or for each token.
+
+    The KL and length penalties are in `batch.rewards`. If `estimate` does not read those, but `scores`, say, each
+    token's advantage gets the penalties from that token on.
+    """
 
     @declare(reads=["train_data.rewards"], writes=["train_data.advantages"], name=name)
     def step(ctx: OnlineRLContext) -> None:
         batch = ctx.train_data
         batch.check_shapes("rewards")
+        batch.rewards_were_read = False
         found = estimate(batch) if len(batch) else batch.rewards
+        has_seen_penalties = batch.rewards_were_read
         batch.advantages = found[:, None] * batch.mask if getattr(found, "shape", None) == (len(batch),) else found
+        if not has_seen_penalties and batch.scores is not None:
+            batch.check_shapes("advantages")
+            batch.advantages = batch.advantages + _penalties_to_come(batch, name_of(estimate))
 
     return step
+
+
+def _penalties_to_come(batch: EpisodeBatch, estimator: str) -> Tensor:
+    """[answers, tokens]: all that `rewards` hold beside the score, summed from each token to its answer's end."""
+    assert batch.rewards is not None
+    assert batch.scores is not None
+    for setting in ("reward_norm", "reward_clip"):  # these are no sum of terms, so they cannot be added afterwards
+        if setting in batch.shaped_by:
+            raise InputError(
+                f"{setting} would have no effect, since the estimator '{estimator}' does not read batch.rewards. Use "
+                f"batch.rewards.sum(1) in place of batch.scores, or turn {setting} off."
+            )
+    steps = torch.zeros_like(batch.rewards) if batch.step_rewards is None else batch.step_rewards
+    penalties = batch.rewards - (steps + batch.on_last_token(batch.scores - steps.sum(1)))
+    return penalties.flip(1).cumsum(1).flip(1) * batch.mask
 
 
 def return_estimator(discount_factor: float = 1.0) -> Middleware:

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-import logging
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,8 +13,6 @@ from ding_rlhf.generation import Sampler, SamplingParams
 from ding_rlhf.middleware.control import stop_together
 from ding_rlhf.middleware.symptoms import repetition
 from ding_rlhf.policy import LanguagePolicy
-
-log = logging.getLogger(__name__)
 
 
 class Drawn(NamedTuple):
@@ -38,17 +36,14 @@ class ChatCollector:
         if n_prompts < 1 or answers_per_question < 1:
             raise InputError("n_prompts and answers_per_question must be 1 or more.")
         self.policy, self.env, self.n_prompts, self.answers = policy, env, n_prompts, answers_per_question
-        self.params = policy.sampling = SamplingParams(**sampling)
+        policy.sampling = SamplingParams(**sampling)
+        self.params = dataclasses.replace(policy.sampling, for_training=True)
         room_for_prompt(policy.sampler.context, self.params.max_new_tokens)
-        if not self.params.is_pure:
-            log.warning(
-                "Greedy decoding, top_p, top_k, min_new_tokens and repetition_penalty change what is sampled but not "
-                "the log-probs that are trained, so the gradient is biased."
-            )
 
     def attach(self, task: Task) -> None:
         task.on("restore", lambda ctx: self.env.open())
         task.on("exit", lambda ctx: self.env.close())
+        task.on("made_of", lambda parts: parts.update({"the training data": self.env.prompts, "the env": self.env}))
         task.on("start", self._stop_if_exhausted)
         task.on("report", stop_together)
         task.on("report", self._add_server_metrics)
@@ -73,6 +68,11 @@ class ChatCollector:
     def play(self, sampler: Sampler, draws: Sequence[Draw], version: int) -> EpisodeBatch:
         batch = self.env.play(sampler, draws, self.answers, self.params, "train")
         batch.policy_versions.fill_(version)
+        if self.params.needs_masks and len(batch) and batch.sampling_masks is None:
+            raise InputError(
+                f"{type(sampler).__name__} or {type(self.env).__name__} gives no sampling masks, which training "
+                "with top_p, top_k, min_new_tokens or repetition_penalty needs. Leave those out."
+            )
         return batch
 
     def deliver(self, ctx: OnlineRLContext, drawn: Drawn, batch: EpisodeBatch, env_wait: float | None) -> None:

@@ -39,7 +39,10 @@ def termination_checker(
 
 
 def epoch_timer() -> Middleware:
-    """Logs `time/<middleware>`, their sum less evaluation as `time/iter`, and speeds. Put it first in the list."""
+    """Logs `time/<middleware>`, their sum less evaluation as `time/iter`, and speeds. Put it first in the list.
+
+    A step's time includes its listeners'. Saving and logging follow an iteration's metrics, so they show in the next's.
+    """
 
     @declare(name="epoch_timer")
     def step(ctx: Context) -> Iterator[None]:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import torch
 
 from ding_rlhf.data.batch import EpisodeBatch
-from ding_rlhf.framework import Middleware, OnlineRLContext, declare, run_once
-from ding_rlhf.framework.step import Serial
+from ding_rlhf.framework import Middleware, OnlineRLContext, declare
+from ding_rlhf.framework.step import Serial, by_name, suspended
 from ding_rlhf.middleware.collector import answer_metrics
 from ding_rlhf.middleware.reward import score_metrics
 from ding_rlhf.rl_utils import group_centred, overlong_shaping
@@ -36,7 +36,9 @@ class _DynamicSampling(Serial):
         while len(useful) < self._wanted and len(rounds) < self._max_rounds and not (rounds and rounds[-1].is_last):
             scratch = ctx.renew()
             scratch.iteration, scratch.last_iteration = ctx.iteration, ctx.last_iteration
-            run_once(Serial(self.members), scratch)
+            scratch.timings = ctx.timings
+            with suspended(by_name(self.members), scratch):
+                pass
             vars(ctx).update(scratch.kept())
             batch = scratch.train_data
             useful += batch.group_ids[group_centred(batch.scores, batch.group_ids) != 0].unique().tolist()
@@ -51,6 +53,8 @@ class _DynamicSampling(Serial):
         )
         sampled = EpisodeBatch.joined([scored, *unscored])
         ctx.metrics |= rounds[-1].metrics | answer_metrics(sampled, overlong) | score_metrics(sampled)
+        if "time/env_wait" in ctx.metrics:
+            ctx.metrics["time/env_wait"] = sum(scratch.metrics["time/env_wait"] for scratch in rounds)
         ctx.metrics |= {"dynamic/rounds": len(rounds), "dynamic/left_out": len(ctx.left_out_data)}
 
 
@@ -63,5 +67,6 @@ def overlong_penalty(max_new_tokens: int, buffer: int, weight: float = 1.0) -> M
         batch.check_shapes("rewards")
         shaping = overlong_shaping(batch.longest_turns(), max_new_tokens, buffer)
         batch.rewards = batch.rewards + batch.on_last_token(weight * shaping)
+        batch.note_shaping("overlong_penalty")
 
     return step

@@ -38,6 +38,7 @@ def kl_penalty(
         batch.rewards = (
             batch.rewards - current * kl_estimate(batch.log_probs, batch.ref_log_probs, estimator) * batch.mask
         )
+        batch.note_shaping("The KL penalty (kl_penalty_weight)")
         ctx.metrics |= {"kl/mean": kl, "kl/weight": current}
         if target is not None:
             ctx.metrics["kl/target"] = target

@@ -40,6 +40,11 @@ def multistep_trainer(
         batch = ctx.train_data
         if not len(batch):
             return
+        if batch.shaped_by and not batch.rewards_were_read:
+            raise InputError(
+                f"{batch.shaped_by[-1]} would have no effect: it changes ctx.train_data.rewards, but the advantages "
+                "were made without reading those. Make them from `rewards`, not `scores`, or turn that off."
+            )
         batch.check_shapes("advantages")
         size, factor = batch_size or len(batch), scheduled_factor(ctx, schedule, warmup_iters)
         factors = {"actor": factor * (ctx.iteration > critic_warmup_iters), "critic": factor}
@@ -53,7 +58,7 @@ def multistep_trainer(
                 log_probs, losses = accumulate_objective(policy, minibatch, objective)
                 if not ctx.train_output:  # before any update, the two should differ only by rounding
                     ctx.metrics["policy/sampler_gap"] = float(
-                        (log_probs - minibatch.log_probs)[minibatch.mask].abs().mean()
+                        (log_probs - minibatch.drawn_log_probs())[minibatch.mask].abs().mean()
                     )
                 ctx.train_output.append(metrics | losses | {"learn/grad_norm": policy.step(factors)})
                 ctx.train_iter += 1
@@ -76,13 +81,13 @@ def _old_log_probs(
 ) -> torch.Tensor | None:
     """None where the first pass will give them, since it comes before the weights move."""
     if batch.sampled_apart and objective.importance_cap is None:
-        return batch.log_probs  # the ratio itself then corrects for the sampler
+        return batch.drawn_log_probs()  # the ratio itself then corrects for the sampler
     if batch.sampled_apart:
         return None if is_one_step else policy.log_probs(batch)
     if is_one_step and (batch.policy_versions == policy.engine.steps).all():
         return None
     # The sampler's differ from the learner's by rounding, which is nothing to a token's clip but more than GSPO's.
-    return policy.log_probs(batch) if objective.needs_whole_answers else batch.log_probs
+    return policy.log_probs(batch) if objective.needs_whole_answers else batch.drawn_log_probs()
 
 
 def scheduled_factor(ctx: Context, schedule: Schedule, warmup_iters: int) -> float:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ding_rlhf.distributed import ranks
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import ResourceError
 from ding_rlhf.model.pairs import Groups, MicroBatch, Pair, micro_batch_size
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,16 @@ class Backoff:
     def infer(
         self, pairs: Sequence[Pair], outputs: Callable[[list[Pair]], Tensor], can_retry: bool, part: MicroBatch
     ) -> Tensor:
+        """The outputs of one micro-batch, where `outputs` gives those of some pairs."""
+        return self.infer_rows(pairs, lambda rows: outputs([pairs[row] for row in rows]), can_retry, part)
+
+    def infer_rows(
+        self, pairs: Sequence[Pair], outputs: Callable[[list[int]], Tensor], can_retry: bool, part: MicroBatch
+    ) -> Tensor:
+        """The same, where `outputs` takes the pairs' indices."""
+
         def attempt() -> Tensor:
-            return torch.cat(self.in_pieces(pairs, part.rows, None, lambda rows, _: outputs([pairs[r] for r in rows])))
+            return torch.cat(self.in_pieces(pairs, part.rows, None, lambda rows, _: outputs(rows)))
 
         return self.surviving(attempt, attempt if can_retry else None)
 
@@ -62,7 +70,7 @@ class Backoff:
                 return attempt()
             except torch.OutOfMemoryError as error:
                 if again is None or not self._is_divisible:
-                    raise InputError(self._advice()) from error
+                    raise ResourceError(self._advice()) from error
             # Only out here has the traceback let go of the failed attempt's tensors.
             attempt, self._limit = again, max(self._tried * 3 // 4, 1)
             log.warning("%d tokens ran out of memory, so micro-batches now hold at most %d.", self._tried, self._limit)

@@ -23,6 +23,7 @@ from ding_rlhf.model.loading import ModelSource, context_length, ready, stop_ids
 from ding_rlhf.model.lora import LoRA, add_adapters, lora_for
 from ding_rlhf.model.pairs import Pair, answer_tokens
 from ding_rlhf.model.probe import choose_kernels, sees_ahead, why_not_chunked
+from ding_rlhf.model.sampling_masks import SamplingMasks
 from ding_rlhf.model.work import Cost, count_pass
 
 log = logging.getLogger(__name__)
@@ -155,12 +156,13 @@ class CausalLM(Network):
         temperature: float = 1.0,
         entropy: bool = False,
         token_loss: TokenLoss | None = None,
+        masks: SamplingMasks | None = None,
     ) -> tuple[Scored, Tensor]:
         """The answer tokens' scores, and the hidden states that those came from."""
         targets = answer_tokens(pairs, self.device)
         count_pass(self.head_flops * len(targets) * (self._head_passes if torch.is_grad_enabled() else 1), self.hf)
         if self.chunked:
             states = self.states(pairs)
-            return self.head.score(states, targets, temperature, entropy, token_loss), states
+            return self.head.score(states, targets, temperature, entropy, token_loss, masks), states
         logits, states = self.stock_outputs(pairs)
-        return score_logits(logits, targets, temperature, token_loss), states
+        return score_logits(logits, targets, temperature, token_loss, masks), states

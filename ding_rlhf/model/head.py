@@ -14,6 +14,7 @@ from ding_rlhf.distributed.gradients import gradient_total
 from ding_rlhf.distributed.hardware import tuning
 from ding_rlhf.model import spare
 from ding_rlhf.model.products import add_product, product
+from ding_rlhf.model.sampling_masks import SamplingMasks
 
 # The log-probs and entropies of some tokens, and which tokens those are, give their summed loss.
 TokenLoss = Callable[[Tensor, Tensor, slice], Tensor]
@@ -25,14 +26,32 @@ class Scored(NamedTuple):
     log_probs: Tensor  # [tokens], fp32
     entropy: Tensor  # [tokens], fp32; zeros unless asked for
     loss: Tensor | None = None  # given a token loss; then only this carries a gradient
+    masked_log_probs: Tensor | None = None  # [tokens], fp32; given sampling masks, the log-probs under those
 
 
-def score_logits(logits: Tensor, targets: Tensor, temperature: float, token_loss: TokenLoss | None = None) -> Scored:
+class _Swept(NamedTuple):
+    log_probs: Tensor
+    entropy: Tensor
+    masked_log_probs: Tensor  # zeros without sampling masks
+    gradients: _Gradients
+
+
+def score_logits(
+    logits: Tensor,
+    targets: Tensor,
+    temperature: float,
+    token_loss: TokenLoss | None = None,
+    masks: SamplingMasks | None = None,
+) -> Scored:
     """The plain twin of `OutputHead.score`."""
     every = (logits.float() / temperature).log_softmax(-1)
     log_probs = every.gather(1, targets[:, None])[:, 0]
     entropy = -(every.exp() * every.clamp(min=-1e30)).sum(-1)
-    return Scored(log_probs, entropy, token_loss(log_probs, entropy, slice(None)) if token_loss else None)
+    loss = token_loss(log_probs, entropy, slice(None)) if token_loss else None
+    if masks is None:
+        return Scored(log_probs, entropy, loss)
+    drawn_from, _ = masks.apply(logits.float() / temperature, slice(None))
+    return Scored(log_probs, entropy, loss, drawn_from.log_softmax(-1).gather(1, targets[:, None])[:, 0])
 
 
 @dataclass(frozen=True)
@@ -83,13 +102,16 @@ class OutputHead:
         temperature: float = 1.0,
         entropy: bool = False,
         token_loss: TokenLoss | None = None,
+        masks: SamplingMasks | None = None,
     ) -> Scored:
         """With `token_loss`, a chunk's gradient is taken while its logits are at hand; else backward remakes them."""
         inputs = hidden.to(self.weight.dtype), self.weight, self.bias
-        if token_loss is not None and torch.is_grad_enabled():
+        if token_loss is not None and masks is None and torch.is_grad_enabled():
             return Scored(*_LossInOnePass.apply(*inputs, self, targets, temperature, token_loss))
-        log_probs, entropies = _RemadeInBackward.apply(*inputs, self, targets, temperature, entropy or bool(token_loss))
-        return Scored(log_probs, entropies, token_loss(log_probs, entropies, slice(None)) if token_loss else None)
+        options = temperature, entropy or bool(token_loss), masks
+        log_probs, entropies, masked = _RemadeInBackward.apply(*inputs, self, targets, *options)
+        loss = token_loss(log_probs, entropies, slice(None)) if token_loss else None
+        return Scored(log_probs, entropies, loss, None if masks is None else masked)
 
     def sweep(
         self,
@@ -99,18 +121,30 @@ class OutputHead:
         entropy: bool,
         upstream: _Upstream | None = None,
         needs: tuple[bool, ...] = (False, False, False),
-    ) -> tuple[Tensor, Tensor, _Gradients]:
-        """Log-probs, entropies, and the gradients of hidden, weight and bias that `needs` asks for."""
+        masks: SamplingMasks | None = None,
+        of_masked: Tensor | None = None,
+    ) -> _Swept:
+        """Log-probs, entropies, and the gradients of hidden, weight and bias that `needs` asks for.
+
+        With `masks` it gives the log-probs under those too, and `of_masked` is the loss's gradient for them.
+        """
         count, vocab, sizes = len(hidden), self.vocab_size, tuning(hidden.device)
-        log_probs, entropies = (hidden.new_zeros(count, dtype=torch.float32) for _ in range(2))
+        log_probs, entropies, masked = (hidden.new_zeros(count, dtype=torch.float32) for _ in range(3))
         chunks = _slices(0, count, sizes.head_elements // vocab)
         buffer, gradients = spare.take(chunks[0].stop, vocab, hidden), _Gradients(self, hidden, needs)
         for chunk in chunks:
             gradients.settle()
-            raw, _ = self._product(hidden[chunk], out=buffer[: chunk.stop - chunk.start])
+            raw, centre = self._product(hidden[chunk], out=buffer[: chunk.stop - chunk.start])
             for part in _slices(chunk.start, chunk.stop, sizes.softmax_elements // vocab):
-                rows, chosen = raw[part.start - chunk.start : part.stop - chunk.start], targets[part, None]
+                within = slice(part.start - chunk.start, part.stop - chunk.start)
+                rows, chosen = raw[within], targets[part, None]
                 logits = self._finish(rows)
+                if masks is not None:
+                    # A repetition penalty depends on a logit's sign, so the centre must be put back.
+                    uncentred = logits if centre is None else logits + self.scale * centre[within].float()
+                    drawn_from, factors = masks.apply(uncentred / temperature, part)
+                    drawn_from = drawn_from.log_softmax(-1)
+                    masked[part] = drawn_from.gather(1, chosen)[:, 0]
                 every = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
                 log_probs[part] = every.gather(1, chosen)[:, 0]
                 if not entropy and upstream is None:
@@ -127,13 +161,17 @@ class OutputHead:
                     gradient.scatter_add_(1, chosen, factor * of_log_prob[:, None])
                     if of_entropy is not None:
                         gradient.addcmul_(weighted, of_entropy[:, None], value=-factor)
+                    if of_masked is not None:
+                        slope = drawn_from.exp_().neg_().scatter_add_(1, chosen, torch.ones_like(masked[part, None]))
+                        slope = slope if factors is None else slope.mul_(factors)
+                        gradient.addcmul_(slope, of_masked[part, None], value=factor)
                     if self.softcap:
                         gradient *= 1 - (logits / self.softcap).square()
                     rows.copy_(gradient)  # the buffer now holds the logits' gradient in their place
             gradients.add(raw, chunk)
         if not needs[1]:
             spare.give_back(buffer)
-        return log_probs, entropies, gradients
+        return _Swept(log_probs, entropies, masked, gradients)
 
 
 class _Gradients:
@@ -184,10 +222,11 @@ def _slices(start: int, stop: int, most: int) -> list[slice]:
 
 class _RemadeInBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-        ctx.head, targets, ctx.temperature, ctx.entropy = rest
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+        ctx.head, targets, ctx.temperature, ctx.entropy, ctx.masks = rest
         ctx.save_for_backward(hidden, weight, bias, targets)
-        return ctx.head.sweep(hidden, targets, ctx.temperature, ctx.entropy)[:2]
+        swept = ctx.head.sweep(hidden, targets, ctx.temperature, ctx.entropy, masks=ctx.masks)
+        return swept.log_probs, swept.entropy, swept.masked_log_probs
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -197,8 +236,9 @@ class _RemadeInBackward(torch.autograd.Function):
             return upstream[0][part], upstream[1][part] if ctx.entropy else None
 
         head = dataclasses.replace(ctx.head, weight=weight, bias=bias)
-        gradients = head.sweep(hidden, targets, ctx.temperature, False, given, ctx.needs_input_grad)[2]
-        return *gradients.finish(1.0, gradient_total(ctx.head.weight)), None, None, None, None
+        of_masked = None if ctx.masks is None else upstream[2]
+        swept = head.sweep(hidden, targets, ctx.temperature, False, given, ctx.needs_input_grad, ctx.masks, of_masked)
+        return *swept.gradients.finish(1.0, gradient_total(ctx.head.weight)), None, None, None, None, None
 
 
 class _LossInOnePass(torch.autograd.Function):
@@ -216,7 +256,7 @@ class _LossInOnePass(torch.autograd.Function):
             total.add_(loss.detach())
             return torch.zeros_like(log_probs) if gradients[0] is None else gradients[0], gradients[1]
 
-        log_probs, entropy, ctx.gradients = head.sweep(
+        log_probs, entropy, _, ctx.gradients = head.sweep(
             hidden, targets, temperature, True, from_loss, ctx.needs_input_grad
         )
         ctx.mark_non_differentiable(log_probs, entropy)

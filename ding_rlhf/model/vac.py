@@ -15,6 +15,7 @@ from ding_rlhf.model.head import TokenLoss
 from ding_rlhf.model.loading import ModelSource, loading_dtype
 from ding_rlhf.model.lora import LoRA, lora_for
 from ding_rlhf.model.pairs import Pair
+from ding_rlhf.model.sampling_masks import SamplingMasks
 from ding_rlhf.model.scalar import ScalarHead, ScalarModel
 
 Mode = Literal["compute_actor", "compute_critic", "compute_actor_critic"]
@@ -27,6 +28,7 @@ class VACOutput(NamedTuple):  # a tuple, because ZeRO-3 must find the tensors in
     entropy: Tensor | None = None
     values: Tensor | None = None
     loss: Tensor | None = None  # the sum of `token_loss`
+    masked_log_probs: Tensor | None = None  # under the sampling `masks`
 
 
 class LanguageVAC(nn.Module):
@@ -95,26 +97,43 @@ class LanguageVAC(nn.Module):
         return getattr(self, mode)([Pair(*pair) for pair in pairs], **options)
 
     def compute_actor(
-        self, pairs: Sequence[Pair], temperature: float = 1.0, entropy: bool = True, token_loss: TokenLoss | None = None
+        self,
+        pairs: Sequence[Pair],
+        temperature: float = 1.0,
+        entropy: bool = True,
+        token_loss: TokenLoss | None = None,
+        masks: SamplingMasks | None = None,
     ) -> VACOutput:
-        scored, _ = self.actor(pairs, temperature, entropy, token_loss)
-        return VACOutput(scored.log_probs, scored.entropy if entropy else None, None, scored.loss)
+        scored, _ = self.actor(pairs, temperature, entropy, token_loss, masks)
+        return VACOutput(
+            scored.log_probs, scored.entropy if entropy else None, None, scored.loss, scored.masked_log_probs
+        )
 
     def compute_critic(self, pairs: Sequence[Pair]) -> VACOutput:
         return VACOutput(values=self._values(pairs, None))
 
     def compute_actor_critic(
-        self, pairs: Sequence[Pair], temperature: float = 1.0, entropy: bool = True, token_loss: TokenLoss | None = None
+        self,
+        pairs: Sequence[Pair],
+        temperature: float = 1.0,
+        entropy: bool = True,
+        token_loss: TokenLoss | None = None,
+        masks: SamplingMasks | None = None,
     ) -> VACOutput:
-        scored, states = self.actor(pairs, temperature, entropy, token_loss)
+        scored, states = self.actor(pairs, temperature, entropy, token_loss, masks)
         return VACOutput(
-            scored.log_probs, scored.entropy if entropy else None, self._values(pairs, states), scored.loss
+            scored.log_probs,
+            scored.entropy if entropy else None,
+            self._values(pairs, states),
+            scored.loss,
+            scored.masked_log_probs,
         )
 
     def _values(self, pairs: Sequence[Pair], actor_states: Tensor | None) -> Tensor:
         if self.critic is None:
             raise InputError(
-                "Values were asked for, but the model has no critic. Set the critic to 'shared' or a model."
+                "Values were asked for, but the model has no critic. Set the critic to 'shared' or a model. In a "
+                'config, a step of your own gets one by @declare(writes=["train_data.values"]).'
             )
         if isinstance(self.critic, ScalarModel):
             return self.critic(pairs)

@@ -20,6 +20,7 @@ from ding_rlhf.generation.servers import ServerPool
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.lora import as_at_start
 from ding_rlhf.model.pairs import Pair
+from ding_rlhf.model.sampling_masks import SamplingMasks
 from ding_rlhf.model.vac import LanguageVAC
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.policy.model_folder import describe_generation, describe_model
@@ -52,12 +53,15 @@ class LanguagePolicy(Learner):
         self.sampling = SamplingParams()  # the collector's: evaluation starts from them, and export keeps their stops
         self.has_reference = reference
         self.reference: CausalLM | None = None  # under LoRA it is the actor, less what it has learnt
-        if reference and not model.lora:
-            self.reference = model.actor.twin()
-            self._reference = frozen(self.reference, model.compute_dtype, model.sharding, copy=True)
         critic_rate = learning_rate if critic_learning_rate is None else critic_learning_rate
         adam = AdamW(betas=betas, weight_decay=weight_decay, grad_norm=grad_norm)
         super().__init__(model, {"actor": learning_rate, "critic": critic_rate}, adam)
+
+    def _keep_start(self) -> None:
+        model = self.model
+        if self.has_reference and not model.lora:
+            self.reference = model.actor.twin()
+            self._reference = frozen(self.reference, model.compute_dtype, model.sharding, copy=True)
 
     def score(self, pairs: Sequence[Pair], temperature: float = 1.0, by_reference: bool = False) -> list[Tensor]:
         """The log-probs of each pair's answer tokens."""
@@ -70,8 +74,16 @@ class LanguagePolicy(Learner):
             return self.infer(pairs, lambda some: self.engine(some, **options).log_probs)
 
     def log_probs(self, batch: EpisodeBatch) -> Tensor:
-        """[answers, tokens], from the actor as it is now."""
-        return by_answer(batch, self.score(pairs_of(batch), batch.temperature))
+        """[answers, tokens], from the actor as it is now, and under the batch's sampling masks if it has any."""
+        pairs = pairs_of(batch)
+        if batch.sampling_masks is None:
+            return by_answer(batch, self.score(pairs, batch.temperature))
+
+        def masked_log_probs(rows: list[int]) -> Tensor:
+            options = {"temperature": batch.temperature, "entropy": False, "masks": masks_of(batch, pairs, rows)}
+            return self.engine([pairs[row] for row in rows], "compute_actor", **options).masked_log_probs
+
+        return by_answer(batch, self._micro_batches.infer(pairs, masked_log_probs))
 
     def ref_log_probs(self, batch: EpisodeBatch) -> Tensor:
         """[answers, tokens]."""
@@ -102,6 +114,14 @@ class LanguagePolicy(Learner):
 
 def pairs_of(batch: EpisodeBatch) -> list[Pair]:
     return list(map(Pair, batch.prompt_ids, batch.answer_ids()))
+
+
+def masks_of(batch: EpisodeBatch, pairs: Sequence[Pair], rows: Sequence[int]) -> SamplingMasks | None:
+    """The sampling masks of some answers, or None if the batch was drawn from the whole softmax."""
+    if batch.sampling_masks is None:
+        return None
+    masks = [batch.sampling_masks[row] for row in rows]
+    return SamplingMasks([pairs[row] for row in rows], masks, batch.repetition_penalty)
 
 
 def by_answer(batch: EpisodeBatch, rows: list[Tensor]) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ding_rlhf.distributed import ranks, shards
 from ding_rlhf.distributed.engine import SLOTS, AdamW, Engine, ReplicatedEngine
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, RunError
 from ding_rlhf.model.lora import is_trained_adapter
 from ding_rlhf.model.pairs import Groups, Pair
 from ding_rlhf.model.work import phase
@@ -50,6 +50,8 @@ class Learner(ABC):
         self.model: Any = model
         self.rates = dict(rates)
         network: Any = model.get_submodule(self.exported)
+        ranks.copy_from_main(model)
+        self._keep_start()
         self._start = fingerprint(network)
         self.engine = _engine(model, self._group_of, adam)
         self._micro_batches = MicroBatches(model, self.engine, self.per_token)
@@ -57,12 +59,15 @@ class Learner(ABC):
         chat: Any = model.chat
         self.card = ModelCard(network.name, chat)
 
+    def _keep_start(self) -> None:  # noqa: B027 - only a policy has a reference
+        """Copy what must stay as it is now. The ranks' weights are equal, and not yet cast or sharded."""
+
     def _group_of(self, name: str) -> str:
         return name.partition(".")[0]
 
     def infer(self, pairs: Sequence[Pair], outputs: Callable[[list[Pair]], Tensor]) -> list[Tensor]:
         """Each pair's outputs, where `outputs` gives those of one micro-batch."""
-        return self._micro_batches.infer(pairs, outputs)
+        return self._micro_batches.infer(pairs, lambda rows: outputs([pairs[row] for row in rows]))
 
     def accumulate(
         self,
@@ -87,7 +92,7 @@ class Learner(ABC):
             norm = self.engine.step(rates)
         self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
         if self.skipped_in_a_row >= MAX_SKIPPED_STEPS:
-            raise InputError(
+            raise RunError(
                 f"The gradient was not finite in {self.skipped_in_a_row} steps in a row. Those steps were skipped. "
                 "Check the advantages and the loss, or lower the learning rate. If the weights have diverged, resume "
                 "from before those steps: move the later checkpoints out of ckpt/."
@@ -111,7 +116,7 @@ class Learner(ABC):
     def _trained_weight(self, name: str) -> Tensor:
         weight = self.engine.read(name, "weight")
         if not weight.isfinite().all():
-            raise InputError(
+            raise RunError(
                 f"The weight {name} is no longer finite, so it is not saved over good ones. Lower the learning rate, "
                 "and resume."
             )
@@ -125,10 +130,18 @@ class Learner(ABC):
             for slot in SLOTS[1:]:
                 yield f"{slot}/{name}", self.engine.read(name, slot)
 
+    @property
+    def _is_without_critic(self) -> bool:
+        return getattr(self.model, "critic", None) is None
+
     @torch.no_grad()
     def load_tensors(self, shapes: Mapping[str, Sequence[int]], tensors: Iterable[tuple[str, Tensor]]) -> None:
         """`shapes` describes `tensors`, so that a checkpoint of another model is refused before anything changes."""
         state, trained = self.model.state_dict(keep_vars=True), set(self.engine.names)
+        if self._is_without_critic and any("/critic." in key for key in shapes):
+            log.info("The checkpoint's critic is left out, since no step of this run asks for values.")
+            shapes = {key: shape for key, shape in shapes.items() if "/critic." not in key}
+            tensors = ((key, tensor) for key, tensor in tensors if key in shapes)
         for key in [*shapes, *(f"{slot}/{name}" for name in self.engine.names for slot in SLOTS)]:
             slot, _, name = key.partition("/")
             fits = key in shapes and name in state and tuple(shapes[key]) == shards.whole_shape(state[name])

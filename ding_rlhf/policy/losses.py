@@ -9,6 +9,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from ding_rlhf.rl_utils import ppo_policy_loss
+from ding_rlhf.rl_utils.ppo import importance_ratio
 
 _F = TypeVar("_F", bound=Callable[..., object])
 
@@ -17,14 +18,20 @@ _F = TypeVar("_F", bound=Callable[..., object])
 class Tokens:
     """What a policy loss sees: some answer tokens, each tensor [tokens]."""
 
-    log_probs: Tensor  # with gradient
-    entropy: Tensor  # with gradient
-    old_log_probs: Tensor
-    ref_log_probs: Tensor | None
+    log_probs: Tensor  # with gradient; of the distribution that drew the tokens, so after any top-p or top-k
+    entropy: Tensor  # with gradient; of the whole softmax
+    old_log_probs: Tensor  # as `log_probs`, before the iteration's first update
+    ref_log_probs: Tensor | None  # of the whole softmax
     advantages: Tensor
     answers: Tensor  # int64; which answer each token is from
     mask: Tensor  # bool; the model's own tokens. The loss of the others is ignored
     sampler_log_probs: Tensor | None = None  # where a server or older weights drew the tokens
+    unmasked_log_probs: Tensor | None = None  # where `log_probs` are under sampling masks
+
+    @property
+    def full_log_probs(self) -> Tensor:
+        """Of the whole softmax, with gradient: what a KL from the reference compares with `ref_log_probs`."""
+        return self.log_probs if self.unmasked_log_probs is None else self.unmasked_log_probs
 
     def answer_mean(self, values: Tensor) -> Tensor:
         """On each token, the mean over its answer. Only a `whole_answers` loss may use it."""
@@ -62,8 +69,9 @@ def sequence_clipped_loss(clip_ratio: float = 3e-4, clip_ratio_high: float | Non
 
 
 def reinforce_loss(tokens: Tokens) -> Tensor:
-    """Williams 1992. With no ratio, it is right only for one step on each batch."""
-    return -tokens.advantages * tokens.log_probs
+    """REINFORCE (Williams 1992). Once the weights have moved, each token is weighted by its importance ratio."""
+    ratio = importance_ratio(tokens.log_probs, tokens.old_log_probs).detach()
+    return -tokens.advantages * ratio * tokens.log_probs
 
 
 def token_mean(mask: Tensor) -> Tensor:

@@ -35,10 +35,10 @@ class MicroBatches:
         return run_in_parts(pairs, model.token_budget, model.packed, run, self._per_token, together)
 
     @torch.no_grad()
-    def infer(self, pairs: Sequence[Pair], outputs: Callable[[list[Pair]], Tensor]) -> list[Tensor]:
+    def infer(self, pairs: Sequence[Pair], outputs: Callable[[list[int]], Tensor]) -> list[Tensor]:
         sharding = self._model.sharding
         is_in_step = sharding.zero_stage == 3 or sharding.frozen != "whole"  # the ranks gather weights together
-        return self._in_parts(pairs, functools.partial(self._backoff.infer, pairs, outputs, not is_in_step))
+        return self._in_parts(pairs, functools.partial(self._backoff.infer_rows, pairs, outputs, not is_in_step))
 
     def accumulate(self, pairs: Sequence[Pair], loss: Loss, last: bool, together: Groups | None) -> list[Tensor]:
         self._size_budget()

@@ -7,7 +7,7 @@ from torch import Tensor
 from ding_rlhf.errors import InputError
 from ding_rlhf.policy.losses import Aggregation, PolicyLoss, Tokens, clipped_loss, token_mean
 from ding_rlhf.rl_utils import truncated_importance
-from ding_rlhf.rl_utils.kl import KLEstimator, kl_estimate
+from ding_rlhf.rl_utils.kl import KLEstimator, kl_loss
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Objective:
         if self.kl_weight:
             if tokens.ref_log_probs is None:
                 raise InputError("A KL term in the loss needs ref_log_probs. Put reference_scorer before the trainer.")
-            loss = loss + self.kl_weight * kl_estimate(tokens.log_probs, tokens.ref_log_probs, self.kl_estimator)
+            loss = loss + self.kl_weight * kl_loss(tokens.full_log_probs, tokens.ref_log_probs, self.kl_estimator)
         if self.entropy_weight:
             loss = loss - self.entropy_weight * tokens.entropy
         return loss

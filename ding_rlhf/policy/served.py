@@ -147,8 +147,8 @@ class ServedSampler:
 
     def _is_trained(self, params: SamplingParams) -> bool:
         """Where an answer ends has no bearing on its log-probs."""
-        if (trained := self._trained()) is None:
-            return False
+        if (trained := self._trained()) is None or params.for_training:
+            return params.for_training
         ends = {name: getattr(trained, name) for name in ("max_new_tokens", "stop_ids", "stop_strings")}
         return dataclasses.replace(params, **ends) == trained
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ding_rlhf.data.batch import EpisodeBatch, length_mask
-from ding_rlhf.policy.language import LanguagePolicy, by_answer, pairs_of
+from ding_rlhf.policy.language import LanguagePolicy, by_answer, masks_of, pairs_of
 from ding_rlhf.policy.losses import Tokens
 from ding_rlhf.policy.objective import Objective
 from ding_rlhf.rl_utils import kl_estimate, ppo_value_loss
@@ -41,15 +41,19 @@ class _Targets:
             batch.ref_log_probs,
             batch.values,
             batch.returns,
-            batch.log_probs if batch.sampled_apart else None,
+            batch.drawn_log_probs() if batch.sampled_apart else None,
         )
         return cls(*(None if f is None else f[rows][present].to(device) for f in fields))  # type: ignore[arg-type]
 
-    def tokens(self, log_probs: Tensor, entropy: Tensor, part: slice = slice(None)) -> Tokens:
+    def tokens(
+        self, log_probs: Tensor, entropy: Tensor, part: slice = slice(None), unmasked: Tensor | None = None
+    ) -> Tokens:
         # With no old log-probs yet, the weights have not moved since sampling, so this pass gives them for free.
         old = log_probs.detach() if self.old_log_probs is None else self.old_log_probs[part]
         ref, sampled = (None if f is None else f[part] for f in (self.ref_log_probs, self.sampler_log_probs))
-        return Tokens(log_probs, entropy, old, ref, self.advantages[part], self.answers[part], self.mask[part], sampled)
+        return Tokens(
+            log_probs, entropy, old, ref, self.advantages[part], self.answers[part], self.mask[part], sampled, unmasked
+        )
 
     def value_loss(self, values: Tensor, clip: float | None) -> Tensor:
         assert self.returns is not None
@@ -59,7 +63,7 @@ class _Targets:
 def accumulate_objective(
     policy: LanguagePolicy, batch: EpisodeBatch, objective: Objective
 ) -> tuple[Tensor, dict[str, float]]:
-    """Add the gradient, ready for `policy.step`. Returns the actor's [answers, tokens] log-probs, and metrics."""
+    """Add the gradient, ready for `policy.step`. Returns the actor's log-probs, as `policy.log_probs`, and metrics."""
     pairs, weights = pairs_of(batch), objective.weights(batch.mask)
     # Taking turns halves the activations. ZeRO wants a gradient for every weight from each backward.
     take_turns = batch.returns is not None and len(policy.model.networks) > 1 and not policy.model.sharding.zero_stage
@@ -76,13 +80,18 @@ def accumulate_objective(
         def token_loss(log_probs: Tensor, entropy: Tensor, part: slice) -> Tensor:
             return (targets.weights[part] * objective.actor_loss(targets.tokens(log_probs, entropy, part))).sum()
 
-        fused = None if objective.needs_whole_answers else token_loss
-        out = policy.engine([pairs[row] for row in rows], mode, temperature=batch.temperature, token_loss=fused)
-        total = token_loss(out.log_probs, out.entropy, slice(None)) if out.loss is None else out.loss
+        masks = masks_of(batch, pairs, rows)
+        fused = None if objective.needs_whole_answers or masks is not None else token_loss
+        options = {"temperature": batch.temperature, "token_loss": fused, "masks": masks}
+        out = policy.engine([pairs[row] for row in rows], mode, **options)
+        log_probs, total = out.log_probs if masks is None else out.masked_log_probs, out.loss
+        if total is None:
+            tokens = targets.tokens(log_probs, out.entropy, unmasked=out.log_probs)
+            total = (targets.weights * objective.actor_loss(tokens)).sum()
         if out.values is None:
-            return total, torch.stack([out.log_probs, out.entropy], dim=1)
+            return total, torch.stack([log_probs, out.log_probs, out.entropy], dim=1)
         total = total + objective.value_weight * targets.value_loss(out.values, objective.value_clip)
-        return total, torch.stack([out.log_probs, out.entropy, out.values], dim=1)
+        return total, torch.stack([log_probs, out.log_probs, out.entropy, out.values], dim=1)
 
     values = [torch.cat(policy.accumulate(pairs, critic_loss, last=False))] if take_turns else []
     outputs = policy.accumulate(pairs, loss)
@@ -91,7 +100,7 @@ def accumulate_objective(
 
 
 def _metrics(
-    objective: Objective, targets: _Targets, log_probs: Tensor, entropy: Tensor, *values: Tensor
+    objective: Objective, targets: _Targets, log_probs: Tensor, full_log_probs: Tensor, entropy: Tensor, *values: Tensor
 ) -> dict[str, float]:
     tokens, own = targets.tokens(log_probs, entropy), targets.mask
     loss, clipped = objective.policy_terms(tokens)
@@ -102,7 +111,7 @@ def _metrics(
     }
     if objective.kl_weight and tokens.ref_log_probs is not None:
         metrics["loss/kl"] = (
-            targets.weights * kl_estimate(log_probs, tokens.ref_log_probs, objective.kl_estimator)
+            targets.weights * kl_estimate(full_log_probs, tokens.ref_log_probs, objective.kl_estimator)
         ).sum()
     if (importance := objective.importance(tokens)) is not None:
         assert objective.importance_cap is not None

@@ -20,6 +20,19 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: KLEstimator
     raise ValueError(f"Unknown KL estimator '{estimator}'. Choose from: k1, k2, k3.")
 
 
+def kl_loss(log_probs: Tensor, ref_log_probs: Tensor, estimator: KLEstimator) -> Tensor:
+    """`kl_estimate` as a term of the loss, whose gradient pulls the policy toward the reference.
+
+    k1's own gradient has a mean of 0, since it leaves out that the tokens were sampled from the policy. With that part
+    put in, it is the gradient of k2. So k1 keeps its value and takes that gradient.
+    """
+    estimate = kl_estimate(log_probs, ref_log_probs, estimator)
+    if estimator != "k1":
+        return estimate
+    k2 = kl_estimate(log_probs, ref_log_probs, "k2")
+    return estimate.detach() + (k2 - k2.detach())
+
+
 def adapt_kl_weight(weight: float, kl: float, target: float, answers: int, horizon: int) -> float:
     """The proportional controller of Ziegler et al. 2019. A batch larger than the horizon moves it by 20% at most."""
     error = min(max(kl / target - 1, -0.2), 0.2)

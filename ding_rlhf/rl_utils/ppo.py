@@ -8,11 +8,16 @@ from torch import Tensor
 from ding_rlhf.rl_utils.kl import MAX_LOG_RATIO
 
 
+def importance_ratio(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
+    """How much more likely each token is now than when it was sampled."""
+    return (log_probs - old_log_probs).clamp(max=MAX_LOG_RATIO).exp()
+
+
 def ppo_policy_loss(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """The loss, and where the clip holds it."""
-    ratio = (log_probs - old_log_probs).clamp(max=MAX_LOG_RATIO).exp()
+    ratio = importance_ratio(log_probs, old_log_probs)
     free, held = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + (clip_high or clip))
     return torch.maximum(free, held), held > free
 

@@ -37,7 +37,8 @@ def grpo(scores, new, old, sampled, ref):
 def rloo(scores, new, old, sampled, ref):
     rewards = (scores - 0.05 * torch.stack([(s - r).sum() for s, r in zip(sampled, ref, strict=True)])).view(-1, GROUP)
     others = (rewards.sum(1, keepdim=True) - rewards) / (GROUP - 1)
-    return ((rewards - others).flatten() * torch.stack([n.sum() for n in new])).mean()
+    weighted = [((n - o).exp().detach() * n).sum() for n, o in zip(new, old, strict=True)]  # the batch is stale here
+    return ((rewards - others).flatten() * torch.stack(weighted)).mean()
 
 
 def reinforce_pp(scores, new, old, sampled, ref):
@@ -199,7 +200,7 @@ def test_dynamic_sampling_takes_edits_inside_and_warns_when_it_never_finds_a_gro
     [
         ({"aggregation": lambda mask: mask.sum(1)}, "An aggregation must return"),
         ({"loss": lambda tokens: tokens.log_probs.sum()}, "A policy loss must return"),
-        ({"critic_warmup_iters": 2}, "has no critic"),
+        ({"critic_warmup_iters": 2}, "trains no critic"),
     ],
 )
 def test_parts_that_cannot_work_are_refused(learn, message, config):

@@ -30,6 +30,7 @@ CASES += [("one_row", "ddp"), ("one_row", "zero3")]
 OTHER_CASES = [(job, engine) for job in ("sft", "dpo", "reward", "reward_lora") for engine in ("ddp", "zero3")]
 OTHER_CASES += [("dapo_lora", "zero2"), ("dapo_lora", "zero3"), ("gspo", "zero3"), ("from_adapter", "zero3")]
 OTHER_CASES += [("overlap", "ddp"), ("overlap", "zero2"), ("overlap", "zero3"), ("overlap_lora", "zero3")]
+OTHER_CASES += [("truncated", "zero3")]
 RESUMES = [
     ("ddp", "ddp"),
     ("zero1", "zero1"),
@@ -72,6 +73,7 @@ def jobs(models, tmp_path_factory):
         "model": {"actor": tiny.save(tiny.lm("mamba"), tmp_path_factory.mktemp("mamba"))},  # the plain path
         "data": {"train": tiny.ROWS[:1], "eval": None},
         "collect": {"n_prompts": 1, "answers_per_question": 1},
+        "learn": {"batch_size": None},
     }
     pairs = [{"prompt": "q" * n, "chosen": "good" * n, "rejected": "bad"} for n in range(1, 6)]
     supervised = {key: shared[key] for key in ("max_iter", "precision")} | {"data": {"train": pairs, "eval": pairs[:3]}}
@@ -85,13 +87,17 @@ def jobs(models, tmp_path_factory):
     peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(models["llama"]), start).save_pretrained(
         adapter
     )
+    fixed_kl = {"kl_target": None, "kl_horizon": 10_000}
     others = {
         **{stage: {**supervised, "stage": stage} for stage in ("sft", "dpo", "reward")},
         "reward_lora": merged(supervised, {"stage": "reward", **lora}),
-        "dapo_lora": merged(rl, {"algorithm": "dapo", **lora, "learn": {"kl_target": None, "kl_penalty_weight": 0.1}}),
-        "gspo": merged(rl, {"algorithm": "gspo", "learn": {"kl_target": None, "batch_size": None}}),
+        "dapo_lora": merged(rl, {"algorithm": "dapo", **lora, "learn": {**fixed_kl, "kl_penalty_weight": 0.1}}),
+        "gspo": merged(rl, {"algorithm": "gspo", "learn": {**fixed_kl, "batch_size": None}}),
+        "truncated": merged(rl, {"collect": {"top_p": 0.8, "repetition_penalty": 1.3, "min_new_tokens": 2}}),
         "overlap": merged(rl, {"overlap": 1, "max_iter": 3}),
-        "overlap_lora": merged(rl, {"overlap": 1, "max_iter": 3, **lora, "collect": {"n_prompts": 1}}),
+        "overlap_lora": merged(
+            rl, {"overlap": 1, "max_iter": 3, **lora, "collect": {"n_prompts": 1}, "learn": {"batch_size": None}}
+        ),
         "from_adapter": merged(rl, {"model": {"actor": str(adapter)}}),
     }
     return others | {"shared": shared, "separate": merged(shared, separate), "one_row": merged(shared, one_row)}

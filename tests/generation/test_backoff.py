@@ -6,7 +6,7 @@ import pytest
 import torch
 from generation.test_dialogues import PARAMS, REQUESTS, assert_same_turns, converse, sampler
 
-from ding_rlhf import InputError
+from ding_rlhf import ResourceError
 from ding_rlhf.generation.decode import decode_in_graphs, decode_shared
 from ding_rlhf.generation.plain import decode_by_generate, decode_without_cache
 
@@ -49,7 +49,7 @@ def test_dialogues_go_on_unchanged(loop, passes, caplog):
 
 def test_an_answer_that_cannot_fit_alone_is_named_and_does_not_slow_later_calls():
     local = sampler("gpt2", max_rows=8)
-    with run_out(local, range(1000)), pytest.raises(InputError, match="one answer at a time"):
+    with run_out(local, range(1000)), pytest.raises(ResourceError, match="one answer at a time"):
         local.complete(REQUESTS, PARAMS)
     assert local._limit.rows == 8
 

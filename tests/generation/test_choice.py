@@ -19,7 +19,7 @@ def test_frequencies_match_the_softmax_and_log_probs_are_untruncated(vocab, opti
     shaped = TopKLogitsWarper(params.top_k or vocab)(None, logits / params.temperature)
     expected = TopPLogitsWarper(params.top_p)(None, shaped).softmax(1)[0] * DRAWS
     drafts = [Draft([0], key, StopRules(1)) for key in range(DRAWS)]
-    tokens, log_probs = Chooser(drafts, params, torch.device("cpu"))(logits.expand(DRAWS, -1))
+    tokens, log_probs, *_ = Chooser(drafts, params, torch.device("cpu"))(logits.expand(DRAWS, -1))
     counts = tokens.bincount(minlength=vocab)
     assert not counts[expected == 0].any()
     common = expected > 5

@@ -99,12 +99,10 @@ def test_cut_prompts_and_a_sampler_that_is_off_are_warned_of(caplog):
     assert "far from the learner's" in caplog.text
 
 
-def test_a_healthy_run_gets_no_warning_but_truncated_sampling_does(caplog):
+def test_a_healthy_run_gets_no_warning(caplog):
     policy = runs.make_policy()
     runs.run([*runs.up_to_advantages(policy, stop_ids=range(12, 17)), mw.health_check()], 4)
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
-    collector(policy, top_p=0.9)
-    assert "biased" in caplog.text
 
 
 def test_minibatches_cover_the_batch_once_in_each_epoch(monkeypatch):

@@ -2,10 +2,14 @@ import dataclasses
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ding_rlhf.distributed import hardware
 from ding_rlhf.model.head import OutputHead, score_logits
+from ding_rlhf.model.pairs import Pair
+from ding_rlhf.model.sampling_masks import SamplingMasks, decode_masks, encode_masks
 
 TOKENS, VOCAB = 23, 50
 
@@ -37,7 +41,7 @@ def test_the_chunked_head_gives_the_plain_ones_values_and_gradients(in_one_pass,
     head = OutputHead(weight, bias, VOCAB, scale, softcap)
     tuned = head.score(hidden, targets, temperature, entropy=True, token_loss=token_loss if in_one_pass else None)
     loss = tuned.loss if in_one_pass else token_loss(tuned.log_probs, tuned.entropy, slice(None))
-    torch.testing.assert_close([tuned.log_probs, tuned.entropy, loss], list(plain))
+    torch.testing.assert_close([tuned.log_probs, tuned.entropy, loss], list(plain[:3]))
     torch.testing.assert_close(
         *(torch.autograd.grad(3 * total, [hidden, weight, bias]) for total in (loss, plain.loss))
     )
@@ -69,3 +73,45 @@ def test_logits_far_from_zero_keep_their_precision_in_bf16():
     rounded = score_logits(hidden @ weight[:VOCAB].T, targets, 1.0).log_probs
     tuned = OutputHead(weight, None, VOCAB).score(hidden, targets).log_probs
     assert (tuned - exact).abs().max() < 0.02 < 0.2 < (rounded - exact).abs().max()
+
+
+def masks_for(targets, penalty):
+    allowed = (
+        torch.rand(TOKENS, VOCAB, generator=torch.Generator().manual_seed(1)) < torch.linspace(0, 1, TOKENS)[:, None]
+    )
+    masks = encode_masks(allowed.scatter_(1, targets[:, None], True))
+    pairs = [Pair([1, 2, VOCAB + 3], targets[:10].tolist()), Pair([7], targets[10:].tolist())]
+    return SamplingMasks(pairs, [masks[:10], masks[10:]], penalty)
+
+
+@pytest.mark.parametrize(("scale", "softcap", "temperature", "penalty"), [(1, None, 1, 1), (0.5, 2.0, 0.7, 1.4)])
+def test_under_sampling_masks_the_chunked_head_gives_the_plain_ones_values_and_gradients(
+    scale, softcap, temperature, penalty
+):
+    (hidden, weight, bias), targets, weights = inputs()
+    masks, logits = masks_for(targets, penalty), (hidden @ weight.T + bias)[:, :VOCAB] * scale
+    plain = score_logits((logits / softcap).tanh() * softcap if softcap else logits, targets, temperature, masks=masks)
+    tuned = OutputHead(weight, bias, VOCAB, scale, softcap).score(hidden, targets, temperature, True, masks=masks)
+    torch.testing.assert_close(tuned, plain)
+    losses = [(weights * s.masked_log_probs + s.log_probs.exp() + s.entropy).sum() for s in (tuned, plain)]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, [hidden, weight, bias]) for loss in losses))
+
+
+def test_a_repetition_penalty_sees_the_logits_own_sign_in_bf16():
+    (hidden, weight, _), targets, _ = inputs()
+    hidden, weight = (part.detach().bfloat16() for part in (hidden, weight * 0.3))
+    hidden[:, 0], weight[:, 0] = 2, -4
+    masks = masks_for(targets, 1.3)
+    exact = score_logits(hidden.float() @ weight[:VOCAB].float().T, targets, 1.0, masks=masks).masked_log_probs
+    tuned = OutputHead(weight, None, VOCAB).score(hidden, targets, masks=masks).masked_log_probs
+    torch.testing.assert_close(tuned, exact, atol=0.03, rtol=0)
+
+
+@given(st.integers(1, 700), st.lists(st.sampled_from([0, 0.01, 0.3, 0.99, 1]), min_size=1), st.integers(0, 99))
+def test_a_sampling_mask_comes_back_as_it_was_and_takes_at_most_a_bit_a_token(vocab, shares, seed):
+    noise = torch.rand(len(shares), vocab, generator=torch.Generator().manual_seed(seed))
+    allowed = noise < torch.tensor(shares)[:, None]
+    masks = encode_masks(allowed)
+    assert decode_masks(masks, vocab, torch.device("cpu")).equal(allowed)
+    for mask, count in zip(masks, allowed.sum(1).tolist(), strict=True):
+        assert len(mask) <= 1 + min((vocab + 7) // 8, 4 * count, 4 * (vocab - count))

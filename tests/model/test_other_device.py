@@ -77,7 +77,7 @@ def test_decoding_stays_on_the_device_and_is_read_back_once_a_burst(kind, fixed_
             decoder.advance()
         decoder.reply(seats[0], [8, 9])
         decoder.advance()
-    assert reads == [(3,)] * 2 + [(burst, 3)] * 4 + [(1,)] * 2  # tokens and their log-probs
+    assert reads == [(1, 3)] * 2 + [(burst, 3)] * 4 + [(1, 1)] * 2  # tokens and their log-probs
 
 
 @pytest.mark.parametrize("sizes", ["_CPU", "_GPU"])

@@ -4,7 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import runs
 import tiny
-from ding_rlhf import InputError
+from ding_rlhf import ResourceError
 from ding_rlhf.distributed import hardware
 from ding_rlhf.middleware import epoch_timer, multistep_trainer
 from ding_rlhf.model import Pair, work
@@ -56,7 +56,7 @@ def test_scoring_backs_off_too_and_one_example_that_does_not_fit_is_named():
     expected = policy.score(pairs)
     limit_memory(policy, 25, "forward")
     torch.testing.assert_close(policy.score(pairs), expected)
-    with pytest.raises(InputError, match=r"One example of 30 tokens .*gradient_checkpointing"):
+    with pytest.raises(ResourceError, match=r"One example of 30 tokens .*gradient_checkpointing"):
         policy.score([Pair([3], [6] * 30)])
 
 
@@ -83,7 +83,7 @@ def test_pairs_that_belong_together_are_not_cut_apart_and_zero_is_told_what_to_s
         return rows, is_last
 
     backoff = Backoff(packed=True)
-    with pytest.raises(InputError, match=r"model\.token_budget to 35"):
+    with pytest.raises(ResourceError, match=r"model\.token_budget to 35"):
         backoff.surviving(attempt, None)
     assert backoff.surviving(attempt, attempt) == [([0, 1, 2], False), ([3, 4], False), ([5, 6], True)]
 

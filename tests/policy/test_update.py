@@ -5,7 +5,7 @@ import torch
 
 import runs
 import tiny
-from ding_rlhf import InputError
+from ding_rlhf import InputError, RunError
 from ding_rlhf.middleware import multistep_trainer
 from ding_rlhf.policy import Objective, ReferenceText
 from ding_rlhf.policy.update import accumulate_objective
@@ -96,8 +96,9 @@ def test_a_gradient_that_is_not_finite_skips_its_step_and_a_run_of_them_stops_tr
     policy = runs.make_policy()
     before = {name: weight.clone() for name, weight in policy.weights()}
     steps = [*runs.up_to_advantages(policy), lambda ctx: ctx.train_data.advantages.mul_(torch.nan)]
-    with pytest.raises(InputError, match="not finite in 8 steps"):
+    with pytest.raises(RunError, match="not finite in 8 steps") as raised:
         runs.run([*steps, multistep_trainer(policy)], 10)
+    assert raised.value.exit_code == 1
     runs.assert_identical(dict(policy.weights()), before)
     assert "skipped" in caplog.text
 

@@ -12,8 +12,7 @@ from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.limits import check_fits
 from ding_rlhf.generation.protocol import Completion, Request, SamplingParams
-from ding_rlhf.generation.servers.pool import Route, ServerPool, Trip
-from ding_rlhf.generation.servers.server import sentence
+from ding_rlhf.generation.servers.pool import Route, ServerPool, Trip, fatal
 from ding_rlhf.generation.servers.turn import Turn
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.model import work
@@ -64,7 +63,7 @@ class ServerDialogues:
         turns = self.ended()
         for _, turn in turns:
             if turn.error is not None:
-                raise InputError(f"A request failed for good: {sentence(turn.error)}")
+                raise fatal("A request failed for good", turn.error)
         return [(number, turn.completion()) for number, turn in turns]
 
     def ended(self) -> list[tuple[int, Turn]]:

@@ -16,7 +16,7 @@ from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ding_rlhf.errors import InputError, suggestion
+from ding_rlhf.errors import InputError, ResourceError, RunError, suggestion
 from ding_rlhf.event_loop import event_loop
 from ding_rlhf.generation.protocol import SamplingParams
 from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
@@ -30,6 +30,7 @@ from ding_rlhf.http_client import HttpClient, RequestError
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 DIALECTS: dict[str, type[Dialect]] = {"vllm": VLLM, "sglang": SGLang, "llama_cpp": LlamaCpp, "openai": OpenAI}
+_NEED_MASKS = ("top_p", "top_k", "repetition_penalty", "min_new_tokens")
 _TICK = 0.25  # seconds after which a waiting request looks at the clock
 _GRACE = 10.0  # the least seconds that a batch waits for the other servers, once one is ready
 
@@ -49,6 +50,12 @@ class Trip:
     needs_log_probs: bool = False
     started: float | None = None  # by `time.perf_counter`
     url: str = ""
+
+
+def fatal(what: str, fault: RequestError) -> RunError:
+    """The error that stops a run. A server that is down or busy may come back; one that refuses a request will not."""
+    kind = ResourceError if fault.may_pass else InputError
+    return kind(f"{what}: {sentence(fault)}")
 
 
 class ServerPool:
@@ -103,6 +110,12 @@ class ServerPool:
         for name in self.dialect.cannot_honour:
             if getattr(params, name) != getattr(SamplingParams, name):
                 raise InputError(f"{self.dialect.name} cannot honour {name}. Leave it out, or use another sampler.")
+        for name in _NEED_MASKS if params.for_training else ():
+            if getattr(params, name) != getattr(SamplingParams, name):
+                raise InputError(
+                    f"Training with {name} needs the distribution that each token was drawn from, which "
+                    f"{self.dialect.name} does not give. Leave {name} out of `collect`, or sample in process."
+                )
 
     @staticmethod
     def start(work: Coroutine[Any, Any, _Result]) -> concurrent.futures.Future[_Result]:
@@ -135,8 +148,8 @@ class ServerPool:
                     raise server.fault
             if any(server.is_ready for server in self.servers):
                 return
-            if why := self._why_hopeless():
-                raise InputError(sentence(RequestError(f"Sampling cannot begin: {why}")))
+            if fault := self._why_hopeless():
+                raise fatal("Sampling cannot begin", fault)
             await self._wait()
 
     async def _wait_for_each(self) -> None:
@@ -170,7 +183,7 @@ class ServerPool:
             async with asyncio.timeout(_TICK):
                 await self._changed.wait()
 
-    def _why_hopeless(self) -> str | None:
+    def _why_hopeless(self) -> RequestError | None:
         """A server that has worked is waited for, as it may be restarting. Any other fault gets only the retries."""
         for server in self.servers:
             if server.fault is None or not server.failures:
@@ -180,7 +193,8 @@ class ServerPool:
             if has_time if may_return else server.failures <= self._retries:
                 return None
         faults = "; ".join(f"{server.url}: {str(server.fault).removesuffix('.')}" for server in self.servers)
-        return f"no server can be used ({faults})"
+        may_pass = any(getattr(server.fault, "may_pass", False) for server in self.servers)
+        return RequestError(f"no server can be used ({faults})", may_pass=may_pass)
 
     async def send(self, ask: Ask, trip: Trip) -> Reply:
         """A RequestError means that this request has failed for good."""
@@ -199,7 +213,8 @@ class ServerPool:
                     if may_pass := getattr(fault, "may_pass", True):
                         server.set_aside(fault)
                     if not may_pass or tries > self._retries:
-                        raise RequestError(f"{server.url}, on try {tries}: {fault}") from None
+                        is_passing = isinstance(fault, RequestError) and fault.may_pass
+                        raise RequestError(f"{server.url}, on try {tries}: {fault}", may_pass=is_passing) from None
                 finally:
                     server.in_flight -= 1
                     self._changed.set()
@@ -218,6 +233,6 @@ class ServerPool:
                     route.server = min(free, key=lambda server: server.in_flight)
                 assert route.server is not None
                 return route.server
-            if why := self._why_hopeless():
-                raise RequestError(why)
+            if fault := self._why_hopeless():
+                raise fault
             await self._wait()
