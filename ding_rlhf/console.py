@@ -1,17 +1,40 @@
-"""Where the log goes when the program has not said."""
+"""Where the package's log goes: to stderr when the program has not said, and to a run's log file."""
 
 from __future__ import annotations
 
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from ding_rlhf.errors import RunError
+from ding_rlhf.redaction import hide_secrets
+
+_PACKAGE = "ding_rlhf"
 
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "file_only", False):
+            return
         # sys.stderr is looked up each time, because the progress bar swaps it while it is drawn.
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         print(prefix + record.getMessage(), file=sys.stderr)
+
+
+class _ToFile(logging.Handler):
+    """Appends each record to a file. A write that fails is dropped, so that a full disk is reported by the run."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(logging.INFO)
+        self.path = path
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError), self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(hide_secrets(self.format(record)) + "\n")
 
 
 def quiet_deepspeed() -> None:
@@ -20,15 +43,69 @@ def quiet_deepspeed() -> None:
 
 
 def _is_serious(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR or logging.getLogger("ding_rlhf").isEnabledFor(logging.DEBUG)
+    return record.levelno >= logging.ERROR or logging.getLogger(_PACKAGE).isEnabledFor(logging.DEBUG)
 
 
 def show_log(debug: bool = False) -> None:
     """Print the package's log, unless logging is already set up. Other ranks would only repeat the first."""
     quiet_deepspeed()
-    logger = logging.getLogger("ding_rlhf")
+    logger = logging.getLogger(_PACKAGE)
     if not logger.hasHandlers():
         logger.addHandler(_ToStderr())
         logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     if debug:
         logger.setLevel(logging.DEBUG)
+
+
+@contextmanager
+def log_to_file(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Append the package's log to `path` while the block runs: INFO and above, with times and without secrets.
+
+    An exception that ends the block is written too. The program's own handlers get what they would have got anyway,
+    but for the records logged with `extra={"file_only": True}`.
+    """
+    show_log()
+    logger, handler = logging.getLogger(_PACKAGE), _ToFile(Path(path).absolute())
+    with _logging_info():
+        logger.addHandler(handler)
+        try:
+            yield
+        except Exception as error:
+            trace = None if isinstance(error, RunError) else (type(error), error, error.__traceback__)
+            handler.handle(logger.makeRecord(_PACKAGE, logging.ERROR, "", 0, "%s", (error,), trace))
+            raise
+        finally:
+            logger.removeHandler(handler)
+
+
+@contextmanager
+def _logging_info() -> Iterator[None]:
+    """Make the package emit INFO records, and keep from the present handlers those that they would not have got."""
+    package = logging.getLogger(_PACKAGE)
+    level = package.getEffectiveLevel()
+    loggers = [logging.getLogger(name) for name in list(logging.root.manager.loggerDict) if _is_ours(name)]
+    disabled = {logger.name for logger in loggers if logger.disabled}  # dictConfig does this to loggers that exist
+
+    def was_wanted(record: logging.LogRecord) -> bool:
+        if not _is_ours(record.name):
+            return True
+        if record.name in disabled or getattr(record, "file_only", False):
+            return False
+        has_own_level = logging.getLogger(record.name).getEffectiveLevel() != package.getEffectiveLevel()
+        return has_own_level or record.levelno >= level
+
+    with ExitStack() as undo:
+        for handler in {handler for logger in (logging.root, *loggers) for handler in logger.handlers}:
+            handler.addFilter(was_wanted)
+            undo.callback(handler.removeFilter, was_wanted)
+        for name in disabled:
+            logging.getLogger(name).disabled = False
+            undo.callback(setattr, logging.getLogger(name), "disabled", True)
+        if level > logging.INFO:
+            undo.callback(package.setLevel, package.level)
+            package.setLevel(logging.INFO)
+        yield
+
+
+def _is_ours(logger_name: str) -> bool:
+    return logger_name.partition(".")[0] == _PACKAGE

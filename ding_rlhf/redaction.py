@@ -50,3 +50,8 @@ def _last_part(path: Path) -> str:
     """Every run's model has the same name, so it keeps the run's too. With the dots it cannot pass for a hub id."""
     is_of_a_run = path.name in ("model", "best") and os.path.isfile(path.parent / "versions.json")
     return f".../{path.parent.name}/{path.name}" if is_of_a_run else path.name
+
+
+def hide_secrets(text: str) -> str:
+    """Return `text` with each secret in it replaced by a mark."""
+    return re.sub(r"(?<=://)([^/\s:@]*):[^/\s]+@", rf"\1:{HIDDEN}@", text)
