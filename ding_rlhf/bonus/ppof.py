@@ -16,6 +16,7 @@ from ding_rlhf.bonus.data_schema import HELD_OUT_BESIDE_EVAL
 from ding_rlhf.bonus.envs import EnvMaker, opened
 from ding_rlhf.bonus.eval_schema import eval_options
 from ding_rlhf.bonus.presets import load_parts, with_lora_rate, with_preset
+from ding_rlhf.bonus.resuming import run_config
 from ding_rlhf.bonus.rewards import bound_concurrency, build_reward, check_reward_models, load_functions
 from ding_rlhf.bonus.rl_inputs import adopted, model_section, split_prompts
 from ding_rlhf.bonus.schema import Learn, RLConfig
@@ -78,6 +79,7 @@ class PPOF(Agent):
         policy_state_dict: Mapping[str, Any] | None = None,
         *,
         resume: bool = False,
+        allow_changes: bool = False,
     ) -> None:
         if env is not None and not hasattr(env, "play"):
             raise InputError(
@@ -92,9 +94,14 @@ class PPOF(Agent):
             "model": model_section(model, given),
         }
         given = merged(given, {key: value for key, value in arguments.items() if value is not None})
-        checked = validate(with_lora_rate(with_preset(given), Learn().learning_rate), RLConfig)
+        stem = env_id or "run"
+
+        def check(settings: dict[str, Any]) -> RLConfig:
+            return validate(with_lora_rate(with_preset(settings), Learn().learning_rate), RLConfig)
+
+        checked = run_config(given, check, stem, resume, allow_changes)
         answers = checked.collect.n_prompts * checked.collect.answers_per_question
-        super().__init__(checked, env_id or "run", resume, checked.learn.batch_size or answers)
+        super().__init__(checked, stem, resume, checked.learn.batch_size or answers, allow_changes=allow_changes)
         self._parts, data = load_parts(checked), checked.data
         if self._trains and data.held_out and data.eval is not None:
             raise InputError(f"In the config, {HELD_OUT_BESIDE_EVAL}.")
@@ -262,7 +269,7 @@ class PPOF(Agent):
         options, count = eval_options(self.cfg), n_evaluator_episode
         if count:
             options |= {"max_rows": count, "n_samples": math.ceil(count / len(self._eval_prompts))}
-        with opened(self.eval_env, env_num):
+        with opened(self.eval_env, env_num), self._template_clock():
             batch, metrics = evaluate(self._trained_policy(), self.eval_env, self.eval_reward, **options)
         if count:  # every row once before any row twice
             batch = batch.select(sorted(sorted(range(len(batch)), key=lambda row: row % options["n_samples"])[:count]))
@@ -310,7 +317,7 @@ class PPOF(Agent):
             raise InputError(f"{path} already exists. Give another save_data_path.")
         env, sizes = self._envs.make(self._prompts), (collect.n_prompts, collect.answers_per_question)
         env.train_on(self._split)
-        with opened(env, env_num):
+        with opened(env, env_num), self._template_clock():
             write_rollouts(self._trained_policy(), env, self.reward, path, n_sample or math.prod(sizes), *sizes)
         return path
 

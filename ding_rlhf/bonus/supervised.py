@@ -14,6 +14,7 @@ from ding_rlhf.bonus.agent import Agent, TrainingReturn
 from ding_rlhf.bonus.config import as_layer, merged
 from ding_rlhf.bonus.presets import with_lora_rate
 from ding_rlhf.bonus.publishing import loggers
+from ding_rlhf.bonus.resuming import run_config
 from ding_rlhf.bonus.supervised_schema import DPOConfig, RewardConfig, SFTConfig
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, split_by_prompt
@@ -53,11 +54,16 @@ class SupervisedAgent(Agent):
         seed: int | None = None,
         exp_name: str | os.PathLike[str] | None = None,
         resume: bool = False,
+        allow_changes: bool = False,
     ) -> None:
         arguments = {key: value for key, value in (("seed", seed), ("exp_name", exp_name)) if value is not None}
         rate = self.schema.model_fields["learn"].get_default(call_default_factory=True).learning_rate
-        checked = validate(with_lora_rate(merged(as_layer(cfg, self.schema), arguments), rate), self.schema)
-        super().__init__(checked, self.stage, resume, checked.learn.batch_size)
+
+        def check(settings: dict[str, Any]) -> SFTConfig:
+            return validate(with_lora_rate(settings, rate), self.schema)
+
+        checked = run_config(merged(as_layer(cfg, self.schema), arguments), check, self.stage, resume, allow_changes)
+        super().__init__(checked, self.stage, resume, checked.learn.batch_size, allow_changes=allow_changes)
         data, self.eval_rows = checked.data, None
         with blaming("data.train"):
             self._all_rows = self.train_rows = self._rows(data.train, data.layout, encoding=data.encoding)

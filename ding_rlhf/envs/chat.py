@@ -267,11 +267,6 @@ class ChatEnv:
         self._taken = state["taken"]
         # If the data has changed, a prompt that is held out now may have been trained on before.
         self._never_trained = self._split.keys.intersection(state.get("held_out", ()))
-        if state["rows"] != len(self.prompts):
-            log.warning(
-                "%s had %d rows and now has %d, so prompts come in another order from here on.",
-                self.prompts.name, state["rows"], len(self.prompts),
-            )  # fmt: skip
 
 
 def room_for_prompt(context: int, max_new_tokens: int) -> int:

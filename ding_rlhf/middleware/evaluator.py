@@ -113,4 +113,5 @@ def interaction_evaluator(
         ctx.eval_value_std = metrics.get("reward/std")
         return metrics, metrics.get("reward/mean")
 
-    return periodic_evaluator(measure, eval_freq, "interaction_evaluator")
+    made_of = {"the evaluation data": env.prompts, "the evaluation's reward": reward}
+    return periodic_evaluator(measure, eval_freq, "interaction_evaluator", made_of)

@@ -67,16 +67,14 @@ def example_fetcher(
             raise InputError(f"Every row read from {rows.name} was skipped, so nothing was trained.")
 
     def begin(ctx: OnlineRLContext) -> None:
-        if (before := state["rows"]) != len(rows):
-            log.warning(
-                "%s had %d rows and now has %d, so they come in another order from here on.",
-                rows.name, before, len(rows),
-            )  # fmt: skip
-            state["rows"] = len(rows)
+        state["rows"] = len(rows)
         _examples(loss, rows, [0], overlong)  # settles the template and stop ids, also where a resume has no step left
         warn_if_most_are_skipped(rows, keeps(overlong, loss.fits), loss.limit, MORE_ROOM)
 
-    events = {"start": begin, "report": stop_together, "finish": summarise}
+    def name_data(parts: dict[str, Any]) -> None:
+        parts["the training data"] = rows
+
+    events: dict[str, Any] = {"start": begin, "report": stop_together, "finish": summarise, "made_of": name_data}
 
     @declare(writes=["train_data"], name="example_fetcher", state=state, on=events)
     def step(ctx: OnlineRLContext) -> None:
@@ -140,7 +138,7 @@ def supervised_evaluator(
             _log_ranking(metrics)
         return metrics, -metrics["loss"]
 
-    return periodic_evaluator(measure, eval_freq, "supervised_evaluator")
+    return periodic_evaluator(measure, eval_freq, "supervised_evaluator", {"the evaluation data": rows})
 
 
 def _log_ranking(metrics: dict[str, float]) -> None:
