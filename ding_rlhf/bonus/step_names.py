@@ -33,7 +33,7 @@ def rl_step_names(cfg: RLConfig) -> list[str]:
 
 def supervised_step_names(cfg: Any) -> list[str]:
     """Those of SFT, DPO and reward-model training."""
-    evaluates = cfg.data.eval is not None or (cfg.data.held_out and cfg.eval.freq)
+    evaluates = cfg.data.eval is not None or cfg.data.held_out
     evaluator = ["supervised_evaluator"] if evaluates else []
     return ["epoch_timer", "example_fetcher", "supervised_trainer", *evaluator, *_closing_names(cfg)]
 

@@ -91,7 +91,10 @@ class LocalSampler:
                 log_probs[row] = part.tolist()
         return Samples(
             [list(pair.prompt) for pair in pairs],
-            [a if isinstance(a, str) else self.chat.decode(p.answer) for a, p in zip(answers, pairs, strict=True)],
+            [
+                a if isinstance(a, str) else self.chat.decode(p.answer, specials=True)
+                for a, p in zip(answers, pairs, strict=True)
+            ],
             [list(pair.answer) for pair in pairs],
             log_probs,
             ["stop" if pair.answer[-1] in self.model.stop_ids else "length" for pair in pairs],

@@ -36,6 +36,7 @@ class ChatCollector:
         if n_prompts < 1 or answers_per_question < 1:
             raise InputError("n_prompts and answers_per_question must be 1 or more.")
         self.policy, self.env, self.n_prompts, self.answers = policy, env, n_prompts, answers_per_question
+        policy.training_env = env
         policy.sampling = SamplingParams(**sampling)
         self.params = dataclasses.replace(policy.sampling, for_training=True)
         room_for_prompt(policy.sampler.context, self.params.max_new_tokens)
@@ -77,6 +78,8 @@ class ChatCollector:
 
     def deliver(self, ctx: OnlineRLContext, drawn: Drawn, batch: EpisodeBatch, env_wait: float | None) -> None:
         ctx.train_data = batch
+        # An env leaves out a group whose prompt, which its reset wrote, is overlong.
+        drawn.overlong["skipped"] += len(drawn.draws) - len(batch.group_ids.unique())
         ctx.env_step += len(batch)
         ctx.env_episode += len(batch)
         ctx.metrics |= {**answer_metrics(batch, drawn.overlong), "data/epoch": drawn.epoch}

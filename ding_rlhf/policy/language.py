@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,6 +52,9 @@ class LanguagePolicy(Learner):
             log.warning("The actor has no trainable weights, so its answers will not change.")
         self.sampler: Sampler = PolicySampler(model, check_sampler)
         self.sampling = SamplingParams()  # the collector's: evaluation starts from them, and export keeps their stops
+        self.training_env: Any = (
+            None  # the collector's, so that evaluation can tell which of its prompts are trained on
+        )
         self.has_reference = reference
         self.reference: CausalLM | None = None  # under LoRA it is the actor, less what it has learnt
         critic_rate = learning_rate if critic_learning_rate is None else critic_learning_rate
