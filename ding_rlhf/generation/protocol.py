@@ -76,7 +76,7 @@ class Completion:
     masked_log_probs: list[float] = field(default_factory=list)
 
     def text(self, chat: ChatFormat, after: Sequence[int] = ()) -> str:
-        """Without the stop token, but with any other special token. `after` is the plain text's ids that it continues."""
+        """Without the stop token, but with other special tokens. `after` is the ids of plain text that it continues."""
         return chat.decode(self.ids[:-1] if self.finish_reason == "stop" else self.ids, after, specials=True)
 
 
