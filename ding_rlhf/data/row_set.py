@@ -120,6 +120,10 @@ class RowSet(ABC, Generic[Row]):
         view.skipped = Counter()
         return view
 
+    def file_bounds(self) -> list[int]:
+        """The index at which each file's rows begin, and then the length. A view's rows must be in their order."""
+        return list(self._starts) if self._kept is None else np.searchsorted(self._kept, self._starts).tolist()
+
     def digest(self) -> str:
         """A short text that changes when the content or order of the rows does. A view gives its source's.
 
