@@ -17,7 +17,9 @@ class Data(Section):
     train: Any
     eval: Any = None
     layout: Text | None = None
-    encoding: Text | None = None
+    # Each holds for every file, or is a mapping from a file's name or pattern to its own value.
+    encoding: Text | dict[str, Text] | None = None
+    quoting: bool | dict[str, bool] | None = None
     shuffle: bool = True
     overlong: Overlong = "drop_turns"
 

@@ -20,10 +20,13 @@ from ding_rlhf.bonus.resuming import run_config
 from ding_rlhf.bonus.rewards import bound_concurrency, build_reward, check_reward_models, load_functions
 from ding_rlhf.bonus.rl_inputs import adopted, model_section, split_prompts
 from ding_rlhf.bonus.schema import Learn, RLConfig
+from ding_rlhf.bonus.step_names import rl_step_names
 from ding_rlhf.bonus.tasks import task_config
+from ding_rlhf.bonus.unused_settings import refuse_unused_settings, without_superseded_settings
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.console import show_log
 from ding_rlhf.data import ChatFormat, PromptSet
+from ding_rlhf.data.row_set import RowSet, check_reading_acts
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Middleware
@@ -34,7 +37,6 @@ if TYPE_CHECKING:
 
     from ding_rlhf.bonus.memory import Job
     from ding_rlhf.data import EpisodeBatch
-    from ding_rlhf.data.row_set import RowSet
     from ding_rlhf.envs import ChatEnv
     from ding_rlhf.policy import LanguagePolicy
 
@@ -58,12 +60,6 @@ class PPOF(Agent):
     """
 
     stage = "rl"
-    step_names = (
-        *("epoch_timer", "ChatCollector", "reward_estimator", "dynamic_sampling", "overlong_penalty", "kl_penalty"),
-        *("reference_scorer", "gae_estimator", "group_estimator", "return_estimator", "advantage_estimator"),
-        *("multistep_trainer", "termination_checker", "interaction_evaluator", "health_check", "metrics_logger"),
-        *("rollout_logger", "eval_logger", "wandb_online_logger", "online_logger", "progress_bar", "CkptSaver"),
-    )
     part_names = ("policy", "env", "eval_env", "reward", "eval_reward", "cfg", "folder")
     cfg: RLConfig
     _trains = True
@@ -86,7 +82,8 @@ class PPOF(Agent):
                 f"env must be a ChatEnv, ToolEnv or MultiTurnEnv, but is a {type(env).__name__}. For a ready task, "
                 "pass env_id."
             )
-        given = merged(as_layer(env_id and task_config(env_id), RLConfig), as_layer(cfg, RLConfig))
+        task = as_layer(env_id and task_config(env_id), RLConfig)
+        given = merged(task, as_layer(cfg, RLConfig))
         arguments = {
             "seed": seed,
             "exp_name": exp_name,
@@ -94,6 +91,8 @@ class PPOF(Agent):
             "model": model_section(model, given),
         }
         given = merged(given, {key: value for key, value in arguments.items() if value is not None})
+        if env_id:
+            given = without_superseded_settings(given, task)
         stem = env_id or "run"
 
         def check(settings: dict[str, Any]) -> RLConfig:
@@ -102,6 +101,7 @@ class PPOF(Agent):
         checked = run_config(given, check, stem, resume, allow_changes)
         answers = checked.collect.n_prompts * checked.collect.answers_per_question
         super().__init__(checked, stem, resume, checked.learn.batch_size or answers, allow_changes=allow_changes)
+        refuse_unused_settings(self.cfg)
         self._parts, data = load_parts(checked), checked.data
         if self._trains and data.held_out and data.eval is not None:
             raise InputError(f"In the config, {HELD_OUT_BESIDE_EVAL}.")
@@ -114,6 +114,8 @@ class PPOF(Agent):
         else:
             self._eval_prompts = self._read("eval", data.prompt_key, data.layout)
         self.reference_texts = None if data.ptx is None else self._read("ptx", "text")
+        if self._trains:
+            check_reading_acts(self._data_sets().values())
         self._functions = self._eval_functions = load_functions(checked, checked.reward, "reward")
         if checked.eval.reward:
             self._eval_functions = load_functions(checked, checked.eval.reward, "eval.reward")
@@ -123,10 +125,16 @@ class PPOF(Agent):
         self._are_models_checked = False
         self._env_counts: tuple[int | None, int | None] = None, None
 
+    @property
+    def step_names(self) -> list[str]:  # type: ignore[override]
+        return rl_step_names(self.cfg)
+
     def _read(self, name: str, key: str | None, layout: str | None = None) -> PromptSet:
         with blaming(f"data.{name}"):
             data = self.cfg.data
-            return PromptSet(getattr(data, name), key, layout, held_out=name == "eval", encoding=data.encoding)
+            return PromptSet(
+                getattr(data, name), key, layout, held_out=name == "eval", encoding=data.encoding, quoting=data.quoting
+            )
 
     def _data_sets(self) -> dict[str, RowSet[Any]]:
         found = {"data.train": self._prompts, "data.eval": self._eval_prompts, "data.ptx": self.reference_texts}
@@ -172,8 +180,8 @@ class PPOF(Agent):
 
     @functools.cached_property
     def env(self) -> ChatEnv:
-        env = self._env or self._envs.make(self._prompts, self.cfg.max_epochs)
-        env.train_on(self._split)
+        env = self._env or self._envs.make(self._prompts)
+        env.train_on(self._split, self.cfg.max_epochs)
         return env
 
     @property

@@ -42,9 +42,9 @@ def adopted(env: ChatEnv, cfg: RLConfig) -> ChatEnv:
         env.overlong = data.overlong
     applied = {key for key in ("shuffle", "max_prompt_tokens", "overlong") if getattr(env, key) == getattr(data, key)}
     if data.eval is not None:
-        applied |= {"layout", "prompt_key", "encoding"}
+        applied |= {"layout", "prompt_key", "encoding", "quoting"}
     if data.ptx is not None:
-        applied.add("encoding")
+        applied |= {"encoding", "quoting"}
     if unused := sorted(given.keys() - applied):
         raise InputError(f"data.{unused[0]} cannot apply to an env that is already built. Pass it to the env.")
     env.seed = cfg.seed if env.seed is None else env.seed

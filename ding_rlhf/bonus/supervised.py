@@ -15,10 +15,12 @@ from ding_rlhf.bonus.config import as_layer, merged
 from ding_rlhf.bonus.presets import with_lora_rate
 from ding_rlhf.bonus.publishing import loggers
 from ding_rlhf.bonus.resuming import run_config
+from ding_rlhf.bonus.step_names import supervised_step_names
 from ding_rlhf.bonus.supervised_schema import DPOConfig, RewardConfig, SFTConfig
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, split_by_prompt
 from ding_rlhf.data.overlong import keeps, refuse_if_none_fits
+from ding_rlhf.data.row_set import RowSet, check_reading_acts
 from ding_rlhf.data.training_ids import demonstration_fits, exchanges_fit, preference_fits
 from ding_rlhf.errors import blaming
 from ding_rlhf.framework import Middleware
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
     import torch
 
     from ding_rlhf.bonus.memory import Job
-    from ding_rlhf.data.row_set import RowSet
     from ding_rlhf.policy.supervised import SupervisedLoss
 
 log = logging.getLogger(__name__)
@@ -36,10 +37,6 @@ log = logging.getLogger(__name__)
 class SupervisedAgent(Agent):
     """`cfg` is a dict or a config file. With no length given, training makes one pass over the data."""
 
-    step_names = (
-        *("epoch_timer", "example_fetcher", "supervised_trainer", "supervised_evaluator"),
-        *("metrics_logger", "eval_logger", "wandb_online_logger", "online_logger", "progress_bar", "CkptSaver"),
-    )
     part_names = ("policy", "loss", "cfg", "folder")
     schema: ClassVar[type[SFTConfig]]
     _rows: ClassVar[Any] = PreferenceSet
@@ -65,8 +62,9 @@ class SupervisedAgent(Agent):
         checked = run_config(merged(as_layer(cfg, self.schema), arguments), check, self.stage, resume, allow_changes)
         super().__init__(checked, self.stage, resume, checked.learn.batch_size, allow_changes=allow_changes)
         data, self.eval_rows = checked.data, None
+        reading = {"encoding": data.encoding, "quoting": data.quoting}
         with blaming("data.train"):
-            self._all_rows = self.train_rows = self._rows(data.train, data.layout, encoding=data.encoding)
+            self._all_rows = self.train_rows = self._rows(data.train, data.layout, **reading)
             if data.held_out:
                 split = split_by_prompt(self._all_rows, data.held_out, checked.seed, data.split_by)
                 self.train_rows, self.eval_rows = split
@@ -75,7 +73,12 @@ class SupervisedAgent(Agent):
                 )
         if data.eval is not None:
             with blaming("data.eval"):
-                self.eval_rows = self._rows(data.eval, data.layout, held_out=True, encoding=data.encoding)
+                self.eval_rows = self._rows(data.eval, data.layout, held_out=True, **reading)
+        check_reading_acts(self._data_sets().values())
+
+    @property
+    def step_names(self) -> list[str]:  # type: ignore[override]
+        return supervised_step_names(self.cfg)
 
     def _data_sets(self) -> dict[str, RowSet[Any]]:
         sets = {"data.train": self._all_rows}

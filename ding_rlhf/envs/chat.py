@@ -88,15 +88,25 @@ class ChatEnv:
         other._begin_on(prompts, max_epochs)
         return other
 
-    def train_on(self, split: Split) -> None:
-        """Make `draw` keep to the training side of a split of this env's prompts, from `data.hold_out`."""
+    def train_on(self, split: Split, max_epochs: int | None = None) -> None:
+        """Make `draw` keep to the training side of a split of this env's prompts, which `data.hold_out` makes.
+
+        `max_epochs` counts from here on, and cannot lift the env's own limit.
+        """
         if split.keys != self._split.keys:
             self._use(split)
+        self._set_end(max_epochs)
+
+    def _set_end(self, further_epochs: int | None = None) -> None:
+        size = len(self._split.train)
+        own = self._max_epochs and self._max_epochs * size
+        given = further_epochs and self._taken + further_epochs * size
+        self._end = min((end for end in (own, given) if end is not None), default=None)
 
     def _use(self, split: Split) -> None:
         self._split, self._trained = split, TrainedPrompts(split.train, self.rows_are_tasks)
         self._never_trained = frozenset() if self._taken else split.keys
-        self._end = None if self._max_epochs is None else self._max_epochs * len(split.train)
+        self._set_end()
 
     @property
     def holds_out(self) -> bool:
@@ -286,6 +296,12 @@ class Sampled(Protocol):
     def log_probs(self) -> list[float]: ...
 
     @property
+    def sampling_masks(self) -> list[bytes]: ...
+
+    @property
+    def masked_log_probs(self) -> list[float]: ...
+
+    @property
     def finish_reason(self) -> FinishReason: ...
 
 
@@ -295,6 +311,10 @@ def batch_of(
     """A draw for each answer. Without a `mask`, every token is the model's own."""
     lengths = torch.tensor([len(answer.ids) for answer in answers], dtype=torch.int64)
     response_ids = pad([answer.ids for answer in answers], torch.int64)
+    if params.needs_masks and all(answer.sampling_masks for answer in answers):
+        fields["sampling_masks"] = [answer.sampling_masks for answer in answers]
+        fields["masked_log_probs"] = pad([answer.masked_log_probs for answer in answers], torch.float32)
+        fields["repetition_penalty"] = params.repetition_penalty
     return EpisodeBatch(
         rows=[draw.row.columns for draw in asked],
         origins=[draw.row.origin for draw in asked],

@@ -45,23 +45,36 @@ class Group:
 
 @dataclass
 class Trajectory:
-    """All that follows the prompt. The first four lists are per token."""
+    """All that follows the prompt. The first six lists are per token."""
 
     opening: Opening
     ids: list[int] = field(default_factory=list)
     is_own: list[bool] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
+    sampling_masks: list[bytes] = field(default_factory=list)  # this and the next are empty if the sampler gives none
+    masked_log_probs: list[float] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)  # of the model's turns
     turns: Messages = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     is_rewarded: bool = False
     finish_reason: FinishReason = "stop"
 
-    def extend(self, ids: list[int], log_probs: list[float] | None = None) -> None:
-        """Tokens without log-probs are the env's."""
+    def add_turn(self, completion: Completion) -> None:
+        self._extend(completion.ids, completion.log_probs, is_own=True)
+        self.sampling_masks += completion.sampling_masks
+        self.masked_log_probs += completion.masked_log_probs
+
+    def add_reply(self, ids: list[int]) -> None:
+        """Add the env's tokens."""
+        self._extend(ids, [0.0] * len(ids), is_own=False)
+        if self.sampling_masks:
+            self.sampling_masks += [b""] * len(ids)
+            self.masked_log_probs += [0.0] * len(ids)
+
+    def _extend(self, ids: list[int], log_probs: list[float], is_own: bool) -> None:
         self.ids += ids
-        self.is_own += [log_probs is not None] * len(ids)
+        self.is_own += [is_own] * len(ids)
         self.log_probs += log_probs or [0.0] * len(ids)
         self.rewards += [0.0] * len(ids)
 
@@ -173,12 +186,12 @@ class Rollout:
 
     def _after_turn(self, dialogue: int, completion: Completion) -> None:
         episode, trajectory = self._playing[dialogue]
-        opening, is_stopped = trajectory.opening, completion.finish_reason == "stop"
+        opening = trajectory.opening
         before = [*opening.ids, *trajectory.ids] if trajectory.ids or isinstance(opening.posed, str) else ()
-        action = self.chat.decode(completion.ids[: -1 if is_stopped else None], before, specials=True)
-        trajectory.texts.append(completion.text(self.chat, before))
+        action = completion.text(self.chat, before)
+        trajectory.texts.append(action)
         trajectory.turns.append(said("assistant", action))
-        trajectory.extend(completion.ids, completion.log_probs)
+        trajectory.add_turn(completion)
         trajectory.finish_reason = completion.finish_reason
         trajectory.counts.update(cut_turns=int(completion.finish_reason == "length"))
         is_full = len(opening.ids) + len(trajectory.ids) > self.room
@@ -220,7 +233,7 @@ class Rollout:
         inline = step.inline and stop_id not in self.chat.tokenizer.all_special_ids  # a closed turn has no inside
         reply = self.replies.encode(opening.posed, stop_id, as_messages(step.observation), inline, room)
         if reply is not None:
-            trajectory.extend(reply.ids)
+            trajectory.add_reply(reply.ids)
             trajectory.turns += reply.messages
             trajectory.counts.update(cut=reply.cut)
             self.dialogues.reply(dialogue, reply.ids)

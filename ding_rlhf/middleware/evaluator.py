@@ -40,7 +40,7 @@ def evaluate(
     with random_state_kept():
         draws, overlong = env.sample(max_rows, policy.sampler, params, shuffle)
         batch = answer_and_score(policy.sampler, env, as_reward(reward), n_samples, params, draws, policy.engine.steps)
-    training_env = getattr(policy, "training_env", None)
+    training_env = policy.training_env
     count_trained = None
     if training_env is not None:
         count_trained = len if training_env is env and not env.holds_out else training_env.count_trained

@@ -62,6 +62,7 @@ def test_the_split_is_the_same_for_any_seed_and_with_evaluation_off(config):
 
 
 def test_with_too_few_prompts_every_score_says_that_it_is_on_training_prompts(config, capsys, caplog):
+    caplog.set_level("INFO", "ding_rlhf")
     agent = PPOF(cfg=merged(config, {"max_iter": 1}))
     agent.train()
     shown = [line for line in capsys.readouterr().err.splitlines() if "eval reward" in line]

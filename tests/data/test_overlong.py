@@ -59,7 +59,8 @@ def row_for(stage, prompt, answer="yes"):
 
 
 def text_of(example):
-    return tokenizer().decode([*example.pairs[0].prompt, *example.pairs[0].answer])
+    """A reward model's sequence has a dummy token after its end."""
+    return tokenizer().decode([*example.pairs[0].prompt, *example.pairs[0].answer]).replace("<eos><eos>", "<eos>")
 
 
 def test_a_prompt_loses_whole_old_turns_or_is_skipped_and_keeps_its_system_message(sampler):
