@@ -102,20 +102,21 @@ class Edit:
 def prepare_edits(entries: Sequence[MiddlewareEdit], names: Collection[str], part_names: Collection[str]) -> list[Edit]:
     """Load the user's code, and check each edit's place against the steps that will be there. It needs no models."""
     edits = [Edit(entry, part_names) for entry in entries]
-    pipeline = Pipeline(map(_placeholder, names))
+    pipeline = Pipeline(map(placeholder, names))
     unbuilt: set[str] = set()  # the words in the code of steps whose names are not known until they are made
     for edit in edits:
         try:
-            edit.put(pipeline, functools.partial(_placeholder, edit.name))
+            edit.put(pipeline, functools.partial(placeholder, edit.name))
         except InputError:
             if not any(len(word) > 2 and word in str(edit.target) for word in unbuilt):
                 raise
-            pipeline.append(_placeholder(edit.name))
+            pipeline.append(placeholder(edit.name))
         unbuilt |= edit.possible_names()
     return edits
 
 
-def _placeholder(name: str) -> Middleware:
+def placeholder(name: str) -> Middleware:
+    """A step that does nothing, and holds a place in the list for edits to name."""
     return declare(name=name)(lambda ctx: None)
 
 

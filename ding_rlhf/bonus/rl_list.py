@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ding_rlhf import middleware as mw
 from ding_rlhf import policy as losses
 from ding_rlhf import rl_utils
+from ding_rlhf.bonus.edits import placeholder, uses_critic
 from ding_rlhf.bonus.envs import max_turns
 from ding_rlhf.bonus.eval_schema import eval_options
 from ding_rlhf.bonus.publishing import loggers
@@ -52,6 +53,8 @@ def rl_middleware(agent: PPOF, parts: Mapping[str, Any]) -> Iterator[Middleware]
 
 
 def _estimator(cfg: RLConfig, policy: LanguagePolicy, chosen: Any) -> Middleware:
+    if chosen == "gae" and not uses_critic(cfg):  # an edit takes this step out, so no critic was built for it
+        return placeholder("gae_estimator")
     if chosen == "gae":
         return mw.gae_estimator(policy, cfg.learn.discount_factor, cfg.learn.gae_lambda)
     if chosen == "returns":

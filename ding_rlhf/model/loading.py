@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 import transformers
 from safetensors import safe_open
@@ -18,7 +19,8 @@ from transformers.utils import cached_file
 from transformers.utils import logging as hf_logging
 
 from ding_rlhf.distributed import Sharding
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf.errors import InputError, ResourceError, RunError, describe
+from ding_rlhf.framework.files import reporting_full_disk
 from ding_rlhf.model.lora import adapter_folder, base_of
 
 UNLIMITED = 2**31  # the context of a model that has no positions
@@ -62,14 +64,15 @@ class ModelSource:
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:
         try:
-            with quietly():
+            with quietly(), reporting_full_disk(Path(self.name)):
                 yield
-        except (InputError, MemoryError, torch.OutOfMemoryError):
+        except (RunError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the hub client, the parsers and a model's own code raise many unrelated types
             if "trust_remote_code" in str(error):
                 raise InputError(f"'{self.name}' brings code of its own. Set trust_remote_code to run it.") from error
-            raise InputError(f"Cannot load the {what} of the model '{self.name}' ({describe(error)}).") from error
+            kind = ResourceError if _may_pass(error) else InputError
+            raise kind(f"Cannot load the {what} of the model '{self.name}' ({describe(error)}).") from error
 
     def tokenizer(self) -> Any:
         with self._reading("tokenizer"):
@@ -135,6 +138,13 @@ class ModelSource:
         return cached_file(
             self.name, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
         )
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether loading failed for want of memory or of the hub. transformers says so only in its message."""
+    if "can't allocate memory" in str(error):
+        return True
+    return "couldn't connect" in str(error) and not huggingface_hub.is_offline_mode()
 
 
 def _tensor_names(path: str) -> list[str]:

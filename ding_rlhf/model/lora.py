@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import json
 import os
@@ -102,10 +103,13 @@ def _peft_config(model: Any, lora: LoRA, heads: Sequence[str]) -> Any:
     )
 
 
-def add_adapters(model: Any, lora: LoRA | None, heads: Sequence[str] = ()) -> Any:
-    """In place. Afterwards only the adapters are trainable, and the modules named in `heads`."""
-    if lora is None:
-        return model
+def check_adapters(skeleton: Any, lora: LoRA) -> None:
+    """Refuse what `add_adapters` would, on a model that has no weights yet."""
+    with torch.device("meta"):
+        _inject(copy.deepcopy(skeleton), lora, heads=())
+
+
+def _inject(model: Any, lora: LoRA, heads: Sequence[str]) -> None:
     import peft
 
     base = os.path.abspath(model.name_or_path) if os.path.isdir(model.name_or_path) else model.name_or_path
@@ -120,6 +124,13 @@ def add_adapters(model: Any, lora: LoRA | None, heads: Sequence[str] = ()) -> An
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     if tied := [name for name, layer in _layers(model).items() if uses[id(layer.base_layer.weight)] > 1]:
         raise InputError(f"LoRA cannot adapt {tied[0]}: its weight is tied to another, so it could not be merged.")
+
+
+def add_adapters(model: Any, lora: LoRA | None, heads: Sequence[str] = ()) -> Any:
+    """In place. Afterwards only the adapters are trainable, and the modules named in `heads`."""
+    if lora is None:
+        return model
+    _inject(model, lora, heads)
     if lora.start is not None:
         _load_start(model, lora.start)
     for name, parameter in model.named_parameters():

@@ -30,7 +30,7 @@ CASES += [("one_row", "ddp"), ("one_row", "zero3")]
 OTHER_CASES = [(job, engine) for job in ("sft", "dpo", "reward", "reward_lora") for engine in ("ddp", "zero3")]
 OTHER_CASES += [("dapo_lora", "zero2"), ("dapo_lora", "zero3"), ("gspo", "zero3"), ("from_adapter", "zero3")]
 OTHER_CASES += [("overlap", "ddp"), ("overlap", "zero2"), ("overlap", "zero3"), ("overlap_lora", "zero3")]
-OTHER_CASES += [("truncated", "zero3")]
+OTHER_CASES += [("truncated", "zero3"), ("unequal_start", "ddp"), ("unequal_start", "zero2")]
 RESUMES = [
     ("ddp", "ddp"),
     ("zero1", "zero1"),
@@ -93,6 +93,7 @@ def jobs(models, tmp_path_factory):
         "reward_lora": merged(supervised, {"stage": "reward", **lora}),
         "dapo_lora": merged(rl, {"algorithm": "dapo", **lora, "learn": {**fixed_kl, "kl_penalty_weight": 0.1}}),
         "gspo": merged(rl, {"algorithm": "gspo", "learn": {**fixed_kl, "batch_size": None}}),
+        "unequal_start": {**rl, "unequal_start": True},
         "truncated": merged(rl, {"collect": {"top_p": 0.8, "repetition_penalty": 1.3, "min_new_tokens": 2}}),
         "overlap": merged(rl, {"overlap": 1, "max_iter": 3}),
         "overlap_lora": merged(

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import torch
+import transformers
 
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.distributed import ranks
@@ -41,9 +42,19 @@ def note_shards(ctx, policy, reward):
         ctx.metrics[f"sharded/{name}"] = sum(halved) / len(halved)
 
 
+def unequal_start(folder):
+    """The folder's model on rank 0, and another on the others, as when each rank makes a random one."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    for weight in model.parameters():
+        weight.data = weight.data + 0.1 * ranks.rank() * torch.randn_like(weight)
+    return model
+
+
 def train(config, resume=False):
     agent = {"ppo": PPOF, "sft": SFT, "dpo": DPO, "reward": RewardTrainer}[config.get("stage", "ppo")]
-    agent = agent(cfg={key: value for key, value in config.items() if key != "stage"}, resume=resume)
+    given = {"model": unequal_start(config["model"]["actor"])} if config.get("unequal_start") else {}
+    cfg = {key: value for key, value in config.items() if key not in ("stage", "unequal_start")}
+    agent = agent(cfg=cfg, resume=resume, **given)
     if ranks.world_size() == 1:
         agent.policy.export(agent.folder / "start")
     agent.train()

@@ -36,14 +36,15 @@ def small_policy(**options):
 def next_token_distribution(stock, answer, params):
     """By transformers' own logits processors."""
     processors = [
-        transformers.RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty)),
         transformers.MinNewTokensLengthLogitsProcessor(len(PROMPT), params.min_new_tokens, EOS),
         transformers.TemperatureLogitsWarper(float(params.temperature)),
         transformers.TopKLogitsWarper(params.top_k or VOCAB),
         transformers.TopPLogitsWarper(params.top_p),
     ]
     ids = torch.tensor([[*PROMPT, *answer]])
-    return transformers.LogitsProcessorList(processors)(ids, stock(input_ids=ids).logits[:, -1])[0].softmax(0)
+    penalise = transformers.RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))
+    logits = penalise(ids.unique()[None], stock(input_ids=ids).logits[:, -1])  # autograd would count a repeat twice
+    return transformers.LogitsProcessorList(processors)(ids, logits)[0].softmax(0)
 
 
 def every_answer(stock, params, answer=(), probability=1.0):
