@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.data.csv_rows import read_csv, starts_with_tsv_header
+from ding_rlhf.data.csv_rows import is_csv_header, read_csv, starts_with_tsv_header
 from ding_rlhf.data.digests import digest_of_bytes
 from ding_rlhf.data.json_rows import first_line_value, read_json
-from ding_rlhf.data.lines import read_plain_text
+from ding_rlhf.data.lines import first_line, read_plain_text
 from ding_rlhf.data.reading import Reading
 from ding_rlhf.data.snapshot import Bytes, chunks, copied, snapshot
 from ding_rlhf.data.table import HELD_OUT, MAX_NESTING, Spans, Table
@@ -32,6 +32,8 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b", re.IGNORECASE)
 _ENCODING_ADVICE = (
     "Set data.encoding to the file's encoding, such as cp1252, cp1251, gbk or utf-16le, or save it as UTF-8."
 )
+_JSON_ARRAY = re.compile(rb'\s*\[\s*(\{\s*"|\n\s*["\[])')
+_COMPRESSED = (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY")  # zstd, xz, bzip2
 _HUB_ID = re.compile(r"(?P<id>[\w-][\w.-]*/[\w-]+(\.\d[\w-]*)*)(:(?P<subset>[\w.-]+))?(#(?P<split>\w+))?")
 
 
@@ -161,6 +163,8 @@ def read_file(path: Path, known: Collection[str], held_out: bool, reading: Readi
             return read_parquet(path, file)
         if file.peek(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
+        if file.peek(7).startswith(_COMPRESSED):
+            raise InputError(f"{path} is compressed, and not with gzip. Unpack it.")
         texts = decoded(path, file, reading.encoding_of(path), _ENCODING_ADVICE)
         data = snapshot(str(path), (text.encode() for text in texts))
     quoting = reading.quoting_of(path)
@@ -183,6 +187,8 @@ def _read_text_rows(path: Path, data: Bytes, known: Collection[str], held_out: b
     if suffix in _CSV or starts_with_tsv_header(data, known):
         return read_csv(name, data, known, quoting)
     if suffix == ".txt":
+        if is_csv_header(first_line(data), known) or _JSON_ARRAY.match(data):
+            raise InputError(f"{name} holds CSV or JSON, but a .txt file has a row of text on each line. Rename it.")
         return read_plain_text(name, data)
     if data[:4096].lstrip()[:1] in (b"[", b"{"):
         return read_json(name, data, held_out)

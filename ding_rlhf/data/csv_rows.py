@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import logging
+import re
 from array import array
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -43,6 +44,13 @@ def starts_with_tsv_header(data: Bytes, known: Collection[str]) -> bool:
     return len(cells) > 1 and _Header(0, cells, "\t").has_any(known)
 
 
+def is_csv_header(line: str, known: Collection[str]) -> bool:
+    """Whether the line is several bare column names, such as `prompt,answer`, and one of them is known."""
+    cells = re.split(f"[{_DELIMITERS}]", line[:4096].replace('"', ""))
+    are_names = len(cells) > 1 and all(cell.isidentifier() for cell in cells)
+    return are_names and any(plain_name(cell) in known for cell in cells)
+
+
 def read_csv(name: str, data: Bytes, known: Collection[str], quoting: bool | None = None) -> Table:
     """`known` are names by which the header is told from a title above it.
 
@@ -54,7 +62,12 @@ def read_csv(name: str, data: Bytes, known: Collection[str], quoting: bool | Non
     header = _find_header(name, data, bounds, known)
     if header is None:
         return Table(name, "CSV", [])
-    return _index(name, data, bounds, header, quoting)
+    table = _index(name, data, bounds, header, quoting)
+    if len(header.cells) == 1 and len(table.rows) and is_csv_header("".join(table.rows[0].values()), known):
+        raise InputError(
+            f"{table.where(0)} looks like the header, but so does {header.cells[0]!r} above it. Remove one of them."
+        )
+    return table
 
 
 def _find_header(name: str, data: Bytes, bounds: np.ndarray, known: Collection[str]) -> _Header | None:

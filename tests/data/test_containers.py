@@ -125,6 +125,11 @@ def test_lines_end_only_at_a_line_feed(write):
     assert [(row.prompt, row.origin[-5:]) for row in rows] == [(" one\u2028two", "row 1"), ("three, 007", "row 4")]
 
 
+def test_plain_text_may_begin_like_a_table(write):
+    for line in ("Question, please", '["a", "b"] is which type?', "[INST] hi"):
+        assert PromptSet(write("a.txt", f"{line}\nmore"))[0].prompt == line
+
+
 def test_tables_as_people_type_them(write):
     assert columns(write("a.csv", "Prompt\nso, then\n")) == [{"Prompt": "so, then"}]
     assert columns(write("b.csv", 'prompt, code\nhi, "0,7"\n')) == [{"prompt": "hi", "code": "0,7"}]
@@ -155,6 +160,10 @@ def test_tables_as_people_type_them(write):
         ("a.csv", 'prompt,code\na,1\n"b,2\nc,3\n', "row 3: a quote is not closed"),
         ("a.csv", "prompt,prompt\na,b\n", "row 1: two columns are named"),
         ("a.csv", "ask,type\nwhy,question\nhow,other\n", "row 2: there is no 'prompt' column"),
+        ("a.csv", "Question\n\nquestion,answer\nwhy,so\n", "row 3 looks like the header, but so does 'Question'"),
+        ("a.txt", "prompt;answer\nwhy;so\n", "holds CSV or JSON"),
+        ("a.txt", '[\n {\n  "prompt": "a"\n }\n]', "holds CSV or JSON"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\x00", "compressed, and not with gzip"),
         ("a.parquet", "prompt\n", "not a readable Parquet"),
         ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
     ],

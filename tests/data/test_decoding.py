@@ -10,7 +10,7 @@ from ding_rlhf.data import DemonstrationSet, PreferenceSet, PromptSet, row_set
 from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError
 
-RUSSIAN = "prompt,chosen,rejected\nhello,a,b\nПривет,да,нет\n"
+RUSSIAN = "prompt,chosen,rejected\nhello,a,b\nЖди,да,нет\n"
 STRAY_QUOTES = 'prompt\tcode\n"Hi" he said\t1\n"Quoted"\t2\n'
 JOINING_QUOTES = 'prompt\tcode\n"It begins\t1\nand ends"\t2\n'
 
@@ -30,12 +30,12 @@ def test_a_russian_csv_is_refused_until_its_encoding_is_given(tmp_path, kind):
     path = written(tmp_path / "a.csv", RUSSIAN, "cp1251")
     with pytest.raises(InputError, match=r"a\.csv, row 3: the bytes are not UTF-8 text\. Set data\.encoding"):
         kind(path)
-    assert kind(path, encoding="cp1251")[1].prompt == "Привет"
+    assert kind(path, encoding="cp1251")[1].prompt == "Жди"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_byte_order_mark_outranks_the_given_encoding(tmp_path, encoding):
-    assert prompts(written(tmp_path / "a.csv", RUSSIAN, encoding), encoding="cp1251") == ["hello", "Привет"]
+    assert prompts(written(tmp_path / "a.csv", RUSSIAN, encoding), encoding="cp1251") == ["hello", "Жди"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16le", "utf-16be"])
