@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from ding_rlhf.errors import RunError
 from ding_rlhf.redaction import hide_secrets
@@ -34,7 +36,7 @@ class _ToFile(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError), self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(hide_secrets(self.format(record)) + "\n")
+            file.write(self.format(record) + "\n")
 
 
 def quiet_deepspeed() -> None:
@@ -46,9 +48,27 @@ def _is_serious(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR or logging.getLogger(_PACKAGE).isEnabledFor(logging.DEBUG)
 
 
+@functools.cache
+def _filter_every_record() -> None:
+    """Hide secrets as the package's records are made, so that no handler sees one, the program's own included."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_filtered_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if _is_ours(record.name or ""):
+            record.msg, record.args = hide_secrets(record.getMessage()), None
+            if record.exc_info:
+                record.exc_text = hide_secrets(logging.Formatter().formatException(record.exc_info))
+                record.exc_info = None
+        return record
+
+    logging.setLogRecordFactory(make_filtered_record)
+
+
 def show_log(debug: bool = False) -> None:
     """Print the package's log, unless logging is already set up. Other ranks would only repeat the first."""
     quiet_deepspeed()
+    _filter_every_record()
     logger = logging.getLogger(_PACKAGE)
     if not logger.hasHandlers():
         logger.addHandler(_ToStderr())

@@ -9,8 +9,7 @@ import re
 import httpx
 
 from ding_rlhf.errors import InputError
-
-_SECRET_NAME = re.compile(r"key|token|secret|password|^(sig|auth|code)", re.IGNORECASE)
+from ding_rlhf.redaction import is_secret_parameter, remember_secret, with_secrets_hidden
 
 
 def read_key(variable: str) -> str:
@@ -21,6 +20,7 @@ def read_key(variable: str) -> str:
         raise InputError("api_key_env must be the name of an environment variable that is set, not the key itself.")
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"The environment variable {variable} (api_key_env) holds characters that no key has.")
+    remember_secret(key)
     return key
 
 
@@ -39,6 +39,7 @@ def checked_url(text: str) -> httpx.URL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) >= 2**16:
         raise InputError("url must have the form http://host:port/path, or https://...")
-    if url.userinfo or any(map(_SECRET_NAME.search, url.params)):
-        raise InputError("url holds a key or password, which would be stored with the run. Use api_key_env.")
+    if url.userinfo or any(map(is_secret_parameter, url.params)):
+        raise InputError("url holds a key or password, which proxies and servers log. Use api_key_env.")
+    with_secrets_hidden(text)  # so that the filter knows a key in the path
     return url

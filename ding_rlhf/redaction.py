@@ -1,43 +1,367 @@
-"""Settings made fit to leave the machine, in a model card or for a logging service."""
+"""The one filter for secrets: what counts as one, and how it is kept out of settings and of text.
+
+`replace_secrets` finds them in settings, by name, place and shape, and remembers them. `hide_secrets` then hides them
+in any text, such as the log or an error. `redacted` is for settings that leave the machine.
+"""
 
 from __future__ import annotations
 
+import functools
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 HIDDEN = "<hidden>"
+KeyPath = tuple[str | int, ...]  # of a setting, such as ("reward", 0, "args", "api_key")
+
+
+@dataclass(frozen=True)
+class Secret:
+    value: str | int | float
+    path: KeyPath
+    part: str = ""  # a name for it, such as "password", where it is only a part of its setting or an item of a list
+
+
+# Names
+
+
+class _Risk(IntEnum):
+    """What a name says of the value under it."""
+
+    NONE = 0
+    DEPENDS_ON_VALUE = 1  # `judge_key` may name a column, or hold a key
+    SECRET = 2
+
+
+def _any_of(words: str) -> str:
+    return f"(?:{'|'.join(words.split())})"
+
+
+_KEY_OWNERS = _any_of(
+    "api access secret private license licence subscription auth bearer refresh session client app service account "
+    "master admin signing encryption oauth bot openai anthropic azure aws google gemini hf hub wandb github gh slack"
+)
+_ALWAYS_SECRET = _any_of(
+    "password passwd pwd passphrase passcode secret credential creds authorization auth cookie jwt"
+)
+_COLUMNS = _any_of("prompt question answer solution label text input output target response reference column sort")
+_SPECIAL_TOKENS = _any_of("eos bos eot pad unk sep cls mask stop start end think special image new per")
+_ABOUT_A_SECRET = _any_of("env var variable file path dir name url length len column field header type")
+# These match a name in snake case.
+_SECRET_NAME = re.compile(
+    rf"(?:^|_){_KEY_OWNERS}_?(?:key|token)s?$|(?:^|_){_ALWAYS_SECRET}s?$|(?:password|apikey)$|^(?:token|pass|pin)$"
+)
+_HARMLESS_NAME = re.compile(
+    rf"(?:^|_)(?:{_COLUMNS}_keys?|{_SPECIAL_TOKENS}_tokens?|(?:max|min|num|n)_.*tokens|{_ABOUT_A_SECRET})$"
+)
+_DOUBTFUL_NAME = re.compile(r"(?:keys?|tokens?|(?:^|_)(?:pass|pw|pat|sig|signature))$|secret|passw|credential|api_?key")
+_PUBLIC_HEADER = re.compile(r"content-type|accept.*|user-agent|.*referer|.*-(?:version|beta|title)", re.IGNORECASE)
+
+
+@functools.lru_cache(maxsize=4096)
+def _risk(name: str) -> _Risk:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    snake_case = "_".join(words).lower()
+    if _SECRET_NAME.search(snake_case):
+        return _Risk.SECRET
+    if _HARMLESS_NAME.search(snake_case) or not _DOUBTFUL_NAME.search(snake_case):
+        return _Risk.NONE
+    is_variable = name.isupper() and words[-1] in ("KEY", "TOKEN", "PASS")
+    return _Risk.SECRET if is_variable else _Risk.DEPENDS_ON_VALUE
+
+
+def is_secret_parameter(name: str) -> bool:
+    """Whether a parameter of a URL's query has the name of a secret."""
+    return _risk(name) != _Risk.NONE or name.lower() == "code"
+
+
+# Values
+
+_SCHEME = r"(?:Bearer|Basic|Token) "
+_STAND_IN = re.compile(rf"(?:{_SCHEME})?(?:\$\{{(?:env:)?\w+(?::-|:int|:float)?\}}|{HIDDEN})")
+_NO_SECRET = re.compile(r"|empty|none|null|true|false|dummy|<[^<>]*>|(?-i:\[[A-Z]+\])", re.IGNORECASE)
+_FILE = re.compile(r"(?:~|\.{1,2})?/[\w./-]+\.[a-z]{2,5}")
+_WORDS = re.compile(r"[A-Z]?[a-z]{1,15}(?:[_.][a-z]{1,15})*_?\d?")  # such as a column's name
+_SHORTEST_KEY = 8
+_KEY_SHAPE = re.compile(
+    r"(?<![\w-])(?:(?:sk|xai|pplx|tvly|glpat|nvapi|xox[abeprs])-(?=[\w-]{0,200}[\dA-Z])[\w-]{16,}"
+    r"|(?:hf|gsk|r8|gh[pousr]|[sr]k_(?:live|test))_[A-Za-z\d]{20,}|(?:github_pat|wandb_v1)_\w{20,}"
+    r"|A[KS]IA[A-Z\d]{16}\b|AIza[\w-]{35}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(?:-----END [A-Z ]*PRIVATE KEY-----)?",
+    re.ASCII,
+)
+_RANDOM = re.compile(
+    r"(?=[A-Za-z]{0,40}\d)(?=\d{0,40}[A-Za-z])[A-Za-z\d]{16,}|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}"
+)
+_URL = re.compile(r"\b\w{1,20}://[^\s'\"]+")
+_URL_PASSWORD = re.compile(r"://[^/:@]*:([^/]+|(?!\d+/)[^@]+)@")
+_URL_TOKEN = re.compile(r"^https?://([^/:@]+):?@")
+_URL_PARAMETER = re.compile(r"[?&;#]([\w.-]+)=([^&;#]*[^&;#.,:)])")
+_URL_SEGMENT = re.compile(r"(?<![:/])(?<!/resolve)(?<!/blob)(?<!/raw)/([^/]*[^/.,:)])")  # not a commit's hash
+_BEARER = re.compile(r"\b(?:Bearer|Basic) ([\w.~+/=-]*[\w=])")
+# `name=value`, `name: value`, `"name": "value"` and `--name value`.
+_ASSIGNMENT = re.compile(
+    r"(?<![\w-])(?<!\$\{)(?P<name>--[\w-]{1,60}(?= [^-])|[\w-]{1,60}(?=['\"]?[=:]))(?P<sign>['\"]?[=:] ?| )"
+    rf"(?=(?P<quote>['\"])?(?:{_SCHEME})?"
+    r"(?P<value>(?(quote)[^'\"\n]{1,2000}|(?:\$\{[^}]*\}|[^\s'\",;&(){}\[\]]){1,2000})))"
+)
+_FLAG = re.compile(r"--?[\w-]+")
+_WHOLE_ASSIGNMENT = re.compile(rf"([\w-]+)=(?:{_SCHEME})?([^\s;&]+)")
+_PROSE_KEYS = ("system_prompt", "chat_template", "rubric", "inline_results")
+
+
+def _is_secret(value: Any, risk: _Risk) -> bool:
+    """A number may be one too, since YAML reads a password of digits as a number."""
+    if risk == _Risk.NONE or type(value) not in (str, int, float):
+        return False
+    text = str(value)
+    if _STAND_IN.fullmatch(text) or _NO_SECRET.fullmatch(text) or _is_file(text):
+        return False
+    if risk == _Risk.SECRET:
+        return True
+    text = re.sub(f"^{_SCHEME}", "", text)
+    is_one_word = len(text) >= _SHORTEST_KEY and text.isascii() and len(text.split()) == 1
+    return is_one_word and not isinstance(value, float) and not _WORDS.fullmatch(text) and "://" not in text
+
+
+def _is_file(text: str) -> bool:
+    return bool(_FILE.fullmatch(text)) or (text.startswith("/") and os.path.exists(text))
+
+
+def _secret_spans(text: str, is_prose: bool = False) -> list[tuple[int, int, str]]:
+    """The start, end and name of each secret that its shape or its surroundings give away. They do not overlap."""
+    found = [
+        (url.start() + start, url.start() + end, name)
+        for url in _URL.finditer(text)
+        for start, end, name in _spans_in_url(url[0])
+    ]
+    if not is_prose:  # where "Password: swordfish" may be a part of the task
+        if (whole := _WHOLE_ASSIGNMENT.fullmatch(text)) and _is_secret(whole[2], _risk(whole[1])):
+            found.append((*whole.span(2), whole[1]))
+        for match in _ASSIGNMENT.finditer(text):
+            may_be_a_sentence = match["sign"].startswith(":") and match["name"].isalpha()
+            risk = min(_risk(match["name"]), _Risk.DEPENDS_ON_VALUE if may_be_a_sentence else _Risk.SECRET)
+            if _is_secret(match["value"], risk) and not _STAND_IN.match(match["value"]):
+                found.append((*match.span("value"), match["name"]))
+    found += [(*match.span(1), "token") for match in _BEARER.finditer(text) if _looks_like_a_key(match[1])]
+    found += [(*match.span(), "") for match in _KEY_SHAPE.finditer(text)]
+    spans: list[tuple[int, int, str]] = []
+    for start, end, name in found:  # the first finder wins
+        is_free = all(end <= other_start or start >= other_end for other_start, other_end, _ in spans)
+        if is_free and not _STAND_IN.fullmatch(text[start:end]):
+            spans.append((start, end, name))
+    return sorted(spans)
+
+
+def _spans_in_url(url: str) -> Iterator[tuple[int, int, str]]:
+    if login := _URL_TOKEN.search(url) or _URL_PASSWORD.search(url):
+        yield *login.span(1), "password"
+    for parameter in _URL_PARAMETER.finditer(url):
+        is_named = is_secret_parameter(parameter[1]) and _is_secret(parameter[2], _Risk.SECRET)
+        if is_named or _RANDOM.fullmatch(parameter[2]):
+            yield *parameter.span(2), parameter[1]
+    for segment in _URL_SEGMENT.finditer(url.partition("?")[0], login.end() if login else 0):
+        if _RANDOM.search(segment[1]) and not _STAND_IN.search(segment[1]):
+            yield *segment.span(1), "key"
+
+
+def _looks_like_a_key(text: str) -> bool:
+    """Stricter than a name's evidence needs: no word, path, number with a point, or model's name passes."""
+    has_key_characters = bool(re.fullmatch(r"[\w.~+=-]+|[A-Za-z\d+/]{20,}=*", text, re.ASCII))
+    is_mixed = bool(re.search(r"[A-Za-z]", text) and re.search(r"\d|[a-z][A-Z].*[A-Z]", text))
+    return len(text) >= _SHORTEST_KEY and has_key_characters and is_mixed and not _is_file(text)
+
+
+# Text
+
+_known: dict[str, re.Pattern[str]] = {}  # the secrets that this process has met, and what finds each in a text
+_COMMON_WORDS = ("password", "postgres", "training", "iteration", "checkpoint", "evaluation", "localhost", "anything")
+
+
+def remember_secret(value: str | float) -> None:
+    """From now on, `hide_secrets` hides this value."""
+    text = str(value).strip()
+    if text and text not in _known and not _STAND_IN.fullmatch(text):
+        _known[text] = _finder(text)
+
+
+@functools.lru_cache(maxsize=1024)
+def _finder(secret: str) -> re.Pattern[str]:
+    """A short or common value is found only where a text calls it a secret: hiding each "1" would garble the log."""
+    escaped = (repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe="", errors="replace"), unquote(secret))
+    spellings = "|".join(map(re.escape, sorted({secret, *escaped}, key=len, reverse=True)))
+    if len(secret) >= 12 or _looks_like_a_key(secret):
+        return re.compile(f"()(?:{spellings})")
+    is_rare = len(secret) >= (_SHORTEST_KEY if secret.isalpha() else 6) and secret.lower() not in _COMMON_WORDS
+    lead = "" if is_rare else r"(?i:(?<!config )key|token|password|secret|pin|bearer)['\"]?(?: is |[=:] ?| )['\"]?"
+    return re.compile(rf"({lead})(?<!\w)(?<!\d\.)(?:{spellings})(?!\w|\.\w)")
+
+
+def hide_secrets(text: str) -> str:
+    """Return `text` with a mark in place of each secret.
+
+    Those are the secrets of the configs read so far, the values of environment variables with a secret's name, and
+    whatever has a secret's shape or place, such as the password in a URL.
+    """
+    in_environment = {
+        value: _finder(value)
+        for name in os.environ
+        if _risk(name) == _Risk.SECRET and _is_secret(value := os.environ.get(name, "").strip(), _Risk.SECRET)
+    }
+    finders = _known | in_environment
+    for secret in sorted(finders, key=len, reverse=True):
+        text = finders[secret].sub(rf"\g<1>{HIDDEN}", text)
+    for start, end, _ in reversed(_secret_spans(text)):
+        text = text[:start] + HIDDEN + text[end:]
+    return text
+
+
+# Settings
+
+_PLAIN_MCP_URL = re.compile(r"\w+://[^/@?#]+(/mcp|/sse)?/?")
+
+
+def replace_secrets(settings: Any, stand_in: Callable[[Secret], str], path: KeyPath = ()) -> Any:
+    """Return a copy of `settings` with `stand_in(secret)` in each secret's place, and remember the secrets.
+
+    `path` says where in a config the settings stand. Objects other than dicts, lists, text and numbers are left alone.
+    """
+    keys: set[str] = set()
+
+    def note(secret: Secret) -> str:
+        if _looks_like_a_key(str(secret.value)) and not _is_left_out_unseen(secret.path):
+            keys.add(str(secret.value))
+        return HIDDEN
+
+    risk = max((_risk(str(name)) for name in path[-1:]), default=_Risk.NONE)
+    _Search(note, set()).within(settings, path, risk)  # a key that is named in one place may be repeated in another
+    return _Search(stand_in, keys).within(settings, path, risk)
+
+
+def with_secrets_hidden(settings: Any, path: KeyPath = ()) -> Any:
+    """Return a copy of `settings` to show, with a mark in each secret's place."""
+    return replace_secrets(settings, lambda secret: HIDDEN, path)
+
+
+def _is_left_out_unseen(path: KeyPath) -> bool:
+    """An MCP server's variables, headers and URL, which so often hold a key that they count as secret by place."""
+    return path[:2] == ("env", "mcp") and len(path) > 3 and (path[-2] in ("env", "headers") or path[-1] == "url")
+
+
+@dataclass(frozen=True)
+class _Search:
+    stand_in: Callable[[Secret], str]
+    repeated_keys: set[str]
+
+    def within(self, value: Any, path: KeyPath, risk: _Risk, part: str = "") -> Any:
+        if isinstance(value, Mapping):
+            return {
+                name: self.within(item, (*path, name), self._risk_of_entry(value, str(name), path, risk))
+                for name, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return self._within_list(value, path, risk)
+        if _is_left_out_unseen(path) and type(value) in (str, int, float, bool):
+            return self._of_mcp_server(value, path, risk)
+        if _is_secret(value, risk):
+            scheme = re.match(_SCHEME, value) if isinstance(value, str) else None
+            if scheme:
+                return scheme[0] + self._replaced(Secret(value[scheme.end() :], path, part))
+            return self._replaced(Secret(value, path, part))
+        return self._within_text(value, path) if isinstance(value, str) else value
+
+    @staticmethod
+    def _risk_of_entry(entries: Mapping[Any, Any], name: str, path: KeyPath, outer: _Risk) -> _Risk:
+        if name == "value":  # as in {name: API_KEY, value: ...}
+            return max(outer, _risk(str(entries.get("name") or entries.get("key"))))
+        if path and str(path[-1]).lower().endswith("headers") and not _PUBLIC_HEADER.fullmatch(name):
+            return max(outer, _risk(name), _Risk.DEPENDS_ON_VALUE)
+        return max(outer, _risk(name))
+
+    def _within_list(self, items: list[Any] | tuple[Any, ...], path: KeyPath, risk: _Risk) -> list[Any]:
+        """An item may be named by the one before it: after a flag such as `--token`, or in a pair."""
+        found = []
+        for index, item in enumerate(items):
+            before = items[index - 1] if index and isinstance(items[index - 1], str) else ""
+            if _FLAG.fullmatch(before) and not str(item).startswith("--"):
+                named = _risk(before)
+            elif len(items) == 2 and re.fullmatch(r"[\w-]+", before):
+                named = min(_risk(before), _Risk.DEPENDS_ON_VALUE)
+            else:
+                named = _Risk.NONE
+            found.append(self.within(item, (*path, index), max(risk, named), before if named > risk else ""))
+        return found
+
+    def _of_mcp_server(self, value: Any, path: KeyPath, risk: _Risk) -> Any:
+        text = str(value)
+        if _STAND_IN.fullmatch(text) or (path[-1] == "url" and _PLAIN_MCP_URL.fullmatch(text)):
+            return value
+        last_word = text.rpartition(" ")[2]
+        if _is_secret(last_word, risk) or _looks_like_a_key(last_word):  # "debug" is left out, but not hidden in logs
+            remember_secret(last_word)
+        for start, end, _ in _secret_spans(text):
+            remember_secret(text[start:end])
+        return self.stand_in(Secret(text, path))
+
+    def _within_text(self, text: str, path: KeyPath) -> str:
+        is_prose = bool(path) and path[-1] in _PROSE_KEYS
+        spans = _secret_spans(text, is_prose or "\n" in text.strip())
+        if is_prose or "args" in path or "chat_template_kwargs" in path:
+            for key in sorted(self.repeated_keys, key=len, reverse=True):
+                for match in re.finditer(re.escape(key), text):
+                    if all(match.end() <= start or match.start() >= end for start, end, _ in spans):
+                        spans.append((*match.span(), ""))
+        pieces, done = [], 0
+        for start, end, name in sorted(spans):
+            pieces += [text[done:start], self._replaced(Secret(text[start:end], path, name))]
+            done = end
+        return "".join(pieces) + text[done:]
+
+    def _replaced(self, secret: Secret) -> str:
+        remember_secret(secret.value)
+        return self.stand_in(secret)
+
+
+# Settings that leave the machine
+
 # These go to users' own code and servers, so any text there may be a secret, whatever its name.
 _PASSED_ON = ("args", "headers")
-_SECRET_NAME = re.compile(
-    r"(?<!prompt_)keys?$|(token|auth|authorization|cookie)$|secret|passw|passphrase|credential", re.IGNORECASE
-)
-_URL = re.compile(r"\b\w+://[^\s'\"]+")  # its host may be private, and any other part may hold a key
 _PATH_IN_TEXT = re.compile(r"(?<![^\s'\"=(])~?/(?:[\w.@+-]+/)+")
 
 
-def redacted(value: Any, hides_text: bool = False) -> Any:
-    """Plain data without secrets and URLs, and with only the last part of an absolute path. Objects are only named."""
+def redacted(value: Any) -> Any:
+    """Return plain data that is fit to publish, in a model card or to a logging service.
+
+    Besides secrets, it leaves out what may be private: URLs, all but the last part of an absolute path, and any text
+    that a name or place puts in doubt. Objects are only named.
+    """
+    return _published(with_secrets_hidden(value), hides_text=False)
+
+
+def _published(value: Any, hides_text: bool) -> Any:
     if isinstance(value, Mapping):
         return {
-            redacted(str(name)): HIDDEN if is_secret(name, item) else redacted(item, hides_text or name in _PASSED_ON)
+            _published(str(name), hides_text=False): (
+                HIDDEN
+                if _risk(str(name)) != _Risk.NONE and isinstance(item, str | list | Mapping)
+                else _published(item, hides_text or name in _PASSED_ON)
+            )
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [redacted(item, hides_text) for item in value]
+        return [_published(item, hides_text) for item in value]
     if isinstance(value, str | os.PathLike):
-        return HIDDEN if hides_text else _without_places(os.fsdecode(value))
+        return HIDDEN if hides_text else hide_secrets(_without_places(os.fsdecode(value)))
     if value is None or type(value) in (int, float, bool):
         return value
     is_scalar = getattr(value, "shape", None) == ()
-    return redacted(value.item(), hides_text) if is_scalar else f"<{type(value).__name__}>"
-
-
-def is_secret(name: Any, value: Any) -> bool:
-    """A number too, since YAML reads a password of digits as one."""
-    return bool(_SECRET_NAME.search(str(name))) and not (value is None or isinstance(value, bool))
+    return _published(value.item(), hides_text) if is_scalar else f"<{type(value).__name__}>"
 
 
 def _without_places(text: str) -> str:
@@ -50,8 +374,3 @@ def _last_part(path: Path) -> str:
     """Every run's model has the same name, so it keeps the run's too. With the dots it cannot pass for a hub id."""
     is_of_a_run = path.name in ("model", "best") and os.path.isfile(path.parent / "versions.json")
     return f".../{path.parent.name}/{path.name}" if is_of_a_run else path.name
-
-
-def hide_secrets(text: str) -> str:
-    """Return `text` with each secret in it replaced by a mark."""
-    return re.sub(r"(?<=://)([^/\s:@]*):[^/\s]+@", rf"\1:{HIDDEN}@", text)

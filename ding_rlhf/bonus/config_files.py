@@ -1,4 +1,4 @@
-"""Config files as nested dicts, with their relative paths made absolute."""
+"""Config files as nested dicts, with their relative paths made absolute and their secrets filled in."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from ding_rlhf.bonus.secret_references import filled_in
 from ding_rlhf.data.containers import is_hub_id
 from ding_rlhf.data.json_text import each_key_once, parse_document
 from ding_rlhf.data.text import read_text
@@ -33,7 +34,12 @@ _Loader.add_implicit_resolver(
 
 
 def parse_yaml(text: str) -> Any:
-    return yaml.load(text, _Loader)
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        for mark in filter(None, (error.context_mark, error.problem_mark)):
+            mark.buffer = None  # the message would quote the line, which may hold a secret
+        raise
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -123,7 +129,15 @@ _PATHS: dict[str, Callable[[str, Path], str]] = {
 }
 
 
-def resolve_paths(value: Any, base: Path, key: str = "") -> Any:
+def resolve_paths(config: Any, base: Path) -> Any:
+    """Return a copy with its paths made absolute from `base`, and its references to secrets filled in.
+
+    A reference whose variable is not set stays, since a later layer may replace it. `validate` refuses it.
+    """
+    return _resolved(filled_in(config), base, "")
+
+
+def _resolved(value: Any, base: Path, key: str) -> Any:
     if isinstance(value, str) and key in _PATHS:
         return _PATHS[key](value, base)
     if isinstance(value, str) and key.startswith("env.paths."):
@@ -131,9 +145,9 @@ def resolve_paths(value: Any, base: Path, key: str = "") -> Any:
     if key == "env.mcp":
         return anchored(value, base)
     if isinstance(value, list):
-        return [resolve_paths(item, base, key) for item in value]
+        return [_resolved(item, base, key) for item in value]
     if isinstance(value, dict) and key not in _PATHS:
-        found = {name: resolve_paths(item, base, f"{key}.{name}" if key else str(name)) for name, item in value.items()}
+        found = {name: _resolved(item, base, f"{key}.{name}" if key else str(name)) for name, item in value.items()}
         is_served = value.get("url") and "judge" in value  # its name is then the server's for it, not a path here
         return found | {"judge": value["judge"]} if is_served else found
     return value

@@ -9,7 +9,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from ding_rlhf.bonus.secret_references import require_variables
+from ding_rlhf.bonus.stored_config import storable
 from ding_rlhf.errors import InputError
+from ding_rlhf.redaction import hide_secrets, with_secrets_hidden
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
@@ -75,12 +78,16 @@ def nest_flat_keys(given: Mapping[str, Any], schema: type[BaseModel]) -> dict[st
 
 
 def validate(given: Mapping[str, Any], schema: type[_Schema]) -> _Schema:
+    """Check a config whose layers are put together. From here on, the log and errors hide its secrets."""
+    storable(given)
+    require_variables(given)
     try:
         return schema.model_validate(given)
     except ValidationError as error:
         # A misspelt key explains the missing one that it was meant to be, so it comes first.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise InputError("\n".join(dict.fromkeys(_explain(fault, schema) for fault in faults[:8]))) from None
+        explanations = dict.fromkeys(_explain(fault, schema) for fault in faults[:8])
+        raise InputError(hide_secrets("\n".join(explanations))) from None
 
 
 def _explain(fault: Any, schema: type[BaseModel]) -> str:
@@ -96,7 +103,8 @@ def _explain(fault: Any, schema: type[BaseModel]) -> str:
     cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if fault["type"] == "model_type":
         cause = "it should be a section of keys and values"
-    shown = "" if isinstance(fault["input"], Mapping) else f" {fault['input']!r:.60}"
+    value = hide_secrets(repr(with_secrets_hidden(fault["input"], tuple(path))))  # before it is cut
+    shown = "" if isinstance(fault["input"], Mapping) else f" {value:.60}"
     return f"Bad value{shown} for '{key}': {cause}." if key else f"In the config, {cause}."
 
 

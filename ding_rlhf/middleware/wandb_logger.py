@@ -24,7 +24,7 @@ import psutil
 from ding_rlhf.extras import require_extra
 from ding_rlhf.framework import Context, Middleware
 from ding_rlhf.middleware.dashboard import DashboardLogger, Entry, LoggerError
-from ding_rlhf.redaction import HIDDEN, redacted
+from ding_rlhf.redaction import hide_secrets, redacted
 
 log = logging.getLogger(__name__)
 # By its path, since importing this package would load torch there too.
@@ -104,9 +104,9 @@ class _Wandb(DashboardLogger):
         while not worker.news.empty():
             news = worker.news.get()
             if "error" in news:
-                raise LoggerError(_presentable(news["error"]))
+                raise LoggerError(_one_line(news["error"]))
             if "trouble" in news:
-                self._say_once(_presentable(news["trouble"]))
+                self._say_once(_one_line(news["trouble"]))
             elif news["url"]:
                 ctx.wandb_url = news["url"]
                 log.info("The run is on Weights & Biases at %s", news["url"])
@@ -114,9 +114,8 @@ class _Wandb(DashboardLogger):
                 log.info("wandb is offline. Upload the run later by: wandb sync %s", self._files())
 
 
-def _presentable(message: str) -> str:
-    key = os.environ.get("WANDB_API_KEY")
-    return " ".join((message.replace(key, HIDDEN) if key else message).split())[:500]
+def _one_line(message: str) -> str:
+    return " ".join(hide_secrets(message).split())[:500]
 
 
 class _Worker:

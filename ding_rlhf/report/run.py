@@ -13,7 +13,7 @@ from typing import Any
 from ding_rlhf.bonus.config_files import read_mapping
 from ding_rlhf.bonus.run_folder import likely_run, stage_of
 from ding_rlhf.errors import InputError
-from ding_rlhf.redaction import HIDDEN, is_secret
+from ding_rlhf.redaction import with_secrets_hidden
 from ding_rlhf.report.log_file import LogFile
 from ding_rlhf.report.shorten import is_number, listed
 
@@ -75,7 +75,7 @@ def _read(folder: Path, name: str) -> Run:
     if is_described:
         run.stage = stage_of(folder)
     if is_described and (folder / "config.yaml").exists():
-        run.config = _dotted(read_mapping(folder / "config.yaml"))
+        run.config = _dotted(with_secrets_hidden(read_mapping(folder / "config.yaml")))  # older runs stored them
     if os.path.exists(folder / "metrics.jsonl"):
         _read_metrics(run)
     elif not is_described:
@@ -113,6 +113,5 @@ def _dotted(value: Any, key: str = "") -> dict[str, Any]:
         value = dict(enumerate(value))
     if not isinstance(value, dict) or not value:
         return {key: value} if key else {}
-    shown = {name: HIDDEN if is_secret(name, item) else item for name, item in value.items()}  # a page gets sent around
-    parts = (_dotted(item, f"{key}.{name}" if key else str(name)) for name, item in shown.items())
+    parts = (_dotted(item, f"{key}.{name}" if key else str(name)) for name, item in value.items())
     return {name: item for part in parts for name, item in part.items()}

@@ -12,22 +12,19 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from ding_rlhf.data.json_text import each_key_once, parse_document
 from ding_rlhf.data.messages import kind_of
 from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError, blaming, suggestion
+from ding_rlhf.redaction import hide_secrets, with_secrets_hidden
 
 log = logging.getLogger(__name__)
 
-_WRAPPERS = ("mcpServers", "servers")
+WRAPPERS = ("mcpServers", "servers")
 _KEYS = ("command", "args", "env", "cwd", "url", "headers", "type", "transport", "disabled")
 _TRANSPORTS = {"stdio": "stdio", "sse": "sse", "http": "http", "streamablehttp": "http"}
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
-_ONLY_A_VARIABLE = re.compile(r"(?:(?:Bearer|Basic|Token) )?\$\{(?:env:)?\w+(?::-)?\}")
-_SHORTEST_SECRET = 8  # hiding a value such as "1" would garble every message
-_KEY_IN_PATH = re.compile(r"[^/]{16,}")  # hosted servers often take their key as a part of the path
 
 
 @dataclass(frozen=True)
@@ -42,13 +39,7 @@ class Server:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
 
     def hiding_secrets(self, message: str) -> str:
-        parts = urlsplit(self.url)
-        values = [*self.env.values(), *self.headers.values(), parts.password or "", parts.query]
-        values += _KEY_IN_PATH.findall(parts.path)
-        secrets = {part for value in values for part in (value, *value.split()[-1:]) if len(part) >= _SHORTEST_SECRET}
-        for secret in sorted(secrets, key=len, reverse=True):
-            message = message if os.path.exists(secret) else message.replace(secret, "***")
-        return message
+        return hide_secrets(message).replace("<hidden>", "***")
 
 
 def read_servers(source: Any, variables: Mapping[str, str] | None = None) -> list[Server]:
@@ -68,6 +59,9 @@ def read_servers(source: Any, variables: Mapping[str, str] | None = None) -> lis
                     servers[name] = _server(name, entry, path.parent if path else Path.cwd(), values, is_listed)
         if not servers:
             raise InputError("it names no server that is turned on.")
+    for server in servers.values():  # so that the filter knows them, also those from a file or a variable
+        settings = {"args": server.command, "env": server.env, "url": server.url, "headers": server.headers}
+        with_secrets_hidden(settings, ("env", "mcp", server.name))
     return list(servers.values())
 
 
@@ -104,7 +98,7 @@ def _entries(content: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for part in content if isinstance(content, list | tuple) else [content]:
         if not isinstance(part, Mapping):
             raise InputError(f"expected {{'mcpServers': {{name: {{...}}}}}}, but found {kind_of(part)}.")
-        named = next((part[key] for key in _WRAPPERS if key in part), part)
+        named = next((part[key] for key in WRAPPERS if key in part), part)
         if not isinstance(named, Mapping):
             raise InputError("'mcpServers' must give each server under its name.")
         for name, entry in named.items():
@@ -182,7 +176,7 @@ def _changed(content: Any, change: Callable[[str, dict[str, Any]], dict[str, Any
     if not isinstance(content, dict):
         return content
     return {
-        key: _changed(value, change) if key in _WRAPPERS or not isinstance(value, dict) else change(str(key), value)
+        key: _changed(value, change) if key in WRAPPERS or not isinstance(value, dict) else change(str(key), value)
         for key, value in content.items()
     }
 
@@ -199,22 +193,22 @@ def anchored(content: Any, base: Path) -> Any:
     return _changed(content, anchor)
 
 
-def without_secrets(content: Any) -> Any:
-    """For a run folder: each value that may be a secret gives way to the environment variable that can supply it."""
+def without_unused_keys(content: Any) -> Any:
+    """For a run folder. What other hosts keep in a server's entry may be a secret, and is never needed."""
+    return _changed(content, lambda name, entry: {key: value for key, value in entry.items() if key in _KEYS})
 
-    def hidden(value: Any, variable: str) -> Any:
-        is_safe = isinstance(value, str) and _ONLY_A_VARIABLE.fullmatch(value)
-        return value if is_safe else "${" + re.sub(r"\W", "_", variable) + "}"
 
-    def hide(name: str, entry: dict[str, Any]) -> dict[str, Any]:
-        entry = dict(entry)
-        for key, value in entry.items():
-            if key in ("env", "headers") and isinstance(value, dict):
-                entry[key] = {inner: hidden(item, f"MCP_{name}_{inner}".upper()) for inner, item in value.items()}
-            elif key == "url" and not re.fullmatch(
-                r"\w+://[^/@?#]+(/mcp|/sse)?/?", str(value)
-            ):  # a path may hold a key
-                entry[key] = hidden(value, f"MCP_{name}_URL".upper())
-        return {key: value for key, value in entry.items() if key in _KEYS}
+def variables_of_servers(content: Any) -> dict[str, str]:
+    """The `${NAME}` without a default that the servers which are turned on refer to, each with where it stands."""
+    variables: dict[str, str] = {}
 
-    return _changed(content, hide)
+    def note(name: str, entry: dict[str, Any]) -> dict[str, Any]:
+        if entry.get("disabled") is not True:
+            for key in _KEYS:
+                for found in _VARIABLE.finditer(str(entry.get(key))):
+                    if found[2] is None and found[1] != "PYTHON":
+                        variables.setdefault(found[1], f"'{key}' of the server '{name}'")
+        return entry
+
+    _changed(content, note)
+    return variables

@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from ding_rlhf.bonus.stored_config import storable
 from ding_rlhf.errors import InputError
-from ding_rlhf.tools.server_config import read_servers, without_secrets
+from ding_rlhf.redaction import hide_secrets
+from ding_rlhf.tools.server_config import read_servers
 
 SERVERS = {
     "local": {"command": "run", "args": ["--port", 80], "env": {"KEY": "${TEST_KEY}", "FAST": True}},
@@ -66,9 +68,9 @@ def test_a_faulty_file_is_named_with_the_cause(name, text, cause, tmp_path, monk
 def test_a_stored_config_takes_its_secrets_from_the_environment(monkeypatch):
     remote = {"url": "http://127.0.0.1:1/mcp?key=hush", "headers": {"X-Key": "hush", "B": "Bearer ${KEY}"}}
     given = {"mcpServers": {"a": {"command": "x", "env": {"KEY": "hush", "C": "${C:-hush}"}}, "b": remote}}
-    stored = without_secrets(given)
+    stored = storable(given, "env.mcp")
     assert "hush" not in json.dumps(
-        [stored, without_secrets({"mcpServers": {"c": {"url": "http://127.0.0.1:1/hush/sse"}}})]
+        [stored, storable({"mcpServers": {"c": {"url": "http://127.0.0.1:1/hush/sse"}}}, "env.mcp")]
     )
     for name, value in (
         dict.fromkeys(["KEY", "MCP_A_KEY", "MCP_A_C", "MCP_B_X_KEY"], "hush") | {"MCP_B_URL": remote["url"]}
@@ -79,5 +81,6 @@ def test_a_stored_config_takes_its_secrets_from_the_environment(monkeypatch):
 
 def test_a_key_in_a_urls_path_is_hidden():
     url = "http://127.0.0.1:1/api/0123456789abcdef/streamable"
-    (server,) = read_servers({"hosted": {"url": url}})
-    assert server.hiding_secrets(f"401 for {url}") == "401 for http://127.0.0.1:1/api/***/streamable"
+    read_servers({"hosted": {"url": url}})
+    assert hide_secrets(f"401 for {url}") == "401 for http://127.0.0.1:1/api/<hidden>/streamable"
+    assert hide_secrets("no such key 0123456789abcdef") == "no such key <hidden>"

@@ -1,0 +1,152 @@
+"""`${NAME}` in a config: a reference to the environment variable that holds a secret."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ding_rlhf.errors import InputError
+from ding_rlhf.redaction import KeyPath, Secret, remember_secret, replace_secrets
+from ding_rlhf.tools.server_config import WRAPPERS, variables_of_servers
+
+_PREFIX = "DING_RLHF_"
+_REFERENCE = re.compile(r"\$\{(?P<name>[A-Z_][A-Z\d_]*)(?::(?P<type>int|float))?\}")
+_REFERENCE_NAME = re.compile(r"\$\{(\w+)")
+# The forms of a value in which `${NAME}` is a user's reference. In any other text it may be a template's own.
+_TAKES_REFERENCES = re.compile(r"[\w+]+://\S+|(?:[\w-]+(?:=|: ))?(?:(?:Bearer|Basic|Token) )?\$\{[^}]+\}")
+_FREE_FORM_KEYS = ("args", "chat_template_kwargs", "url")
+_TEMPLATE_NAME = re.compile(r"template|prompt|rubric|format|pattern")
+_ROWS = (("data", "train"), ("data", "eval"), ("data", "ptx"))
+# For each setting that was filled in, by its key and value: what was written. That is what a run stores.
+_written: dict[tuple[KeyPath, Any], str] = {}
+
+
+def with_references(config: Any, path: KeyPath = ()) -> Any:
+    """Return a copy of `config` with a reference in each secret's place. One that the user wrote keeps its name."""
+    config = map_values(config, lambda value, at: _written.get((without_indices(at), value), value), path)
+    taken = set(_REFERENCE_NAME.findall(str(config)))
+
+    def reference(secret: Secret) -> str:
+        name = stem = _variable_for(secret)
+        count = 1
+        while name in taken:
+            count += 1
+            name = f"{stem}_{count}"
+        taken.add(name)
+        keeps_type = not isinstance(secret.value, str) and not _is_of_mcp(secret.path)  # a server gets only text
+        return f"${{{name}:{type(secret.value).__name__}}}" if keeps_type else f"${{{name}}}"
+
+    return replace_secrets(config, reference, path)
+
+
+def _variable_for(secret: Secret) -> str:
+    """Named for the secret's place, such as DING_RLHF_REWARD_API_KEY, or MCP_SEARCH_TOKEN for the server `search`."""
+    path = secret.path
+    if _is_of_mcp(path):
+        prefix = "MCP_"
+        server, *inside = [name for name in without_indices(path[2:]) if name not in WRAPPERS] or [""]
+        names = [server, *(inside[1:] if secret.part or len(inside) > 1 else inside)]
+    else:
+        prefix = _PREFIX
+        if secret.part and isinstance(path[-1] if path else None, int):
+            path = path[:-1]
+        # The first item has no number, since a list of one may be written without its brackets.
+        names = [name for name in path if name not in (0, "args")]
+    words = [str(name) for name in (*names, secret.part.lstrip("-")) if name != ""]
+    return prefix + re.sub(r"\W", "_", "_".join(words), flags=re.ASCII).upper()
+
+
+def filled_in(config: Any) -> Any:
+    """Return a copy of `config` with each reference replaced by its variable's value. One that is not set stays."""
+
+    def fill(value: Any, path: KeyPath) -> Any:
+        references = [found for found in _references(value, path) if os.environ.get(found["name"])]
+        filled = value
+        for found in reversed(references):
+            secret = os.environ[found["name"]]
+            remember_secret(secret)
+            if found["type"] and found[0] == value:
+                filled = _number(secret, found["name"], found["type"])
+            else:
+                filled = filled[: found.start()] + secret + filled[found.end() :]
+        if references:
+            _written[without_indices(path), filled] = value
+        return filled
+
+    return map_values(config, fill)
+
+
+def _number(text: str, variable: str, kind: str) -> int | float:
+    try:
+        return int(text) if kind == "int" else float(text)
+    except ValueError:
+        raise InputError(f"The environment variable {variable} must hold a number ({kind}).") from None
+
+
+def variables_of(config: Mapping[str, Any]) -> dict[str, str]:
+    """The environment variables that `config` refers to, each with the key that needs it."""
+    variables: dict[str, str] = {}
+
+    def note(value: Any, path: KeyPath) -> None:
+        for found in _references(value, path):
+            variables.setdefault(found["name"], ".".join(map(str, path)))
+
+    map_values(config, note)
+    if isinstance(env := config.get("env"), Mapping):
+        paths = env["paths"] if isinstance(env.get("paths"), Mapping) else {}
+        for name, place in variables_of_servers(env.get("mcp")).items():
+            if name not in paths:
+                variables.setdefault(name, f"env.mcp, {place}")
+    return variables
+
+
+def require_variables(config: Mapping[str, Any]) -> None:
+    """Refuse a config that has been filled in and still lacks secrets, naming all that it lacks."""
+    missing = {
+        name: key
+        for name, key in variables_of(config).items()
+        # A server's variable may rightly be empty.
+        if (name not in os.environ if key.startswith("env.mcp") else not os.environ.get(name))
+    }
+    if missing:
+        listing = "".join(f"\n  {name} (for {key})" for name, key in missing.items())
+        raise InputError(
+            "The config takes its secrets from environment variables, since a run does not store them. "
+            f"Set these, and run the command again:{listing}"
+        )
+
+
+def _references(value: Any, path: KeyPath) -> list[re.Match[str]]:
+    """An MCP server's are not among them: they are filled in when it starts, from `env.paths` too."""
+    if not isinstance(value, str) or _is_of_mcp(path):
+        return []
+    is_free_form = any(key in path for key in _FREE_FORM_KEYS) and not _TEMPLATE_NAME.search(str(path[-1]))
+    takes_any = is_free_form and _TAKES_REFERENCES.fullmatch(value)
+    return [found for found in _REFERENCE.finditer(value) if takes_any or found["name"].startswith(_PREFIX)]
+
+
+def _is_of_mcp(path: KeyPath) -> bool:
+    return path[:2] == ("env", "mcp") and len(path) > 2
+
+
+def without_indices(path: KeyPath) -> KeyPath:
+    return tuple(name for name in path if not isinstance(name, int))
+
+
+def holds_rows(value: Any, path: KeyPath) -> bool:
+    """Whether this setting is data given from Python, as opposed to the names of files."""
+    names = value if isinstance(value, list | tuple) else [value]
+    return path in _ROWS and value is not None and not all(isinstance(name, str) for name in names)
+
+
+def map_values(value: Any, change: Callable[[Any, KeyPath], Any], path: KeyPath = ()) -> Any:
+    """Return a copy with `change(value, path)` in place of each text and number. Rows of data are left alone."""
+    if holds_rows(value, path):
+        return value
+    if isinstance(value, dict):
+        return {name: map_values(item, change, (*path, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_values(item, change, (*path, index)) for index, item in enumerate(value)]
+    return change(value, path) if type(value) in (str, int, float) else value
