@@ -15,9 +15,13 @@ from ding_rlhf.bonus import run_folder
 from ding_rlhf.bonus.config import as_dict
 from ding_rlhf.bonus.config_files import is_template_file
 from ding_rlhf.bonus.edits import prepare_edits
+from ding_rlhf.bonus.identity import moment_of, parts_of
 from ding_rlhf.bonus.publishing import about_run
+from ding_rlhf.bonus.run_log import keeping_log, log_progress
+from ding_rlhf.bonus.run_record import RunRecord
 from ding_rlhf.bonus.schema import ModelOptions, RunConfig
 from ding_rlhf.bonus.sharding import resolve_sharding
+from ding_rlhf.bonus.stored_config import secrets_notice
 from ding_rlhf.console import show_log
 from ding_rlhf.data import template_clock
 from ding_rlhf.data.text import read_text
@@ -25,12 +29,14 @@ from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline, Task
 from ding_rlhf.framework import task as default_task
 from ding_rlhf.framework.files import refuse_if_locked
+from ding_rlhf.framework.step import owner_of
 
 if TYPE_CHECKING:
     import torch
 
     from ding_rlhf.bonus.memory import Job, Needs
     from ding_rlhf.data.row_set import RowSet
+    from ding_rlhf.fingerprints import Fingerprint
     from ding_rlhf.policy.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -59,6 +65,7 @@ class Agent(ABC):
         # What every model of the run is loaded with.
         self._options: dict[str, Any] = {"precision": precision, "sharding": self._sharding, **chat_options(cfg)}
         self._ctx: Any = OnlineRLContext()
+        self._record: RunRecord | None = None  # once the run has taken its folder
         self._has_begun = self._is_mid_iteration = False
         self.resume_advice: Callable[[Agent], str] = _resume_advice  # the command line puts its own here
 
@@ -66,8 +73,7 @@ class Agent(ABC):
     def folder(self) -> Path:
         if self.cfg.exp_name:
             return Path(self.cfg.exp_name).expanduser().absolute()
-        resumed = self.cfg if self.resume else None
-        return self._ranks().on_main(lambda: run_folder.numbered_folder(self._stem, resumed)).absolute()
+        return self._ranks().on_main(lambda: run_folder.numbered_folder(self._stem)).absolute()
 
     def _ranks(self) -> Any:
         from ding_rlhf.distributed import group, ranks
@@ -125,6 +131,49 @@ class Agent(ABC):
         self.cfg.log.check_installed()
         self._ranks()
         self._check_models()
+        digests = self._ranks().gather({key: rows.digest() for key, rows in self._data_sets().items()})
+        if differing := [key for key in digests[0] if any(other[key] != digests[0][key] for other in digests)]:
+            raise InputError(f"The ranks have read different rows for {differing[0]}. Each must see the same data.")
+        if self._takes_over:
+            self._ranks().on_main(self._make_record)
+
+    def rehearse(self) -> None:
+        """A dry run: `check`, start and stop what the run needs beside its models, and say what a resume would do."""
+        self.check()
+        with contextlib.ExitStack() as stack:
+            self._open(stack)
+        if self.resume:
+            self._ranks().on_main(self._rehearse_resume)
+
+    def _rehearse_resume(self) -> None:
+        from ding_rlhf.policy.checkpoint import Checkpoint
+
+        checkpoint = Checkpoint.latest_in(self.folder / "ckpt") if self._takes_over else None
+        if checkpoint is None:
+            log.info("There is no checkpoint to go on from, so the run would start from the beginning.")
+            return
+        log.info("The run would go on from %s.", checkpoint.path)
+        self._make_record().announce()
+
+    @property
+    def _takes_over(self) -> bool:
+        """Whether the next start resumes what another agent has left in the folder."""
+        return bool(self.resume and self.cfg.exp_name) and not self._has_begun
+
+    @functools.cached_property
+    def _made_of(self) -> dict[str, Fingerprint]:
+        return parts_of(self.cfg, self._data_sets())
+
+    def _trained_rows(self) -> int:
+        """The training rows, counted as release 0.2.0 did: only its supervised stages held any out."""
+        return len(getattr(self, "train_rows", None) or self._data_sets()["data.train"])
+
+    def _make_record(self) -> RunRecord:
+        if self._takes_over:
+            run_folder.refuse_if_only_the_model_is_left(self.folder)
+            rows = self._trained_rows()
+            return RunRecord.of_resume(self.folder, self.stage, self.cfg, self._made_of, rows, self.allow_changes)
+        return RunRecord.of_new_run(self._made_of, template_clock.now())
 
     def check_fits(self, ranks: int) -> None:
         """Refuse a run that cannot fit this machine's memory on so many ranks."""
@@ -144,13 +193,23 @@ class Agent(ABC):
         ):
             self._open(stack)
             folder = self.folder
-            ranks.on_main(lambda: self._take_folder(task))
+            self._record = record = ranks.on_main(lambda: self._take_folder(task))
             ranks.require_shared(folder)
+            if ranks.is_main():
+                stack.enter_context(keeping_log(folder))
+            stack.enter_context(self._template_clock())
             log.info("The run folder is %s.", self.folder)
+            if notice := secrets_notice(as_dict(self.cfg)):
+                log.info("%s", notice)
+            if not self._has_begun:
+                record.announce()
             task.resume_advice = self.resume_advice(self)
             task.on("start", self._begin)
             for step in self.middleware:
+                if saver := owner_of(step, "leave_identity_to_agent"):
+                    saver.leave_identity_to_agent(str(record.identity.scale))
                 task.use(step)
+            task.on("report", log_progress)
             try:
                 task.run(iterations)
             finally:
@@ -159,7 +218,10 @@ class Agent(ABC):
 
     def _template_clock(self) -> contextlib.AbstractContextManager[None]:
         """Inside, chat templates see the moment at which the run began."""
-        return template_clock.stopped_at(template_clock.now())
+        if self._record is not None:
+            return template_clock.stopped_at(self._record.identity.moment)
+        stored = moment_of(self.folder) if self._takes_over else None
+        return template_clock.stopped_at(stored or self._ranks().on_main(template_clock.now))
 
     def _open(self, stack: contextlib.ExitStack) -> None:  # noqa: B027 - only RL has anything to start
         """Start what the run needs beside its models, before any weights load."""
@@ -178,18 +240,25 @@ class Agent(ABC):
     def _check_folder(self) -> None:
         run_folder.refuse_to_overwrite(self.folder, self.resume or self._has_begun)
 
-    def _take_folder(self, task: Task) -> None:
+    def _take_folder(self, task: Task) -> RunRecord:
         self._check_folder()
         task.lock(self.folder)
         self._check_folder()  # again, now that nobody else can write there
-        if self.resume and not self._has_begun:
-            run_folder.check_resume(self.folder, self.stage, self.cfg)
+        return self._record if self._record and self._has_begun else self._make_record()
 
     def _begin(self, ctx: OnlineRLContext) -> None:
-        self._has_begun = True
+        is_first_start, self._has_begun = not self._has_begun, True
         self.policy.card.about = about_run(self)
-        config = {**as_dict(self.cfg), "exp_name": self.exp_name}
-        self._ranks().on_main(lambda: run_folder.record(self.folder, self.stage, config))
+        record, config = self._record, {**as_dict(self.cfg), "exp_name": self.exp_name}
+        assert record is not None
+        if is_first_start:
+            self._ranks().on_main(lambda: record.write(self.folder, self.stage, config, ctx.iteration))
+        is_rate_chosen = is_first_start and any(change.key == "learn.learning_rate" for change in record.changes)
+        if ctx.iteration and ctx.last_iteration and not is_rate_chosen and self._ranks().is_main():
+            from ding_rlhf.bonus.rate_jump import rate_jump
+
+            if warning := rate_jump(self.folder, self.cfg.learn, ctx.iteration, ctx.last_iteration):
+                log.warning("%s", warning)
 
 
 def _resume_advice(agent: Agent) -> str:

@@ -87,7 +87,9 @@ class ChatSubject:
             return
         kind: Any = {"sft": DemonstrationSet, "dpo": PreferenceSet}.get(stage, PromptSet)
         key = {"key": data.get("prompt_key")} if kind is PromptSet else {}
-        rows = kind(data["train"], layout=data.get("layout"), **key)
+        rows = kind(
+            data["train"], layout=data.get("layout"), encoding=data.get("encoding"), quoting=data.get("quoting"), **key
+        )
         for row in rows.take(range(min(len(rows), _ROWS_SEEN))):
             yield row.completion if isinstance(getattr(row, "completion", None), list) else row.prompt
 

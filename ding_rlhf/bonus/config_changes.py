@@ -13,6 +13,11 @@ from ding_rlhf.bonus.config import as_dict
 _ABSENT = "<absent>"
 
 
+def is_under(key: str, *sections: str) -> bool:
+    """Whether a dotted key is one of these, or lies inside one."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
 @dataclass(frozen=True)
 class Change:
     key: str  # dotted, as in an override
@@ -20,7 +25,7 @@ class Change:
     new: Any
 
     def is_under(self, *keys: str) -> bool:
-        return any(f"{self.key}.".startswith(f"{key}.") for key in keys)
+        return is_under(self.key, *keys)
 
     def __str__(self) -> str:
         if self.old is _ABSENT:

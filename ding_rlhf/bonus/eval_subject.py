@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import inspect
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,17 +9,27 @@ from pathlib import Path
 from typing import Any
 
 import ding_rlhf
-from ding_rlhf.bonus import run_folder
-from ding_rlhf.bonus.config import as_dict, as_layer, merged, overridden
+from ding_rlhf import fingerprints
+from ding_rlhf.bonus import migration, run_folder
+from ding_rlhf.bonus.config import as_dict, as_layer, merged, overridden, section_of
+from ding_rlhf.bonus.config_changes import is_under
+from ding_rlhf.bonus.identity import parts_of
 from ding_rlhf.bonus.presets import with_preset
-from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.bonus.resuming import as_it_began, with_objects_of_preset
+from ding_rlhf.bonus.schema import Distributed, RLConfig
+from ding_rlhf.bonus.schema_types import as_list
 from ding_rlhf.bonus.stored_config import python_name, storable
 from ding_rlhf.bonus.tasks import task_config, task_names
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.errors import InputError, suggestion
 
-_PROGRESS_VERSION = 1
-_HASHED_BYTES = 2**20  # a larger file is known by its size and time
+_PROGRESS_VERSION = 2
+_ONLY_FOR_TRAINING = (
+    *("learn", "middleware", "checkpoint", "log", "max_iter", "max_epochs", "overlap"),
+    *("model.critic", "model.lora", "model.gradient_checkpointing", "data.ptx", "data.shuffle"),
+    *("collect.answers_per_question", "eval.freq", "eval.stop_value"),
+    *(f"distributed.{key}" for key in Distributed.model_fields if key != "timeout"),
+)
 _ONLY_ROWS = (None, "list", "tuple", "dict", "Dataset", "DatasetDict", "PromptSet", "ChatEnv")  # as data.train
 _NO_EFFECT = ("exp_name", "distributed", "eval.n_prompts", "eval.pass_score", "eval.max_rows", "eval.freq")
 _TRANSPORT = tuple(f"sampler.{key}" for key in ("concurrency", "retries", "timeout", "patience", "api_key_env"))
@@ -42,13 +48,11 @@ class Subject:
 
     def fingerprint(self) -> str:
         """Changes with whatever decides an answer or its score, but for the rows: settings, weights and code."""
-        traits = [_PROGRESS_VERSION, ding_rlhf.__version__, self.checkpoint and _content(self.checkpoint)]
-        for key, value in _leaves(self.config):
-            if key.startswith("data."):
-                traits.append((key, storable(value, key)))
-            elif not key.startswith(_NO_EFFECT + _TRANSPORT):
-                traits.append((key, storable(value), _behind(value)))
-        return hashlib.sha256(json.dumps(traits).encode()).hexdigest()[:24]
+        weights = self.checkpoint or Path(self.config["model"]["actor"])
+        settings = [leaf for leaf in _leaves(storable(self.config)) if not leaf[0].startswith(_NO_EFFECT + _TRANSPORT)]
+        content = {key: part.meaning for key, part in parts_of(validate(self.config, RLConfig), {}).items()}
+        traits = [_PROGRESS_VERSION, ding_rlhf.__version__, settings, content]
+        return fingerprints.digest([*traits, fingerprints.of_model(weights).meaning if weights.is_dir() else None])
 
 
 def find_subject(source: Any, changes: Any, env: Any = None) -> Subject:
@@ -61,8 +65,33 @@ def find_subject(source: Any, changes: Any, env: Any = None) -> Subject:
         config = merged(config, {"exp_name": str(run), "model": {"actor": actor}})
     else:
         config = as_layer(_config_file(source) if isinstance(source, str | os.PathLike) else source, RLConfig)
-    config = _for_evaluation(with_changes(config, changes), env)
-    return Subject(config, run, checkpoint if checkpoint and config["model"]["actor"] == actor else None, env)
+    changed = with_changes(config, changes)
+    if _has_other_rows(config, changed):
+        changed = with_changes(merged(config, {"eval": {"max_rows": None}}), changes)  # the limit was for other rows
+    prepared = _for_evaluation(changed, env)
+    _refuse_ignored_keys(config, changed)
+    return Subject(prepared, run, checkpoint if checkpoint and prepared["model"]["actor"] == actor else None, env)
+
+
+def _has_other_rows(base: Mapping[str, Any], changed: Mapping[str, Any]) -> bool:
+    before, after = (section_of(storable(config), "data").get("eval") for config in (base, changed))
+    return bool(before != after)
+
+
+def _refuse_ignored_keys(base: Mapping[str, Any], changed: Mapping[str, Any]) -> None:
+    """A config may hold what only training reads, but a key that is given to this evaluation must act."""
+    whole, before = with_preset(changed), dict(_leaves(storable(base)))
+    given = [key for key, value in _leaves(storable(changed)) if key not in before or before[key] != value]
+    evaluation = section_of(whole, "eval")
+    for key in given:
+        if is_under(key, *_ONLY_FOR_TRAINING):
+            advice = " Use eval.n_samples." if key == "collect.answers_per_question" else ""
+            raise InputError(f"{key} would have no effect: only training reads it.{advice}")
+        name = "reward" if is_under(key, "reward") else key.removeprefix("collect.")
+        if is_under(key, "reward", "collect") and evaluation.get(name) is not None:
+            raise InputError(f"{key} would have no effect: evaluation has its own. Set eval.{name}.")
+        if key in ("data.train", "data.held_out") and section_of(whole, "data").get("eval") is not None:
+            raise InputError(f"{key} would have no effect: the prompts come from data.eval. Set that, or make it null.")
 
 
 def with_changes(config: Mapping[str, Any], changes: Any) -> dict[str, Any]:
@@ -93,7 +122,8 @@ def _config_of(run: Path) -> dict[str, Any]:
             f"{run} is a run of another stage ({stage}), so it names no reward. Evaluate a config that does, with "
             f"model.actor={run / 'model'}"
         )
-    return as_layer(run / "config.yaml", RLConfig)
+    with migration.quietly():
+        return as_it_began(with_objects_of_preset(as_layer(run / "config.yaml", RLConfig)), run)
 
 
 def weights_in(given: Path, run: Path) -> Path:
@@ -139,7 +169,9 @@ def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
     rows = data.get("eval") if env is None else env
     stand_ins = {"data": {"train": rows}} if rows is not None else {}
     stand_ins |= {"reward": section["reward"]} if section.get("reward") else {}
-    config = as_dict(validate(with_preset(merged(given, stand_ins)), RLConfig))
+    whole = with_preset(merged(given, stand_ins))
+    whole["middleware"] = [_without_args(entry) for entry in as_list(whole.get("middleware")) or []]
+    config = as_dict(validate(whole, RLConfig))
     config["distributed"] = {"timeout": config["distributed"]["timeout"]}
     for key in ("algorithm", "learn", "middleware", "checkpoint", "log", "max_iter", "max_epochs"):
         del config[key]
@@ -151,31 +183,14 @@ def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
     return config
 
 
+def _without_args(entry: Any) -> Any:
+    """Evaluation runs no middleware, so it must not ask for the secrets among their arguments."""
+    return entry | {"args": {}} if isinstance(entry, dict) else entry
+
+
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping | list) and not key.startswith("data."):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, f"{key}.{name}".lstrip("."))
     else:
         yield key, value
-
-
-def _behind(value: Any) -> Any:
-    """The files that a setting names, or the code of an object from Python."""
-    if isinstance(value, str):
-        path = value.rpartition(":")[0] if ".py:" in value else value
-        return _content(Path(path)) if os.path.isabs(path) and os.path.exists(path) else None
-    with contextlib.suppress(OSError, TypeError):
-        return inspect.getsource(value if inspect.isroutine(value) else type(value))
-    return None
-
-
-def _content(path: Path) -> list[Any]:
-    """Of a file, a model's folder or a checkpoint. In any other folder only the code counts: it may hold logs."""
-    found: list[Any] = []
-    is_model = any((path / name).exists() for name in ("config.json", "adapter_config.json")) or is_checkpoint(path)
-    with contextlib.suppress(OSError):  # whoever needs an unreadable file will say so
-        for file in filter(Path.is_file, sorted(path.glob("*" if is_model else "*.py")) if path.is_dir() else [path]):
-            stat = file.stat()
-            mark = hashlib.sha256(file.read_bytes()).hexdigest() if stat.st_size <= _HASHED_BYTES else stat.st_mtime_ns
-            found.append((file.name, stat.st_size, mark))
-    return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import json
 import logging
 import os
 import shutil
@@ -13,12 +14,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.bonus import run_folder
+from ding_rlhf.bonus.config import section_of
 from ding_rlhf.bonus.envs import opened
 from ding_rlhf.bonus.eval_schema import Evaluation, eval_sampling
-from ding_rlhf.bonus.eval_subject import Subject, find_subject, with_changes
+from ding_rlhf.bonus.eval_subject import Subject, find_subject, run_of, with_changes
+from ding_rlhf.bonus.identity import moment_of
 from ding_rlhf.bonus.ppof import PPOF
+from ding_rlhf.bonus.trained_rows import CountTrained, trained_counter
 from ding_rlhf.bonus.validation import validate
-from ding_rlhf.data import PromptSet
+from ding_rlhf.data import PromptSet, template_clock
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation import paired_difference
@@ -31,6 +35,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _PROGRESS = ".progress"
+_OF_A_RUN = "evaluations"  # eval/ there is training's own record
+_ABOUT_PROMPTS = ("data/rows", "data/skipped", "data/available", "data/also_trained")
 _COMPARED = ("reward", "env", "system_prompt", "chat_template", "chat_template_kwargs")
 
 
@@ -72,21 +78,54 @@ def compare(
         raise InputError("Both would be answered by the weights the servers hold. Set sampler.weights to push each.")
     if len(jobs) == 2 and (keys := jobs[0].differences(jobs[1])):
         log.warning("The two differ in more than their models: %s.", ", ".join(keys))
-    folders = [side.parent if isinstance(side, Path) else side.folder / "eval" for side in sides]
-    if folders[0].resolve() == folders[1].resolve():
-        for job in jobs:
-            job.subfolder = "first" if job is sides[0] else "second"
-    made = iter(_reports(jobs))
+    if len(jobs) == 2 and jobs[0].folder.resolve() == jobs[1].folder.resolve():
+        jobs[0].subfolder, jobs[1].subfolder = "first", "second"
+    elif len(jobs) == 1 and next(iter(stored)).parent.resolve() == (jobs[0].folder / "eval").resolve():
+        jobs[0].subfolder = "first" if jobs[0] is sides[0] else "second"
+    for job in jobs:
+        job.is_compared = True
+    reports = _reports(jobs)
+    made = iter(reports)
     samples = [stored[side] if isinstance(side, Path) else next(made).samples for side in sides]
     first_name, second_name = (str(side) if isinstance(side, Path) else side.subject.name for side in sides)
-    file = folders[1] / "comparison.json"
     found = {"first": first_name, "second": second_name, **paired_difference(samples[0], samples[1], pass_score)}
+    made = iter(reports)
+    summaries = [_summary_beside(side) if isinstance(side, Path) else next(made).summary for side in sides]
+    found["prompts"] = {
+        name: {key: value for key, value in summary.items() if key in _ABOUT_PROMPTS}
+        for name, summary in zip(("first", "second"), summaries, strict=True)
+    }
 
     def write() -> dict[str, Any]:
-        with writable(file.parent):
-            return write_report(file, found) | {"file": str(file)}
+        folder = _folder_of_comparison(sides[1])
+        with writable(folder):
+            return write_report(folder / "comparison.json", found) | {"file": str(folder / "comparison.json")}
 
     return jobs[0].ranks.on_main(write) if jobs else write()
+
+
+def _folder_of_comparison(second: Path | _Evaluation) -> Path:
+    if isinstance(second, _Evaluation):
+        return second.target if second.is_in_a_run else second.folder / "eval"
+    if second.parent.name == "eval" and _holds_run(run := second.parent.parent):
+        return run_folder.numbered_folder("eval", run / _OF_A_RUN)
+    return second.parent
+
+
+def _holds_run(folder: Path) -> bool:
+    return (folder / "versions.json").exists()
+
+
+def _summary_beside(samples: Path) -> dict[str, Any]:
+    """Of stored samples. A run of an earlier release evaluated on its training prompts, unless it had data.eval."""
+    summary: dict[str, Any] = {}
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        summary |= json.loads(samples.with_name("summary.json").read_bytes())
+    run = samples.parent.parent
+    if "data/also_trained" not in summary and run_folder.is_described(run):
+        is_on_training = section_of(run_folder.stored_config(run), "data").get("eval") is None
+        summary["data/also_trained"] = summary.get("data/rows", 1) if is_on_training else 0
+    return summary
 
 
 def _reports(jobs: list[_Evaluation]) -> list[EvalReport]:
@@ -122,6 +161,7 @@ class _Evaluation(PPOF):
     """An agent that never builds its policy."""
 
     subfolder = ""  # of eval/, where two evaluations share a folder
+    is_compared = False
     _trains = False
 
     def __init__(self, subject: Subject, resume: bool) -> None:
@@ -164,32 +204,67 @@ class _Evaluation(PPOF):
 
         def choose() -> Path:
             unfinished = sorted(Path("runs").glob(pattern)) if self._goes_on else []
-            return unfinished[-1].parents[2] if unfinished else run_folder.numbered_folder("eval", None)
+            return unfinished[-1].parents[2] if unfinished else run_folder.numbered_folder("eval")
 
         return Path(self.ranks.on_main(choose)).absolute()
 
     @property
+    def is_in_a_run(self) -> bool:
+        return _holds_run(self.folder)
+
+    @functools.cached_property
     def target(self) -> Path:
-        return self.folder / "eval" / self.subfolder
+        """In a run's folder each evaluation gets a folder of its own, so that none replaces another."""
+        if not self.is_in_a_run:
+            return self.folder / "eval" / self.subfolder
+
+        def choose() -> Path:
+            unfinished = sorted((self.folder / _OF_A_RUN).glob(f"*/{_PROGRESS}/{self._fingerprint}"))
+            return (
+                unfinished[-1].parents[1] if unfinished else run_folder.numbered_folder("eval", self.folder / _OF_A_RUN)
+            )
+
+        return Path(self.ranks.on_main(choose))
 
     def check(self) -> None:
-        holds_run = (self.folder / "versions.json").exists()
-        if holds_run and not self.subfolder and not (self.subject.run and self.subject.run.samefile(self.folder)):
+        from ding_rlhf.bonus.capacity import refuse_many_answers
+
+        is_own_run = self.subject.run and self.is_in_a_run and self.subject.run.samefile(self.folder)
+        if self.is_in_a_run and not (is_own_run or self.is_compared):
             raise InputError(
-                f"{self.folder} (exp_name) holds a training run, whose evaluation this would replace. Evaluate that "
-                "folder for the trained model, or choose another exp_name."
+                f"{self.folder} (exp_name) holds a training run, but this would evaluate {self.subject.name}. Evaluate "
+                "that folder for the trained model, or choose another exp_name."
             )
+        section = self.cfg.eval
+        prompts = min(len(self._eval_prompts), section.max_rows or len(self._eval_prompts))
+        keys = f"eval.n_samples ({section.n_samples:,}) x the prompts ({prompts:,})"
+        refuse_many_answers(keys, section.n_samples * prompts, eval_sampling(self.cfg)["max_new_tokens"])
         self._check_models()
+        _ = self._count_trained
+
+    @functools.cached_property
+    def _trained_by(self) -> Path | None:
+        """The RL run that the weights come from, also where a config names them."""
+        run = self.subject.run or run_of(Path(self.cfg.model.actor))
+        return run if run and run_folder.is_described(run) and run_folder.stage_of(run) == "rl" else None
+
+    @functools.cached_property
+    def _count_trained(self) -> CountTrained | None:
+        return self._trained_by and trained_counter(self._trained_by, self.cfg, self._prompts, self._split)
 
     def report(self) -> EvalReport:
-        progress = self.target / _PROGRESS / self._fingerprint
         with contextlib.ExitStack() as stack:
-            self.ranks.on_main(lambda: self._take_over(progress, stack))
+            self.ranks.on_main(lambda: stack.enter_context(locked(self.folder)))
+            progress = self.target / _PROGRESS / self._fingerprint
+            self.ranks.on_main(lambda: self._take_over(progress))
+            moment = self.ranks.on_main(
+                lambda: (self._trained_by and moment_of(self._trained_by)) or template_clock.now()
+            )
+            stack.enter_context(template_clock.stopped_at(moment))
             stack.enter_context(opened(self.eval_env, None))
             return self._measure(progress)
 
-    def _take_over(self, progress: Path, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(locked(self.folder))
+    def _take_over(self, progress: Path) -> None:
         with writable(self.folder):
             for stale in [old for old in progress.parent.glob("*") if old != progress or not self._goes_on]:
                 if stale != progress:
@@ -201,22 +276,26 @@ class _Evaluation(PPOF):
         from ding_rlhf.generation import SamplingParams
         from ding_rlhf.middleware.eval_progress import answer_in_parts
         from ding_rlhf.middleware.eval_report import write_evaluation
-        from ding_rlhf.middleware.evaluator import answer_and_score, eval_metrics
+        from ding_rlhf.middleware.evaluator import answer_and_score, eval_metrics, prompt_metrics
 
         section, params = self.cfg.eval, SamplingParams(**eval_sampling(self.cfg))
         sampler, env, reward = self._sampler(progress), self.eval_env, self.eval_reward
-        draws, overlong = env.first(section.max_rows, sampler, params)
-        log.info("Evaluating %s on %d prompts of %s.", self.subject.name, len(draws), env.prompts.name)
+        draws, overlong = env.sample(section.max_rows, sampler, params, section.shuffle)
+        count = f"{len(draws)} of {len(env.prompts)}" if len(draws) < len(env.prompts) else len(draws)
+        kind = "held-out prompts" if self._split.held_out is not None else "prompts"
+        log.info("Evaluating %s on %s %s of %s.", self.subject.name, count, kind, env.prompts.name)
         answer = functools.partial(answer_and_score, sampler, env, reward, section.n_samples, params)
         batch = answer_in_parts(draws, section.n_prompts or self.cfg.collect.n_prompts, answer, progress)
 
         def write() -> EvalReport:
             assert batch is not None
             settings = {"seed": self.cfg.seed, "n_samples": section.n_samples, **dataclasses.asdict(params)}
+            settings.pop("for_training", None)
             heading = {"model": self.subject.name, "data": env.prompts.name, "sampling": settings}
             if servers := self.cfg.sampler:
                 heading["sampler"] = {"server": servers.server, "urls": servers.urls, "pushed": bool(servers.weights)}
-            written = write_evaluation(self.target, batch, heading | eval_metrics(batch, overlong), section.pass_score)
+            metrics = eval_metrics(batch, overlong) | prompt_metrics(env, draws, batch, overlong, self._count_trained)
+            written = write_evaluation(self.target, batch, heading | metrics, section.pass_score)
             return EvalReport(self.target, *written)
 
         return self.ranks.on_main(write)

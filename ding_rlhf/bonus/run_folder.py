@@ -3,50 +3,48 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import importlib.metadata
 import json
-import logging
+import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel
 
 import ding_rlhf
-from ding_rlhf.bonus.config import as_dict
-from ding_rlhf.bonus.config_changes import Change, changes
+from ding_rlhf.bonus.change_rules import JudgedChange
 from ding_rlhf.bonus.config_files import parse_yaml
 from ding_rlhf.bonus.stored_config import storable
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.framework.files import writable, write_file
+from ding_rlhf.resume_error import ResumeError
 
-log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
-_FIXED_KEYS = ("seed", "algorithm")  # a change of model is caught by the checkpoint itself
-_JOB_KEYS = ("model.actor", "model.base", "data.train", "reward")
-_MEASURE_KEYS = ("eval.reward", "data.eval", "data.held_out", "learn.beta")  # and `reward`, without an `eval.reward`
+FORMAT_VERSION = 2
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "deepspeed", "peft", "mcp")
 
 
-def numbered_folder(stem: str, resumed: BaseModel | None) -> Path:
-    """runs/<stem>-<n>: the latest with the `resumed` config's model, data and reward; or a new one, claimed at once."""
+def numbered_folders(stem: str, parent: Path = Path("runs")) -> dict[Path, int]:
+    """Each <parent>/<stem>-<n> with its number, oldest first."""
+    found = {path: re.fullmatch(rf"{re.escape(stem)}-(\d+)", path.name) for path in parent.glob("*")}
+    numbers = {path: int(match[1]) for path, match in found.items() if match}
+    return dict(sorted(numbers.items(), key=lambda item: item[1]))
+
+
+def numbered_folder(stem: str, parent: Path | None = None) -> Path:
+    """A new <stem>-<n>, claimed at once. Its parent is runs/, unless another is given."""
+    parent = parent or Path("runs")
     while True:
-        found = (re.fullmatch(rf"{re.escape(stem)}-(\d+)", path.name) for path in Path("runs").glob("*"))
-        numbers = sorted((int(match[1]) for match in found if match), reverse=True)
-        for number in numbers:
-            if resumed and _is_same_job(Path("runs", f"{stem}-{number}"), resumed):
-                return Path("runs", f"{stem}-{number}")
-        latest = max(numbers, default=0)
-        folder = Path("runs", f"{stem}-{latest + 1}")
+        folder = parent / f"{stem}-{max(numbered_folders(stem, parent).values(), default=0) + 1}"
         with writable(folder), contextlib.suppress(FileExistsError):
             folder.parent.mkdir(exist_ok=True)
             folder.mkdir()
             return folder
         if not folder.parent.is_dir():
-            raise InputError("Cannot make a run folder in 'runs', which is a file. Set exp_name.")
+            raise InputError(f"Cannot make a folder in '{parent}', which is a file. Set exp_name.")
 
 
 def likely_run(name: Path) -> str:
@@ -56,11 +54,12 @@ def likely_run(name: Path) -> str:
     return f" Did you mean {found[max(found)]}?" if found else ""
 
 
-def _is_same_job(folder: Path, cfg: BaseModel) -> bool:
-    try:
-        return not any(change.is_under(*_FIXED_KEYS, *_JOB_KEYS) for change in _changes(folder, cfg))
-    except InputError:
-        return False
+def is_described(folder: Path) -> bool:
+    return os.path.exists(folder / "versions.json") and os.path.exists(folder / "config.yaml")
+
+
+def has_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("ckpt/iter_*"))
 
 
 def refuse_to_overwrite(folder: Path, resume: bool) -> None:
@@ -73,7 +72,13 @@ def refuse_to_overwrite(folder: Path, resume: bool) -> None:
     if held and not ours:
         raise InputError(f"{folder} already holds {held[0]}, which a run would overwrite. Choose another exp_name.")
     if held and not resume:
-        raise InputError(f"{folder} already holds a run. Go on with it by --resume, or choose another exp_name.")
+        raise ResumeError(f"{folder} already holds a run. Go on with it by resume=True, or choose another exp_name.")
+
+
+def refuse_if_only_the_model_is_left(folder: Path) -> None:
+    # A checkpoint whose renaming was cut off begins with a dot.
+    if (folder / "model").exists() and not any(folder.glob("ckpt/*iter_*")):
+        raise InputError(f"{folder} holds a finished run but no checkpoint, so it cannot be resumed.")
 
 
 def _has_content(path: Path) -> bool:
@@ -88,44 +93,37 @@ def _reading(folder: Path) -> Iterator[None]:
         raise InputError(f"The config.yaml or versions.json in {folder} is damaged ({describe(error)}).") from error
 
 
-def stage_of(folder: Path) -> str:
+def _versions(folder: Path) -> dict[str, Any]:
     with _reading(folder):
         versions = json.loads((folder / "versions.json").read_text(encoding="utf-8"))
         version, stage = int(versions["format_version"]), str(versions["stage"])
+        began_in = int(versions.get("began_in_format", version))
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a later release, in format {version}. Upgrade ding_rlhf.")
-    return stage
+    return {"stage": stage, "began_in_format": began_in}
 
 
-def _changes(folder: Path, cfg: BaseModel) -> list[Change]:
+def stage_of(folder: Path) -> str:
+    return str(_versions(folder)["stage"])
+
+
+def began_in_format_1(folder: Path) -> bool:
+    """Whether release 0.2.0 or an earlier one began the run."""
+    return bool(_versions(folder)["began_in_format"] == 1)
+
+
+def stored_config(folder: Path) -> dict[str, Any]:
+    """As it is written, so with references in place of its secrets."""
     with _reading(folder):
-        stored = {**parse_yaml((folder / "config.yaml").read_text(encoding="utf-8"))}
-    return [change for change in changes(stored, storable(as_dict(cfg)), cfg) if change.key != "exp_name"]
+        return {**parse_yaml((folder / "config.yaml").read_text(encoding="utf-8"))}
 
 
-def check_resume(folder: Path, stage: str, cfg: BaseModel) -> None:
-    """Say how the config differs from the run's, and refuse what cannot hold."""
-    if not (folder / "config.yaml").exists() or not any(folder.glob("ckpt/iter_*")):
-        return
-    if (its_stage := stage_of(folder)) != stage:
-        raise InputError(f"{folder} holds a run of another stage ({its_stage}). Choose another exp_name.")
-    found = _changes(folder, cfg)
-    if refused := [change for change in found if change.is_under(*_FIXED_KEYS, "model.lora")]:
-        causes = "; it ".join(f"has {c.key}: {c.old}, and cannot be resumed with {c.new}" for c in refused)
-        raise InputError(f"The run in {folder} {causes}. Undo the change, or choose another exp_name.")
-    for change in found:
-        log.warning("The resumed run %s.", change)
-    measured_by = (*_MEASURE_KEYS, *([] if getattr(getattr(cfg, "eval", None), "reward", None) else ["reward"]))
-    if any(change.is_under(*measured_by) for change in found) and (folder / "best").exists():
-        log.warning(
-            "Evaluations may now be on another scale, but are compared with the earlier ones: best/ is replaced "
-            "only by a model that beats its old score, and a lower score may be warned of as a fall."
-        )
-
-
-def record(folder: Path, stage: str, config: Mapping[str, Any]) -> None:
+def record(folder: Path, stage: str, config: Mapping[str, Any], goes_on: bool = False) -> None:
+    """Write versions.json and config.yaml. `goes_on` says that the run has been here before."""
+    goes_on = goes_on and is_described(folder)
     versions = {
         "format_version": FORMAT_VERSION,
+        "began_in_format": _versions(folder)["began_in_format"] if goes_on else FORMAT_VERSION,
         "stage": stage,
         "ding_rlhf": ding_rlhf.__version__,
         "python": platform.python_version(),
@@ -134,4 +132,25 @@ def record(folder: Path, stage: str, config: Mapping[str, Any]) -> None:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
     write_file(folder / "versions.json", json.dumps(versions, indent=1) + "\n")
-    write_file(folder / "config.yaml", yaml.safe_dump(storable(config), sort_keys=False, allow_unicode=True))
+    first = folder / "config_first.yaml"
+    if not goes_on:
+        first.unlink(missing_ok=True)
+        (folder / "changes.jsonl").unlink(missing_ok=True)
+    elif not first.exists() and _as_yaml(before := stored_config(folder)) != _as_yaml(config):
+        write_file(first, _as_yaml(before))
+    write_file(folder / "config.yaml", _as_yaml(config))
+
+
+def _as_yaml(config: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(storable(config), sort_keys=False, allow_unicode=True)
+
+
+def record_changes(folder: Path, iteration: int, found: Sequence[JudgedChange]) -> None:
+    """Add to changes.jsonl what a resume after `iteration` has changed."""
+    if not found:
+        return
+    file = folder / "changes.jsonl"
+    when = {"iter": iteration, "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds")}
+    rows = [when | {"key": one.key, "change": one.text, "new_scale": one.new_scale} for one in found]
+    earlier = file.read_text(encoding="utf-8") if file.exists() else ""
+    write_file(file, earlier + "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

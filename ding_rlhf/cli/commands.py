@@ -15,6 +15,7 @@ from ding_rlhf.bonus.config import as_layer, overridden, section_of
 from ding_rlhf.bonus.eval_subject import is_task
 from ding_rlhf.bonus.schema import RLConfig, RunConfig
 from ding_rlhf.bonus.tasks import task_config
+from ding_rlhf.bonus.unused_settings import without_superseded_settings
 from ding_rlhf.cli.bench import bench
 from ding_rlhf.cli.chat import chat
 from ding_rlhf.cli.data import data
@@ -24,7 +25,7 @@ from ding_rlhf.cli.launch import launch, nproc_option
 from ding_rlhf.cli.report import report
 from ding_rlhf.cli.results import print_needs, print_outcome
 from ding_rlhf.cli.serve import serve_reward
-from ding_rlhf.cli.stopping import exiting_on_signals, refuse_run_of_another_command, train_resumably
+from ding_rlhf.cli.stopping import advising_options, exiting_on_signals, refuse_run_of_another_command, train_resumably
 from ding_rlhf.cli.tasks import init, tasks
 from ding_rlhf.errors import InputError
 
@@ -46,28 +47,35 @@ def main() -> None:
 
 
 def _training_command(name: str, metavar: str) -> Callable[[Callable[..., Agent]], click.Command]:
-    """Makes a command of a function that gives the agent for a source, overrides and `resume`."""
+    """Makes a command of a function that gives the agent for a source, overrides and the options of a resume."""
 
     def decorate(agent_for: Callable[..., Agent]) -> click.Command:
         @main.command(name, help=f"{agent_for.__doc__}\n\n{_TRAINING_HELP}")
         @click.argument("source", metavar=metavar)
         @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
         @click.option("--resume", is_flag=True, help="Go on from the run folder's latest checkpoint.")
+        @click.option("--allow-changes", is_flag=True, help="Resume though the data, reward or evaluation has changed.")
         @nproc_option
         @click.option("--dry-run", is_flag=True, help="Print the memory and disk needed on --nproc ranks, and stop.")
         @exiting_on_signals()
-        def command(source: str, overrides: tuple[str, ...], resume: bool, nproc: int | None, dry_run: bool) -> None:
+        @advising_options()
+        def command(
+            source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool, nproc: int | None, dry_run: bool
+        ) -> None:
             refuse_run_of_another_command(name, source)
             if (nproc or 1) > 1 and not dry_run:
-                arguments = [name, *["--resume"] * resume, "--", source, *overrides]
+                arguments = [
+                    name,
+                    *["--resume"] * resume,
+                    *["--allow-changes"] * allow_changes,
+                    "--",
+                    source,
+                    *overrides,
+                ]
                 sys.exit(launch(arguments, nproc or 1, saves_at_signal=True))
-            agent, is_main = agent_for(source, overrides, resume), os.environ.get("RANK", "0") == "0"
+            agent, is_main = agent_for(source, overrides, resume, allow_changes), os.environ.get("RANK", "0") == "0"
             if dry_run:
-                ranks = nproc or int(os.environ.get("WORLD_SIZE", "1"))
-                agent.check()
-                if is_main:
-                    print_needs(agent.needs(ranks), ranks)
-                agent.check_fits(ranks)
+                _dry_run(agent, nproc or int(os.environ.get("WORLD_SIZE", "1")), is_main)
                 return
             folder = train_resumably(agent, name, source, overrides).folder
             if is_main:
@@ -76,6 +84,13 @@ def _training_command(name: str, metavar: str) -> Callable[[Callable[..., Agent]
         return command
 
     return decorate
+
+
+def _dry_run(agent: Agent, ranks: int, is_main: bool) -> None:
+    agent.rehearse()
+    if is_main:
+        print_needs(agent.needs(ranks), ranks)
+    agent.check_fits(ranks)
 
 
 def _config(source: str, overrides: tuple[str, ...], schema: type[RunConfig], resume: bool) -> dict[str, Any]:
@@ -89,7 +104,9 @@ def _config(source: str, overrides: tuple[str, ...], schema: type[RunConfig], re
         raise InputError(f"{source} is data, not a config. Give a YAML file that names it as data.train.")
     else:
         config = as_layer(path / "config.yaml" if path.is_dir() else path, schema)
-    config = overridden(config, overrides, schema)
+    base, config = config, overridden(config, overrides, schema)
+    if schema is RLConfig:
+        config = without_superseded_settings(config, base)
     _refuse_config_of_another_stage(config, schema)
     return config
 
@@ -105,29 +122,31 @@ def _refuse_config_of_another_stage(config: dict[str, Any], schema: type[RunConf
 
 
 @_training_command("train", "TASK_OR_CONFIG")
-def train(source: str, overrides: tuple[str, ...], resume: bool) -> Agent:
+def train(source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool) -> Agent:
     """Train by RL, on a ready task or a config."""
     task = source if is_task(source) else None
     config = _config(str(task_config(task)) if task else source, overrides, RLConfig, resume)
-    return PPOF(task, cfg=config, resume=resume)
+    return PPOF(task, cfg=config, resume=resume, allow_changes=allow_changes)
 
 
 @_training_command("sft", "CONFIG")
-def sft(source: str, overrides: tuple[str, ...], resume: bool) -> Agent:
+def sft(source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool) -> Agent:
     """Fine-tune a model on demonstrations."""
-    return SFT(_config(source, overrides, SFT.schema, resume), resume=resume)
+    return SFT(_config(source, overrides, SFT.schema, resume), resume=resume, allow_changes=allow_changes)
 
 
 @_training_command("train-reward", "CONFIG")
-def train_reward(source: str, overrides: tuple[str, ...], resume: bool) -> Agent:
+def train_reward(source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool) -> Agent:
     """Train a reward model on preferences."""
-    return RewardTrainer(_config(source, overrides, RewardTrainer.schema, resume), resume=resume)
+    return RewardTrainer(
+        _config(source, overrides, RewardTrainer.schema, resume), resume=resume, allow_changes=allow_changes
+    )
 
 
 @_training_command("dpo", "CONFIG")
-def dpo(source: str, overrides: tuple[str, ...], resume: bool) -> Agent:
+def dpo(source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool) -> Agent:
     """Tune a model on preferences, by DPO."""
-    return DPO(_config(source, overrides, DPO.schema, resume), resume=resume)
+    return DPO(_config(source, overrides, DPO.schema, resume), resume=resume, allow_changes=allow_changes)
 
 
 @click.command()

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ import click
 from ding_rlhf import bonus
 from ding_rlhf.cli.launch import launch, nproc_option
 from ding_rlhf.cli.results import printable
+from ding_rlhf.evaluation.labels import training_note
 
 
 @click.command()
@@ -33,10 +35,18 @@ def evaluate(source: str, rest: tuple[str, ...], resume: bool, nproc: int | None
         return
     report = bonus.evaluate(source, rest, resume=resume)
     if is_main:
-        _print_tables(report.summary, lambda found: f"{_number(found['value'])}  {_interval(found)}")
+        note = training_note(report.summary)
+        _print_tables(report.summary, lambda found: f"{_number(found['value'])}  {_interval(found)}", note)
+        _print_limit(report.summary)
         _print_cautions(report.summary)
         click.echo(f"\nIntervals are 95%. {_pass_mark(report.summary)}")
         click.echo(f"The samples and the summary are in {report.folder}")
+
+
+def _print_limit(summary: Mapping[str, Any]) -> None:
+    scored, available = summary.get("data/rows", 0), summary.get("data/available", 0)
+    if scored + summary.get("data/skipped", 0) < available:
+        click.echo(f"\nThese are {scored:.0f} of {available:.0f} prompts. For all of them, add eval.max_rows=null")
 
 
 def _print_cautions(summary: Mapping[str, Any]) -> None:
@@ -58,7 +68,9 @@ def _print_comparison(comparison: Mapping[str, Any]) -> None:
         return f"{_number(found['first'])} ->{_number(found['second'])}  {change}"
 
     click.echo(f"From {comparison['first']}\nto   {comparison['second']}")
-    _print_tables(comparison, line)
+    first, second = comparison["prompts"]["first"], comparison["prompts"]["second"]
+    _print_tables(comparison, line, training_note(second) or training_note(first))
+    _print_limit(min(first, second, key=lambda summary: summary.get("data/rows", math.inf)))
     if any((left := comparison["unpaired"]).values()):
         click.echo(
             f"\nLeft out, with no partner: {left['first']} prompts of the first, {left['second']} of the second."
@@ -71,7 +83,8 @@ def _pass_mark(report: Mapping[str, Any]) -> str:
     return f"A pass is a score of {report['pass_score']:g} or more (eval.pass_score)."
 
 
-def _print_tables(report: Mapping[str, Any], line: Callable[[Mapping[str, Any]], str]) -> None:
+def _print_tables(report: Mapping[str, Any], line: Callable[[Mapping[str, Any]], str], note: str) -> None:
+    """`note` goes on every line with a score."""
     tables = list(report["data_sources"].items())
     for source, found in [*tables, *[("overall", report["overall"])] * (len(tables) > 1)]:
         counts = ", ".join(f"{count} {name}" for name, count in found.items() if isinstance(count, int) and count)
@@ -79,7 +92,7 @@ def _print_tables(report: Mapping[str, Any], line: Callable[[Mapping[str, Any]],
         for name, estimate in found.items():
             if isinstance(estimate, dict) and name != "best@1":  # which is the mean
                 fewer = f"  on {estimate['prompts']} prompts" * (estimate["prompts"] != found["prompts"])
-                click.echo(f"  {name:<9}{line(estimate)}{fewer}")
+                click.echo(f"  {name:<9}{line(estimate)}{fewer}" + (f"  ({note})" if note else ""))
 
 
 def _number(value: float | None, sign: str = "") -> str:

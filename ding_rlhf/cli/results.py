@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import shlex
@@ -11,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ding_rlhf.bonus.run_folder import stage_of
+from ding_rlhf.evaluation.labels import training_note
+from ding_rlhf.evaluation.ranking import ranking_verdicts
+from ding_rlhf.evaluation.selection import UNTRAINED, Selection
 
 if TYPE_CHECKING:
     from ding_rlhf.bonus.memory import Needs
@@ -20,15 +24,37 @@ _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def print_outcome(folder: Path, examples: int) -> None:
-    _print_examples(folder, examples)
-    _print_ranking_report(folder / "eval" / "summary.json")
+    file = folder / "eval" / "summary.json"
+    summary = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
+    _print_examples(folder, examples, training_note(summary))
+    _print_ranking_report(summary)
     shown = shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
     if (folder / "model").exists():
-        click.echo(f"The trained model is in {folder / 'model'}")
+        if _has_learnt(folder / "metrics.jsonl"):
+            click.echo(f"The trained model is in {folder / 'model'}")
+        else:
+            click.echo(f"No update had a gradient, so the model in {folder / 'model'} has learnt nothing.")
         if stage_of(folder) != "reward":
             click.echo(f"Talk to it with: ding-rlhf chat {shown} --compare")
     if (folder / "metrics.jsonl").exists():
         click.echo(f"Draw the run with: ding-rlhf report {shown}")
+    if (best := Selection.read(folder / "best")) and best.iteration == 0:
+        click.echo(f"{folder / 'best'} {UNTRAINED}")
+
+
+def _has_learnt(metrics: Path) -> bool:
+    """False if the run's metrics show no gradient: every answer to a prompt had one score, for instance."""
+    if not metrics.exists():
+        return True
+    is_standard = False  # a list with a trainer of the user's own may report no gradient
+    with metrics.open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, AttributeError):
+                row = json.loads(line)
+                if row.get("learn/grad_norm"):
+                    return True
+                is_standard = is_standard or "time/multistep_trainer" in row or "time/supervised_trainer" in row
+    return not is_standard
 
 
 def print_needs(needs: Needs, ranks: int) -> None:
@@ -46,25 +72,33 @@ def print_needs(needs: Needs, ranks: int) -> None:
         click.echo(f"{name:<42}" + (f"{size / 2**30:9.1f} GiB" if size >= 2**30 else f"{size / 2**20:9.1f} MiB"))
 
 
-def _print_ranking_report(file: Path) -> None:
-    found = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
-    if "accuracy" in found:
-        click.echo(
-            f"On {found['comparisons']} held-out comparisons:\n"
-            f"  accuracy                      {found['accuracy']:6.3f}\n"
-            f"  accuracy of longer-is-better  {found['length/accuracy']:6.3f}\n"
-            f"  correlation with length       {found['length/correlation']:6.3f}\n"
-            f"  calibration error             {found['calibration_error']:6.3f}"
-        )
+def _print_ranking_report(found: dict[str, Any]) -> None:
+    if "accuracy" not in found:
+        return
+    note = training_note(found)
+    lines = [
+        f"On {found['comparisons']} comparisons ({note}):"
+        if note
+        else f"On {found['comparisons']} held-out comparisons:",
+        f"  accuracy                      {found['accuracy']:6.3f}",
+        f"  accuracy of longer-is-better  {found['length/accuracy']:6.3f}",
+        f"  correlation with length       {found['length/correlation']:6.3f}",
+        f"  calibration error             {found['calibration_error']:6.3f}",
+    ]
+    if found.get("accuracy/low") is not None:
+        lines[1] += f"  (95% interval {found['accuracy/low']:.3f} to {found['accuracy/high']:.3f})"
+    click.echo("\n".join([*lines, *ranking_verdicts(found)]))
 
 
-def _print_examples(folder: Path, count: int) -> None:
-    """The same evaluation prompts, answered before and after training."""
+def _print_examples(folder: Path, count: int, note: str) -> None:
+    """The same evaluation prompts, answered before and after training. `note` says if they were trained on."""
     files = [folder / "eval" / name for name in ("samples_before.json", "samples.json")]
     if not count or not all(file.exists() for file in files):
         return
     before, after = (json.loads(file.read_text(encoding="utf-8")) for file in files)
     pairs = [(b, a) for b, a in zip(before, after, strict=False) if a["sample_index"] == 0 and a["input"] == b["input"]]
+    if note and pairs:
+        click.echo(f"\nFrom the evaluation ({note}):")
     for old, new in pairs[:count]:
         prompt = new["input"] if isinstance(new["input"], str) else new["input"][-1].get("content") or ""
         click.echo(f"\n{printable(prompt)}")

@@ -12,11 +12,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
+from ding_rlhf.bonus.config import as_dict
 from ding_rlhf.bonus.run_folder import stage_of
+from ding_rlhf.bonus.shown_overrides import without_secrets
+from ding_rlhf.bonus.stored_config import secrets_notice
 from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE, end_every_rank
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Interrupted
 from ding_rlhf.framework.signals import handling_signals
+from ding_rlhf.resume_error import ResumeError
 
 
 @contextlib.contextmanager
@@ -40,6 +44,15 @@ def exiting_on_signals() -> Iterator[None]:
             end_every_rank(f"Stopped by {number.name}.", 128 + number)
 
 
+@contextlib.contextmanager
+def advising_options() -> Iterator[None]:
+    """A refusal that advises a Python argument advises the command's option instead."""
+    try:
+        yield
+    except ResumeError as error:
+        raise error.for_command_line() from error
+
+
 def refuse_run_of_another_command(command: str, source: str) -> None:
     """Its config.yaml would be refused key by key, which hides the cause."""
     if os.path.exists(Path(source, "versions.json")):
@@ -55,16 +68,19 @@ def train_resumably(agent: Agent, command: str, source: str, overrides: Sequence
 
 
 def _resume_advice(agent: Agent, command: str, source: str, overrides: Sequence[str]) -> str:
-    """The command as it was given, since the run's config.yaml lacks secrets and Python objects."""
-    given = [source, *overrides, *([] if agent.cfg.exp_name else [f"exp_name={os.path.relpath(agent.folder)}"])]
+    """The command as it was given, since the run's config.yaml lacks Python objects. Secrets become references."""
+    config = as_dict(agent.cfg)
+    shown = without_secrets(overrides, config)
+    notice = f"{secrets_notice(config)} " if list(shown) != list(overrides) else ""
+    given = [source, *shown, *([] if agent.cfg.exp_name else [f"exp_name={os.path.relpath(agent.folder)}"])]
     is_own_launch, size = LAUNCHER_VARIABLE in os.environ, os.environ.get("WORLD_SIZE", "1")
     options = ["--resume", *["--nproc", size] * is_own_launch]
     has_dash = any(argument.startswith("-") for argument in given)
     arguments = [command, *options, "--", *given] if has_dash else [command, *given, *options]
     program = _program() if is_own_launch or size == "1" else _launcher()
     if program is None:
-        return f"To go on, launch it as before, with the arguments:\n  {shlex.join(arguments)}"
-    return f"To go on, run:\n  {shlex.join([*program, *arguments])}"
+        return f"{notice}To go on, launch it as before, with the arguments:\n  {shlex.join(arguments)}"
+    return f"{notice}To go on, run:\n  {shlex.join([*program, *arguments])}"
 
 
 def _program() -> list[str]:

@@ -8,10 +8,24 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
+import json
+import string
 from collections.abc import Iterator
 
 # One for the process, and no context variable: prompts are also rendered on the sampler's and the rewards' threads.
 _stopped_at: datetime.datetime | None = None
+
+# transformers gives templates its own strftime_now, and lets no function through the keyword arguments. So a macro of
+# that name goes in front of the template, and looks each directive up in a table.
+_MACRO = (
+    "{% macro strftime_now(pattern) %}{% set table = TABLE %}"
+    "{% for piece in pattern.split('%%') %}{{ '' if loop.first else '%' }}"
+    "{% for part in piece.split('%') %}{% set size = 2 if part[:2] in table else 1 %}"
+    "{{ part if loop.first else table.get(part[:size], '%' + part[:size]) + part[size:] }}"
+    "{% endfor %}{% endfor %}{% endmacro %}\n"
+)
+_FLAGS = ("", "-", "_", "0", "^", "#")
 
 
 def now() -> datetime.datetime:
@@ -21,6 +35,20 @@ def now() -> datetime.datetime:
 def strftime_now(pattern: str) -> str:
     """The function of that name which transformers gives to templates."""
     return now().strftime(pattern)
+
+
+def for_rendering(template: str) -> str:
+    """Return the template, made to see the stopped clock if it reads the date and the clock is stopped."""
+    return _macro(_stopped_at) + template if _stopped_at and "strftime_now" in template else template
+
+
+@functools.lru_cache(maxsize=1)
+def _macro(moment: datetime.datetime) -> str:
+    table = {}
+    for directive in (flag + letter for flag in _FLAGS for letter in string.ascii_letters):
+        with contextlib.suppress(ValueError):  # each system has directives of its own
+            table[directive] = moment.strftime(f"%{directive}")
+    return _MACRO.replace("TABLE", json.dumps(table))
 
 
 @contextlib.contextmanager

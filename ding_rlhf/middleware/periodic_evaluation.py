@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from time import perf_counter
@@ -17,7 +18,10 @@ def periodic_evaluator(
     name: str,
     made_of: Mapping[str, Any] | None = None,
 ) -> Middleware:
-    """`measure` gives metrics, and the value that is higher for a better model. `freq` 0 turns evaluation off."""
+    """`measure` gives metrics, and the value that is higher for a better model. `freq` 0 turns evaluation off.
+
+    `made_of` names the data and the reward behind that value, so that a resume notices when they have changed.
+    """
     state = {"best": -math.inf}
 
     def run(ctx: OnlineRLContext) -> None:
@@ -32,12 +36,17 @@ def periodic_evaluator(
         if freq and ctx.iteration == 0:
             run(ctx)
 
-    @declare(
-        writes=["eval_data"],
-        name=name,
-        state=state,
-        on={"start": before_training, "made_of": lambda parts: parts.update(made_of or {})},
-    )
+    def rescore(ctx: OnlineRLContext, choose: Callable[[Callable[[], float | None]], float]) -> None:
+        if freq:  # on a copy of the context, since these are no iteration's evaluations
+            state["best"] = choose(lambda: measure(copy.copy(ctx))[1])
+
+    events: dict[str, Callable[..., Any]] = {
+        "start": before_training,
+        "rescore": rescore,
+        "made_of": lambda parts: parts.update(made_of or {}),
+    }
+
+    @declare(writes=["eval_data"], name=name, state=state, on=events)
     def step(ctx: OnlineRLContext) -> None:
         ctx.eval_data = None
         stop_together(ctx)

@@ -98,9 +98,13 @@ class Checkpoint:
         if changed:
             raise DamagedCheckpointError(f"The checkpoint {self.path} is damaged: {changed[0]} fails its checksum.")
 
+    def state(self) -> dict[str, Any]:
+        """All but the tensors."""
+        return dict(plain_state.loads((self.path / "state.pt").read_bytes(), f"The checkpoint {self.path}"))
+
     def restore(self, learner: Learner) -> dict[str, Any]:
         """Load the learner's part, and return the whole state."""
-        state = plain_state.loads((self.path / "state.pt").read_bytes(), f"The checkpoint {self.path}")
+        state = self.state()
         learner.load_state_dict(state["policy"])
         shapes = {name: shard.get_slice(name).get_shape() for name, shard in self._entries()}
         learner.load_tensors(shapes, self.tensors())
@@ -113,6 +117,12 @@ class Checkpoint:
 
     def tensors(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         return ((name, shard.get_tensor(name)) for name, shard in self._entries() if name.startswith(prefix))
+
+
+def trained_rows(state: Mapping[str, Any]) -> int | None:
+    """The number of training rows, which is all that a checkpoint of release 0.2.0 or earlier tells of its data."""
+    counts = (state["middleware"].get(name, {}).get("rows") for name in ("ChatCollector", "example_fetcher"))
+    return next(filter(None, counts), None)
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

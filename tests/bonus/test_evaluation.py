@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from click.testing import CliRunner
+from faulting import contents
 
 import launching
 import runs
@@ -99,7 +100,7 @@ def interrupt(config):
 def test_verl_rows_give_one_result_each_with_only_the_actor_loaded(verl, monkeypatch):
     for owner, name in ((torch.optim.Optimizer, "__init__"), (CausalLM, "twin")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("an optimizer or a reference was made"))
-    result = invoke(launching.write(verl), "model.critic=./absent", "data.train=absent.jsonl")
+    result = invoke(launching.write(merged(verl, {"model": {"critic": "./absent"}, "data": {"train": "absent.jsonl"}})))
     assert result.exit_code == 0, result.output
     samples, summary = stored("run/eval/samples.json"), stored("run/eval/summary.json")
     assert calls() == [sample["extra_index"] for sample in samples] == list(range(9))
@@ -172,6 +173,7 @@ def test_a_run_and_its_checkpoints_give_what_the_evaluator_gave_in_training(lora
     PPOF(cfg=config).train()
     before, after, summary = (stored(f"run/eval/{name}.json") for name in ("samples_before", "samples", "summary"))
     assert before != after
+    record = contents("run/eval")
     report = evaluate("run")
     assert (report.samples, report.summary["overall"]) == (after, summary["overall"])
     assert report.summary["model"] == str(Path("run/model").absolute())
@@ -181,12 +183,53 @@ def test_a_run_and_its_checkpoints_give_what_the_evaluator_gave_in_training(lora
     with pytest.raises(InputError, match="holds a training run"):
         evaluate(config)
     comparison = compare(config, "run")
-    assert (stored("run/eval/first/samples.json"), stored("run/eval/second/samples.json")) == (before, after)
+    assert [stored(f"run/evaluations/eval-{number}/samples.json") for number in (4, 5)] == [before, after]
     change = sum(new["score"] - old["score"] for old, new in zip(before, after, strict=True)) / 16
     assert comparison["overall"]["mean"]["value"] == pytest.approx(change)
     result = invoke("run/eval/samples_before.json", "run/eval", "eval.pass_score=0.25")
     assert f"{change:+.3f}  [" in result.output
-    assert stored("run/eval/comparison.json")["overall"] == comparison["overall"]
+    assert "(on training prompts)" in result.output
+    assert stored("run/evaluations/eval-6/comparison.json")["overall"] == comparison["overall"]
+    assert contents("run/eval") == record
+
+
+def test_other_rows_are_all_scored_and_the_runs_record_stays(config):
+    PPOF(cfg=merged(config, {"max_iter": 1, "eval": {"max_rows": 4}})).train()
+    record = contents("run/eval")
+    rows = [*({"prompt": f"new {number}"} for number in range(13)), *tiny.ROWS[:3]]
+    Path("test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    output = invoke("run", "data.eval=test.jsonl").output
+    assert ("default: 16 prompts" in output, "(3 of 16 are training prompts)" in output) == (True, True)
+    assert "These are" not in output
+    assert "These are 4 of 16 prompts" in invoke("run", "data.eval=test.jsonl", "eval.max_rows=4").output
+    assert "These are 4 of 8 prompts" in invoke("run", "run/best").output
+    assert [len(stored(f"run/evaluations/eval-{n}/samples.json")) for n in (1, 2, 3, 4)] == [16, 4, 4, 4]
+    assert contents("run/eval") == record
+
+
+def test_a_run_is_evaluated_on_its_held_out_prompts_and_refused_once_those_are_unknown(config):
+    rows = [json.dumps({"prompt": f"q {number}"}) + "\n" for number in range(40)]
+    Path("prompts.jsonl").write_text("".join(rows))
+    PPOF(cfg=config | {"max_iter": 1}).train()
+    report = evaluate("run")
+    assert (len(report.samples), report.samples) == (4, stored("run/eval/samples.json"))
+    assert report.summary["data/also_trained"] == 0
+    assert evaluate("run", ["data.held_out=0"]).summary["data/also_trained"] == 36
+    Path("prompts.jsonl").write_text("".join(rows[10:]))
+    with pytest.raises(InputError, match="held-out prompts are not known"):
+        evaluate("run")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("learn.learning_rate=1", "max_iter=2", "model.lora=true", "collect.answers_per_question=4"),
+        *("reward.function=verl.py:compute_score", "collect.max_new_tokens=3", "data.train=test.parquet"),
+    ],
+)
+def test_a_key_that_the_evaluation_would_ignore_is_refused(setting, verl):
+    with pytest.raises(InputError, match=rf"{setting.partition('=')[0]} would have no effect"):
+        evaluate(verl, [setting])
 
 
 def test_what_a_run_could_not_store_must_be_given_again(config):
@@ -211,7 +254,7 @@ def test_a_run_with_a_tool_server_is_evaluated_as_in_training_and_leaves_no_chil
     with pytest.raises(KeyboardInterrupt):
         evaluate("run", ["eval.n_prompts=1"])
     assert set(psutil.Process().children(recursive=True)) <= children
-    assert list(Path("run/eval").rglob("batch.pt"))
+    assert list(Path("run/evaluations").rglob("batch.pt"))
     assert not [file for file in Path("run").rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
     Path("interrupt").unlink()
     report = evaluate("run", ["eval.n_prompts=1"])

@@ -13,7 +13,7 @@ import launching
 import runs
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
-from ding_rlhf.bonus import PPOF, run_folder
+from ding_rlhf.bonus import PPOF, resuming, run_folder
 from ding_rlhf.bonus.config import as_dict, merged
 from ding_rlhf.framework.files import locked
 from ding_rlhf.policy.checkpoint import Checkpoint
@@ -51,7 +51,8 @@ def test_damage_to_any_file_is_found_and_with_no_whole_checkpoint_nothing_is_cha
         truncate(Path("run/ckpt", name, "tensors-00001.safetensors"))
     before = contents("run")
     assert "There is no whole one" in invoke("sft", file, "--resume", code=2)
-    assert contents("run") == before
+    assert "There is no whole one" in invoke("sft", file, "--resume", "--dry-run", code=2)
+    assert {path for path, content in contents("run").items() if content != before.get(path)} == {Path("run.log")}
 
 
 HOLDER = """
@@ -99,8 +100,8 @@ def test_a_run_that_is_under_way_is_not_offered_for_resuming_and_another_command
 
 
 @pytest.fixture
-def resumed_with(config, caplog):
-    """The warnings of a resume, for a change to the config and one to the stored config.yaml."""
+def resumed_with(config):
+    """What a resume finds, for a change to the config and one to the stored config.yaml."""
     config = merged(config, {"chat_template_kwargs": {"old": 1}})
     Path("run/ckpt/iter_000001").mkdir(parents=True)
 
@@ -109,9 +110,8 @@ def resumed_with(config, caplog):
         age(stored)
         run_folder.record(Path("run"), "rl", stored)
         cfg = PPOF(cfg=change(config) if callable(change) else merged(config, change)).cfg
-        caplog.clear()
-        run_folder.check_resume(Path("run"), "rl", cfg)
-        return [message.removeprefix("The resumed run ") for message in warnings(caplog)]
+        resume.found = resuming.check_resume(Path("run"), "rl", cfg, {}, rows=8, allow_changes=True)
+        return [f"{change.text}." for change in resume.found]
 
     return resume
 
@@ -142,12 +142,25 @@ def test_all_that_cannot_hold_is_refused_at_once(resumed_with):
         resumed_with({"seed": 1, "model": {"lora": True}})
 
 
-def test_a_resume_that_changes_what_evaluations_measure_says_what_that_does_to_best(resumed_with):
-    Path("run/best").mkdir()
-    other = [{"function": "rewards.py:vowels", "weight": 2}]
-    for change in ({"reward": other}, {"eval": {"reward": other}}, {"data": {"eval": "prompts.jsonl"}}):
-        assert "best/ is replaced only" in resumed_with(change)[-1]
-    assert len(resumed_with({"eval": {"freq": 1}})) == 1
+@pytest.mark.parametrize(
+    ("change", "verdict", "new_scale"),
+    [
+        ({"reward": [{"function": "rewards.py:vowels", "weight": 2}]}, "IF_MEANT", True),
+        ({"eval": {"reward": {"function": "rewards.py:vowels"}}}, "IF_MEANT", True),
+        ({"eval": {"n_samples": 2}}, "IF_MEANT", True),
+        ({"data": {"eval": "prompts.jsonl"}}, "IF_MEANT", True),
+        ({"data": {"held_out": 0.25}}, "IF_MEANT", True),
+        ({"system_prompt": "s"}, "IF_MEANT", True),
+        ({"data": {"shuffle": False}}, "IF_MEANT", False),
+        ({"collect": {"max_new_tokens": 9}}, "HARMLESS", True),
+        ({"collect": {"n_prompts": 2}}, "HARMLESS", False),
+        ({"reward": [{"function": "rewards.py:vowels", "workers": 2}]}, "HARMLESS", False),
+        ({"eval": {"freq": 1}}, "HARMLESS", False),
+    ],
+)
+def test_a_change_of_what_evaluations_measure_must_be_meant(change, verdict, new_scale, resumed_with):
+    resumed_with(change)
+    assert [(found.verdict.name, found.new_scale) for found in resumed_with.found] == [(verdict, new_scale)]
 
 
 def test_a_log_that_was_off_for_a_while_keeps_its_earlier_rows(configs):
@@ -158,14 +171,6 @@ def test_a_log_that_was_off_for_a_while_keeps_its_earlier_rows(configs):
         log.write('{"iter": 3}\n{"iter": 3, "pro')
     invoke("train", file, "max_iter=3", "--resume")
     assert [row["iter"] for row in runs.lines("run/rollouts.jsonl")] == [1] * 8 + [3] * 8
-
-
-def test_a_supervised_resume_says_that_its_data_has_changed(configs, caplog):
-    file = launching.write(configs["sft"] | {"eval": {"freq": 0}})
-    invoke("sft", file, "max_iter=1")
-    Path("pairs.jsonl").write_text(Path("pairs.jsonl").read_text() * 2)
-    invoke("sft", file, "max_iter=2", "--resume")
-    assert "had 12 rows and now has 24" in caplog.text
 
 
 def test_any_error_in_training_says_what_is_saved_and_how_to_go_on(configs, plant, caplog):

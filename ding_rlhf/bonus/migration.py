@@ -1,0 +1,86 @@
+"""A run that began in format 1 (release 0.2.0 or earlier) goes on with the split, decoding and settings it began with.
+
+The command that began it still lacks those settings, so this applies at each of its resumes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ding_rlhf.bonus import unused_settings
+from ding_rlhf.bonus.config import merged, section_of
+from ding_rlhf.bonus.presets import PARTS
+from ding_rlhf.data.released import released_reading
+
+# What format 1 did, for each key that it lacked or whose default has changed since.
+_RL: dict[str, dict[str, Any]] = {"data": {"held_out": 0.0, "overlong": "cut"}, "eval": {"shuffle": False}}
+_SUPERVISED: dict[str, dict[str, Any]] = {"data": {"split_by": "prompt", "overlong": "cut"}, "eval": {"shuffle": False}}
+_DECODING = ("encoding", "quoting")
+
+
+def migrated(given: Mapping[str, Any], stored: Mapping[str, Any], stage: str) -> dict[str, Any]:
+    """Return `given`, with the run's `stored` value of each such key that it leaves out."""
+    old = _RL if stage == "rl" else _SUPERVISED
+    kept = {
+        name: {key: section_of(stored, name).get(key, value) for key, value in section.items()}
+        for name, section in old.items()
+    }
+    data, stored_data = section_of(given, "data"), section_of(stored, "data")
+    reading = released_reading(data)
+    # The files' encodings are guessed once, as the release did. From then on they are in the stored config.
+    guessed = {key: reading.pop(key, None) for key in _DECODING}
+    decoding = {key: stored_data.get(key, guessed[key]) for key in _DECODING if key not in data}
+    kept["data"] |= {key: value for key, value in decoding.items() if value is not None}
+    given = {key: value for key, value in given.items() if value is not None or key not in kept}
+    config = merged(merged(kept, given), {"data": reading})
+    return _without_idle_rl_settings(config) if stage == "rl" else _without_idle_supervised_settings(config, stored)
+
+
+def _without_idle_rl_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Settings that had no effect are refused now."""
+    if section_of(config, "eval").get("freq") == 0:
+        config = merged(config, {"eval": {"stop_value": None}})
+    return unused_settings.without_unused_settings(config)
+
+
+def _without_idle_supervised_settings(config: dict[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    data, evaluation = section_of(config, "data"), section_of(config, "eval")
+    if evaluation.get("freq") == 0 or data.get("eval") is not None:  # the release then made no split
+        config = merged(config, {"data": {"held_out": 0.0}})
+    held_out = section_of(config, "data").get("held_out", section_of(stored, "data").get("held_out"))
+    if not held_out and data.get("eval") is None:
+        config = config | {"eval": {"freq": 0} if evaluation.get("freq") == 0 else {}}
+    return config
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For a config that is migrated only to be compared or read, and not to be trained with."""
+
+    def nothing(record: logging.LogRecord) -> bool:
+        return False
+
+    unused_settings.log.addFilter(nothing)
+    try:
+        yield
+    finally:
+        unused_settings.log.removeFilter(nothing)
+
+
+def corrections(cfg: Any) -> Iterator[str]:
+    """The corrections of the maths that bear on this config. They apply to a run of format 1 too."""
+    if not hasattr(cfg, "collect"):
+        return
+    learn, collect = cfg.learn, cfg.collect
+    if learn.kl_in == "loss" and learn.kl_estimator == "k1" and learn.kl_penalty_weight:
+        yield "k1 in the loss now pulls toward the reference; before, it had no effect"
+    is_sampled_apart = (cfg.overlap or cfg.sampler is not None) and learn.importance_cap is None
+    if learn.loss == "reinforce" and (learn.epoch_per_collect > 1 or learn.batch_size or is_sampled_apart):
+        yield "the REINFORCE loss now has an importance ratio once the weights have moved"
+    if collect.top_p < 1 or collect.top_k or collect.repetition_penalty != 1 or collect.min_new_tokens:
+        yield "tokens are now scored under the distribution that drew them"
+    if learn.estimator not in PARTS["estimator"]:
+        yield "if learn.estimator does not read batch.rewards, the KL and length penalties are now added to its result"

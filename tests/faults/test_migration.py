@@ -1,0 +1,78 @@
+"""Runs that release 0.2.0 stored go on as they began.
+
+That release wrote the folders. $HERE stands for the place where it ran, and continued.json has what it gave in
+iterations 3 to 6: the RL run's prompts and answers, and the reward model's evaluation losses. The RL run has enough
+prompts for today's default to hold some out, a Windows-1252 file, and a setting with no effect.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from faulting import contents, invoke
+
+import runs
+from ding_rlhf.bonus import evaluate
+
+HERE = Path(__file__).parent
+CONTINUED = json.loads((HERE / "release_0_2_0/continued.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def released(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "release_0_2_0", tmp_path / "copy"))
+    shutil.copytree(HERE / "release_0_1_0/start", "start")
+    shutil.copy(HERE / "release_0_1_0/rewards.py", ".")
+    for config in Path().glob("*/config.yaml"):
+        config.write_text(config.read_text().replace("$HERE", str(Path.cwd())))
+
+
+@pytest.mark.parametrize("source", ["rl", "rl.yaml"])
+def test_an_rl_run_goes_on_with_its_rows_and_decoding_at_each_resume(source):
+    first = yaml.safe_load(Path("rl/config.yaml").read_text())
+    for last in (4, 6):
+        invoke("train", source, f"max_iter={last}", "--resume")
+    assert [[row["prompt"], row["response_ids"]] for row in runs.lines("rl/rollouts.jsonl")] == CONTINUED["rl"]
+    data = yaml.safe_load(Path("rl/config.yaml").read_text())["data"]
+    assert (data["held_out"], data["overlong"], list(data["encoding"].values())) == (0, "cut", ["windows-1252"])
+    assert yaml.safe_load(Path("rl/config_first.yaml").read_text()) == first
+    changed = [(row["iter"], row["key"]) for row in runs.lines("rl/changes.jsonl")]
+    assert {(2, "data.held_out"), (2, "learn.gae_lambda")} <= set(changed)
+    assert [key for iteration, key in changed if iteration == 4] == ["max_iter"]
+    assert json.loads(Path("rl/versions.json").read_text())["format_version"] == 2
+
+
+@pytest.mark.parametrize("source", ["rm", "rm.yaml"])
+def test_a_reward_model_goes_on_with_its_split(source):
+    for last in (4, 6):
+        invoke("train-reward", source, f"max_iter={last}", "--resume")
+    losses = [row["eval/loss"] for row in runs.lines("rm/metrics.jsonl")[3:] if "eval/loss" in row]
+    assert losses == pytest.approx(CONTINUED["rm"], rel=1e-3)
+
+
+def test_a_correction_of_the_maths_is_logged():
+    config = Path("rl/config.yaml")
+    config.write_text(config.read_text().replace("kl_estimator: k3", "kl_estimator: k1"))
+    invoke("train", "rl", "max_iter=3", "--resume")
+    assert "k1 in the loss now pulls toward the reference" in Path("rl/run.log").read_text()
+
+
+def test_another_number_of_rows_is_refused_though_the_release_kept_no_digest():
+    Path("prompts.csv").write_bytes(Path("prompts.csv").read_bytes() + b"more :,x\n")
+    for options in ([], ["--dry-run"]):
+        assert "from 24 rows to 25" in invoke("train", "rl", "max_iter=3", "--resume", *options, code=2)
+
+
+def test_the_folder_evaluates_reports_and_exports_with_no_migration():
+    before = contents("rl")
+    report = evaluate("rl")
+    assert [sample["input"] for sample in report.samples] == ["aaa :", "aab :", "aea :"]
+    output = invoke("evaluate", "rl")
+    assert "(on training prompts)" in output
+    assert "3 of 24 prompts" in output
+    invoke("report", "rl")
+    invoke("export", "rl", "exported")
+    assert runs.weights("exported").keys() == runs.weights("rl/best").keys()
+    assert before.items() <= contents("rl").items()
