@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import webencodings
+import webencodings  # type: ignore[import-untyped]
 
 from ding_rlhf.errors import InputError, suggestion
 

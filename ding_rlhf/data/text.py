@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import webencodings
+import webencodings  # type: ignore[import-untyped]
 
 from ding_rlhf.data.snapshot import CHUNK
 from ding_rlhf.errors import InputError, ResourceError

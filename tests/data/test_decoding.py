@@ -40,10 +40,10 @@ def test_a_byte_order_mark_outranks_the_given_encoding(tmp_path, encoding):
 
 @pytest.mark.parametrize("encoding", ["utf-16le", "utf-16be"])
 def test_utf16_without_a_mark_is_not_taken_for_utf8(tmp_path, encoding):
-    path = written(tmp_path / "a.txt", "привет\nмир\n", encoding)  # every byte is below 0x80
+    path = written(tmp_path / "a.txt", "жди\nлишь\n", encoding)  # every byte is below 0x80
     with pytest.raises(InputError, match=r"a\.txt, row 1: it holds NUL characters.*data\.encoding"):
         PromptSet(path)
-    assert prompts(path, encoding=encoding) == ["привет", "мир"]
+    assert prompts(path, encoding=encoding) == ["жди", "лишь"]
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
