@@ -9,7 +9,7 @@ import torch
 from ding_rlhf.data.batch import EpisodeBatch, pad
 from ding_rlhf.data.chat import ChatFormat
 from ding_rlhf.data.messages import Messages, Rendered, as_messages
-from ding_rlhf.data.prompts import PromptRow
+from ding_rlhf.data.prompts import PromptRow, PromptSet
 from ding_rlhf.distributed import ranks
 from ding_rlhf.envs.chat import MORE_ROOM, ChatEnv, Draw, batch_of, room_for_prompt
 from ding_rlhf.envs.episodes import Episode, UserEpisode
@@ -46,6 +46,9 @@ class EpisodeEnv(ChatEnv):
         super().__init__(data, **prompt_rules)
         self.max_turns, self._max_observation, self.concurrency = max_turns, max_observation_tokens, concurrency
         self._playing: set[Rollout] = set()
+
+    def _begin_on(self, prompts: PromptSet, max_epochs: int | None) -> None:
+        super()._begin_on(prompts, max_epochs)
         self._has_played, self._unplayed = False, 0
 
     def interrupt(self) -> None:

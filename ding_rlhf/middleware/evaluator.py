@@ -11,7 +11,8 @@ from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.data.prompts import PromptRow
 from ding_rlhf.distributed.randomness import random_state_kept
 from ding_rlhf.envs import ChatEnv
-from ding_rlhf.envs.chat import Draw
+from ding_rlhf.envs.chat import MORE_ROOM, Draw
+from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.summary import source_name
 from ding_rlhf.framework import Middleware, OnlineRLContext
 from ding_rlhf.generation import Sampler, SamplingParams
@@ -87,6 +88,8 @@ def prompt_metrics(
     """Count the rows that there were to evaluate, those skipped, and those evaluated that training uses too."""
     played = set(batch.group_ids.tolist())  # an env leaves a draw out if its reset gives an overlong prompt
     rows = [draw.row for draw in draws if draw.number in played]
+    if not rows:
+        raise InputError(f"Every prompt from the env's reset was overlong, so nothing was evaluated. {MORE_ROOM}")
     return {
         "data/available": len(env.prompts),
         "data/skipped": overlong["skipped"] + len(draws) - len(rows),

@@ -141,6 +141,16 @@ def test_an_env_whose_own_prompts_are_all_overlong_stops_at_once(config):
     env = MultiTurnEnv([{"prompt": "play", "size": 200}], Game)
     with pytest.raises(InputError, match="Every prompt from the env's reset is longer than 122 tokens"):
         PPOF(env=env, cfg=config).train()
+    env = MultiTurnEnv([{"prompt": "play", "size": 200}] * 3, Game)
+    with pytest.raises(InputError, match="so nothing was evaluated"):
+        PPOF(env=env, cfg=merged(config, {"eval": {"max_rows": 1}})).batch_evaluate()
+
+
+def test_an_iteration_whose_only_prompt_from_the_env_is_overlong_trains_nothing_and_the_run_goes_on(config):
+    env = MultiTurnEnv([{"prompt": "play", "size": size} for size in (1, 200, 2)], Game, shuffle=False)
+    PPOF(env=env, cfg=merged(config, {"collect": {"n_prompts": 1}, "eval": {"freq": 0}})).train()
+    counts = [(row["data/rows"], row["data/skipped"]) for row in runs.lines("run/metrics.jsonl")]
+    assert counts == [(1, 0), (0, 1), (1, 0)]
 
 
 def test_a_built_env_evaluates_under_its_own_rules_and_takes_the_configs_overlong(config):

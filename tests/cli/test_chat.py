@@ -134,13 +134,16 @@ def test_notes_on_data_and_paths_stay_out_of_a_chat(run, caplog):
 
 
 def test_a_conversation_that_outgrows_the_context_says_what_it_drops(templated, asked, caplog):
-    lines = ["first " + "x" * 50, "second " + "y" * 30, "third " + "z" * 30, "q" * 130]
+    lines = ["first " + "x" * 50, "second " + "y" * 30, "third " + "z" * 30, "q" * 130, "last"]
     assert chat(templated, "max_new_tokens=4", lines=lines).exit_code == 0
     assert ["first" in text for text in asked] == [True, True, False, False]
     assert "second" in asked[2]
-    dropped = [record.getMessage() for record in caplog.records if "dropped" in record.getMessage()]
-    assert [message.split("'")[1].split()[0] for message in dropped[:3]] == ["first", "second", "third"]
-    assert dropped[3:] == ["The prompt has 136 tokens, and there is room for 124, so its first 12 are dropped."]
+    dropped = [message for message in caplog.messages if "dropped" in message]
+    assert dropped[0].split("'")[1].split()[0] == "first"
+    # The line that is too long by itself is not answered, and costs the conversation nothing.
+    assert "qqq" not in "".join(asked)
+    assert "third" in asked[3]
+    assert "That line is skipped: its prompt is longer than the 124 tokens" in caplog.text
 
 
 def test_a_run_on_plain_text_continues_text_though_its_model_has_a_template(templated, tmp_path, asked, caplog):

@@ -39,3 +39,8 @@ def test_an_answer_that_ends_inside_a_character_shows_that(kind):
     stream = TextStream(CHATS[kind])
     assert "".join(map(stream.add, CHATS[kind].encode("aé")[:-1])) == "a"
     assert stream.end() == "\ufffd"
+
+
+def test_a_special_token_is_shown():
+    stream = TextStream(CHATS["bytes"])
+    assert "".join(map(stream.add, CHATS["bytes"].encode("a<|start|>b"))) == "a<|start|>b"
