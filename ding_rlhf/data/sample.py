@@ -24,7 +24,7 @@ class Source(NamedTuple):
 
 def survey(rows: RowSet[Any], whole: bool = False) -> Iterator[tuple[int, Any, Source]]:
     """Yield the index, row and source of every usable row; of a large set, of a few thousand from all its files."""
-    bounds = rows._starts if rows._kept is None else np.searchsorted(rows._kept, rows._starts).tolist()
+    bounds = rows.file_bounds()
     indices = np.arange(len(rows))
     if not whole and len(rows) > CHECKED_WHOLE:
         random, parts = np.random.RandomState(SEED), []

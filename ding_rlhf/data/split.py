@@ -81,7 +81,7 @@ def _without_addresses(value: Any) -> str:
 
 
 def _texts(parts: Iterable[str | Messages]) -> list[str]:
-    texts = []
+    texts: list[str] = []
     for part in parts:
         texts += [part] if isinstance(part, str) else [turn.get("content") or "" for turn in part]
     return [text.strip() for text in texts]

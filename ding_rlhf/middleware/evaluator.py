@@ -116,5 +116,9 @@ def interaction_evaluator(
         ctx.eval_value_std = metrics.get("reward/std")
         return metrics, metrics.get("reward/mean")
 
-    made_of = {"the evaluation data": env.prompts, "the evaluation's reward": reward}
+    made_of = {
+        "the evaluation data": env.prompts,
+        "the evaluation's reward": reward,
+        "the evaluation's settings": (n_samples, max_rows, shuffle, *sorted(sampling.items())),
+    }
     return periodic_evaluator(measure, eval_freq, "interaction_evaluator", made_of)

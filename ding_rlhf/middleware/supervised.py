@@ -138,7 +138,8 @@ def supervised_evaluator(
             _log_ranking(metrics)
         return metrics, -metrics["loss"]
 
-    return periodic_evaluator(measure, eval_freq, "supervised_evaluator", {"the evaluation data": rows})
+    made_of = {"the evaluation data": rows, "the evaluation's settings": (max_rows, shuffle, overlong)}
+    return periodic_evaluator(measure, eval_freq, "supervised_evaluator", made_of)
 
 
 def _log_ranking(metrics: dict[str, float]) -> None:

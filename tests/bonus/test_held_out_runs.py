@@ -8,7 +8,7 @@ import runs
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
-from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
+from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer, evaluate
 from ding_rlhf.bonus.config import merged
 from ding_rlhf.data import PromptSet, hold_out
 from ding_rlhf.envs import ChatEnv, MultiTurnEnv, Step
@@ -58,7 +58,17 @@ def test_by_default_no_evaluated_prompt_is_trained_on(epoch, capsys, is_built):
 def test_the_split_is_the_same_for_any_seed_and_with_evaluation_off(config):
     config = merged(config, {"data": {"train": ROWS}})
     agents = [PPOF(cfg=merged(config, change)) for change in ({}, {"seed": 5}, {"eval": {"freq": 0}})]
-    assert len({frozenset(row.prompt for row in agent.eval_env.prompts) for agent in agents}) == 1
+    (held_out,) = {frozenset(row.prompt for row in agent.eval_env.prompts) for agent in agents}
+    assert len(held_out) == 20
+
+
+def test_a_resume_and_a_later_evaluation_keep_the_split(config):
+    config = merged(config, {"data": {"train": written("a.jsonl", ROWS)}, "max_iter": 1})
+    PPOF(cfg=config).train()
+    held_out = evaluated()
+    PPOF(cfg=merged(config, {"max_iter": 2}), resume=True).train()
+    assert (len(held_out), evaluated(), last()["eval/data/also_trained"]) == (20, held_out, 0)
+    assert {sample["input"] for sample in evaluate("run").samples} == held_out
 
 
 def test_with_too_few_prompts_every_score_says_that_it_is_on_training_prompts(config, capsys, caplog):
