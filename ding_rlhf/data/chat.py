@@ -192,11 +192,12 @@ class ChatFormat:
 
     def _apply(self, messages: Messages, **options: Any) -> str:
         tools = {"tools": messages.tools} if isinstance(messages, WithTools) else {}
-        own = {"chat_template": self.template, "strftime_now": template_clock.strftime_now}
-        options = {**own, **self.template_kwargs, **tools, **options}
+        options = {"chat_template": self.template, **self.template_kwargs, **tools, **options}
         # Parquet gives every message the keys of all, as None; templates test whether a key is there.
         messages = [{k: v for k, v in message.items() if v is not None or k == "content"} for message in messages]
         try:
+            template = self.tokenizer.get_chat_template(options["chat_template"], options.get("tools"))
+            options["chat_template"] = template_clock.for_rendering(template)
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template can raise anything
             raise InputError(f"The chat template refuses these messages ({describe(error)}).") from error
