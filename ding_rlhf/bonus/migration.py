@@ -75,6 +75,7 @@ def corrections(cfg: Any) -> Iterator[str]:
     if not hasattr(cfg, "collect"):
         return
     learn, collect = cfg.learn, cfg.collect
+    yield "special tokens inside an answer now stay in the text that rewards see"
     if learn.kl_in == "loss" and learn.kl_estimator == "k1" and learn.kl_penalty_weight:
         yield "k1 in the loss now pulls toward the reference; before, it had no effect"
     is_sampled_apart = (cfg.overlap or cfg.sampler is not None) and learn.importance_cap is None

@@ -8,6 +8,7 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 from faulting import assert_same_run, contents, invoke
 
 import launching
@@ -319,3 +320,19 @@ def test_the_last_lines_do_not_call_a_model_trained_that_had_no_gradient(short):
     output = invoke("train", launching.write(short), "algorithm=dr_grpo")
     assert "has learnt nothing" in output
     assert "The trained model" not in output
+
+
+@pytest.mark.ranks
+def test_best_is_scored_again_on_sharded_ranks_as_in_one_process(config):
+    pytest.importorskip("deepspeed")
+    Path("scale.py").write_text("def score(response):\n    return 100\n")
+    file = launching.write(merged(config, {"max_iter": 2, "eval": {"reward": {"function": "scale.py:score"}}}))
+    invoke("train", file)
+    shutil.copytree("run", "alone")
+    edit("scale.py", "100", "sum(map(ord, response))")
+    resume = ["train", file, "max_iter=3", "eval.freq=5", "--resume", "--allow-changes"]
+    invoke(*resume, "exp_name=alone")
+    launching.finish(launching.start([*launching.COMMAND, *resume, "distributed.zero_stage=3", "--nproc", "2"]))
+    ours, theirs = (re.search("best/ is [sn].*", Path(name, "run.log").read_text())[0] for name in ("run", "alone"))
+    assert ours == theirs
+    torch.testing.assert_close(runs.weights("run/model"), runs.weights("alone/model"), atol=1e-3, rtol=0)

@@ -1,2 +1,6 @@
+import re
+
+
 def vowels(response):
-    return sum(map(response.count, "aeiou")) / 4
+    """The releases left special tokens out of a response, so their letters must not count."""
+    return sum(map(re.sub(r"<\w+>", "", response).count, "aeiou")) / 4
