@@ -162,9 +162,9 @@ def _closure_of(function: FunctionType) -> dict[str, Any]:
 def _is_users(definition: Any) -> bool:
     """Whether a function, class or module is the user's, and not a library's."""
     if isinstance(definition, FunctionType):
-        name, file = definition.__globals__.get("__name__", ""), definition.__globals__.get("__file__")
+        name, file = str(definition.__globals__.get("__name__")), definition.__globals__.get("__file__")
     else:
-        name = definition.__name__ if isinstance(definition, ModuleType) else definition.__module__
+        name = definition.__name__ if isinstance(definition, ModuleType) else str(definition.__module__)
         file = getattr(sys.modules.get(name), "__file__", None)
     return is_users_file(Path(file)) if file else name.partition(".")[0] not in sys.stdlib_module_names
 

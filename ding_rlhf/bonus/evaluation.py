@@ -14,12 +14,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.bonus import run_folder
-from ding_rlhf.bonus.config import section_of
+from ding_rlhf.bonus.change_rules import judged
+from ding_rlhf.bonus.config import as_dict, section_of
+from ding_rlhf.bonus.config_changes import changes, is_under
 from ding_rlhf.bonus.envs import opened
 from ding_rlhf.bonus.eval_schema import Evaluation, eval_sampling
 from ding_rlhf.bonus.eval_subject import Subject, find_subject, run_of, with_changes
-from ding_rlhf.bonus.identity import moment_of
+from ding_rlhf.bonus.identity import moment_of, parts_of
 from ding_rlhf.bonus.ppof import PPOF
+from ding_rlhf.bonus.stored_config import storable
 from ding_rlhf.bonus.trained_rows import CountTrained, trained_counter
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.data import PromptSet, template_clock
@@ -37,7 +40,7 @@ log = logging.getLogger(__name__)
 _PROGRESS = ".progress"
 _OF_A_RUN = "evaluations"  # eval/ there is training's own record
 _ABOUT_PROMPTS = ("data/rows", "data/skipped", "data/available", "data/also_trained")
-_COMPARED = ("reward", "env", "system_prompt", "chat_template", "chat_template_kwargs")
+_COMPARED = ("env", "system_prompt", "chat_template", "chat_template_kwargs")
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +79,11 @@ def compare(
     pass_score = jobs[-1].cfg.eval.pass_score if jobs else _pass_score_alone(cfg)
     if len(jobs) == 2 and jobs[0].shares_served_weights(jobs[1]):
         raise InputError("Both would be answered by the weights the servers hold. Set sampler.weights to push each.")
+    if len(jobs) == 2 and (change := jobs[0].other_reward(jobs[1])):
+        raise InputError(
+            f"The two would be scored by different rewards, so their scores do not compare: the second {change}. Give "
+            "both the same one as eval.reward."
+        )
     if len(jobs) == 2 and (keys := jobs[0].differences(jobs[1])):
         log.warning("The two differ in more than their models: %s.", ", ".join(keys))
     if len(jobs) == 2 and jobs[0].folder.resolve() == jobs[1].folder.resolve():
@@ -150,9 +158,9 @@ def _stored_samples(source: Any) -> Path | None:
 
 
 def _pass_score_alone(cfg: Any) -> float:
-    changes = with_changes({}, cfg)
-    section = validate(changes.pop("eval", None), Evaluation)
-    if changes or section.model_fields_set - {"pass_score"}:
+    given = with_changes({}, cfg)
+    section = validate(given.pop("eval", None), Evaluation)
+    if given or section.model_fields_set - {"pass_score"}:
         raise InputError("Both evaluations are already made, so eval.pass_score is the only key that can be set.")
     return section.pass_score
 
@@ -183,6 +191,13 @@ class _Evaluation(PPOF):
             {key: getattr(job.cfg, key) for key in _COMPARED} | eval_sampling(job.cfg) for job in (self, other)
         )
         return [key for key in ours if ours[key] != theirs[key]]
+
+    def other_reward(self, other: _Evaluation) -> str | None:
+        """The first way in which the other's reward gives other scores. A copy of the same code does not."""
+        before, after = (storable({"reward": as_dict(job.cfg.reward)}) for job in (self, other))
+        settings = list(changes(before["reward"], after["reward"], other.cfg.reward, ("reward",)))
+        found = judged(settings, parts_of(self.cfg, {}), parts_of(other.cfg, {}), other.cfg)
+        return next((change.text for change in found if change.new_scale and is_under(change.key, "reward")), None)
 
     def shares_served_weights(self, later: _Evaluation) -> bool:
         """Whether `later` names another model, but would be answered by the weights that served this one."""

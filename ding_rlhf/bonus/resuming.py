@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ding_rlhf.bonus import migration, run_folder
 from ding_rlhf.bonus.change_rules import JudgedChange, Verdict, judged
-from ding_rlhf.bonus.config import as_dict
+from ding_rlhf.bonus.config import as_dict, section_of
 from ding_rlhf.bonus.config_changes import Change, changes
 from ding_rlhf.bonus.identity import Identity
 from ding_rlhf.bonus.presets import with_preset
@@ -87,7 +87,10 @@ def as_it_began(given: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Return `given`, migrated if the run in `folder` began under an earlier release."""
     if not run_folder.is_described(folder) or not run_folder.began_in_format_1(folder):
         return given
-    return migration.migrated(given, run_folder.stored_config(folder), run_folder.stage_of(folder))
+    stage = run_folder.stage_of(folder)
+    if ("actor" in section_of(given, "model")) != (stage == "rl"):  # `check_resume` will name the run's stage
+        return given
+    return migration.migrated(given, run_folder.stored_config(folder), stage)
 
 
 def _chosen(given: dict[str, Any], check: Check[_Config], stem: str, allow_changes: bool) -> _Config:

@@ -17,6 +17,7 @@ from ding_rlhf.bonus.identity import Identity, moment_of
 from ding_rlhf.bonus.resuming import check_resume
 from ding_rlhf.bonus.schema import RunConfig
 from ding_rlhf.bonus.stored_config import storable
+from ding_rlhf.data import template_clock
 from ding_rlhf.fingerprints import Fingerprint
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class RunRecord:
         found = check_resume(folder, stage, cfg, parts, rows, allow_changes)
         before = Identity.read(folder)
         scale = (before.scale if before else 0) + any(change.new_scale for change in found)
-        identity = Identity(dict(parts), moment_of(folder) or datetime.datetime.now(), scale)
+        identity = Identity(dict(parts), moment_of(folder) or template_clock.now(), scale)
         is_migrated_now = before is None and run_folder.is_described(folder) and run_folder.began_in_format_1(folder)
         return cls(identity, found, goes_on=True, migration=_migration(folder, cfg, found) if is_migrated_now else [])
 

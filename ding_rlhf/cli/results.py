@@ -99,6 +99,9 @@ def _print_examples(folder: Path, count: int, note: str) -> None:
     pairs = [(b, a) for b, a in zip(before, after, strict=False) if a["sample_index"] == 0 and a["input"] == b["input"]]
     if note and pairs:
         click.echo(f"\nFrom the evaluation ({note}):")
+    changes = folder / "changes.jsonl"
+    if changes.exists() and any(json.loads(line)["new_scale"] for line in changes.read_bytes().splitlines()):
+        pairs = [(old | {"score": None}, new) for old, new in pairs]  # the earlier scores are on another scale
     for old, new in pairs[:count]:
         prompt = new["input"] if isinstance(new["input"], str) else new["input"][-1].get("content") or ""
         click.echo(f"\n{printable(prompt)}")

@@ -128,14 +128,39 @@ def test_an_interrupted_evaluation_goes_on_to_the_same_result(exp_name, verl):
 
 
 def test_a_comparison_that_is_interrupted_in_its_second_half_keeps_the_first(verl, models):
-    second = merged(verl, {"model": {"actor": models["llama"]}, "eval": {"reward": {"function": "stop.py:reward"}}})
-    Path("stop.py").write_text("def reward():\n    raise KeyboardInterrupt\n")
+    Path("stop.py").write_text(
+        "from pathlib import Path\n"
+        "def reward():\n"
+        "    if Path('interrupt').exists() and len(Path('calls').read_text().split()) > 9: raise KeyboardInterrupt\n"
+        "    return 0\n"
+    )
+    Path("verl.py").write_text(VERL_REWARD.replace('exists("interrupt")', 'exists("never")'))
+    verl["eval"]["reward"] = [verl["eval"]["reward"], {"function": "stop.py:reward"}]
+    second = merged(verl, {"model": {"actor": models["llama"]}})
+    Path("interrupt").touch()
     with pytest.raises(KeyboardInterrupt):
         compare(verl, second)
+    assert calls() == sorted([*range(9), *range(4)])
+    Path("interrupt").unlink()
+    assert compare(verl, second)["overall"]["prompts"] == 9
     assert calls() == list(range(9))
-    Path("stop.py").write_text("def reward():\n    return 1\n")
-    assert compare(verl, second)["overall"]["mean"]["second"] == 1
-    assert not Path("calls").exists()
+
+
+def test_two_rewards_are_not_compared_but_two_copies_of_one_are(verl):
+    other = merged(verl, {"eval": {"reward": {"function": f"{shutil.copy('verl.py', 'copy.py')}:compute_score"}}})
+    assert compare(verl, other)["overall"]["mean"]["value"] == 0
+    Path("copy.py").write_text(VERL_REWARD.replace(" in solution", " not in solution"))
+    with pytest.raises(InputError, match=r"different rewards.*reward\.0\.function"):
+        compare(verl, other)
+
+
+def test_a_copied_run_stands_for_its_latest_weights_whatever_the_files_times(config):
+    PPOF(cfg=config | {"max_iter": 1}).train()
+    shutil.move("run/model", "earlier")
+    PPOF(cfg=config | {"max_iter": 2}, resume=True).train()
+    shutil.rmtree("run/model")
+    shutil.copytree("earlier", "run/model", copy_function=shutil.copy)
+    assert evaluate("run").summary["model"].endswith("iter_000002")
 
 
 def test_the_manuals_example_runs(config, models):

@@ -206,5 +206,5 @@ def test_a_run_folder_of_release_0_1_0_resumes(tmp_path, monkeypatch, caplog):
         # Softmax cancels the keys' bias, so Adam moves it by rounding alone, and that differs from one CPU to the next.
         weights["transformer.h.0.attn.c_attn.bias"].view(3, -1)[1] = 0
     torch.testing.assert_close(resumed, whole, atol=1e-5, rtol=0)
-    answers = [[row["response"] for row in runs.lines(f"{name}/rollouts.jsonl")] for name in ("run", "whole")]
+    answers = [[row["response_ids"] for row in runs.lines(f"{name}/rollouts.jsonl")] for name in ("run", "whole")]
     assert answers[0] == answers[1]
