@@ -72,6 +72,8 @@ def test_the_folder_evaluates_reports_and_exports_with_no_migration():
     output = invoke("evaluate", "rl")
     assert "(on training prompts)" in output
     assert "3 of 24 prompts" in output
+    Path("test.jsonl").write_text('{"prompt": "aaa :"}\n{"prompt": "new :"}\n')
+    assert "(1 of 2 are training prompts)" in invoke("evaluate", "rl", "data.eval=test.jsonl")
     invoke("report", "rl")
     invoke("export", "rl", "exported")
     assert runs.weights("exported").keys() == runs.weights("rl/best").keys()
