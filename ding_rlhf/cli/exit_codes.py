@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import sys
 import time
+from types import TracebackType
 from typing import Any
 
 import click
 
 from ding_rlhf.console import show_log
 from ding_rlhf.distributed.watchdog import Watchdog
-from ding_rlhf.errors import RunError
+from ding_rlhf.failures import failure_of
+from ding_rlhf.redaction import hide_secrets
 
 
 class Commands(click.Group):
@@ -28,14 +30,27 @@ class Commands(click.Group):
                 raise
             advice = "Write a setting as key=value, with no dashes."
             raise click.UsageError(f"{error.format_message()} {advice}", error.ctx) from error
-        except (RunError, KeyboardInterrupt) as error:
+        except click.ClickException as error:
+            error.message = hide_secrets(error.message)  # it may quote an argument
+            raise
+        except (click.exceptions.Exit, click.Abort):
+            raise
+        except (Exception, KeyboardInterrupt) as error:
             if isinstance(getattr(sys.excepthook, "__self__", None), Watchdog):
                 sys.excepthook(type(error), error, error.__traceback__)  # it ends every rank
             if isinstance(error, KeyboardInterrupt):  # click would exit with 1, as a failed suite does
                 click.echo("\nStopped by SIGINT.", err=True)
                 sys.exit(130)
+            failure = failure_of(error)
+            if failure.is_traceback:
+                sys.excepthook = _print_filtered_traceback
+                raise
             if os.environ.get("LOCAL_RANK", "0") != "0":
                 time.sleep(10)  # the node's first rank most likely has the same error, and its exit ends us
-            failure = click.ClickException(str(error))
-            failure.exit_code = error.exit_code
-            raise failure from error
+            plain = click.ClickException(failure.message)
+            plain.exit_code = failure.exit_code
+            raise plain from error
+
+
+def _print_filtered_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    print(failure_of(error).message, file=sys.stderr)

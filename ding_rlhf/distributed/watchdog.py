@@ -10,17 +10,18 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, NoReturn
 
-from ding_rlhf.errors import RunError
+from ding_rlhf.errors import ResourceError
+from ding_rlhf.failures import failure_of
 
 LAUNCHER_VARIABLE = "DING_RLHF_LAUNCHER"  # the process id of `--nproc`'s launcher
 _BEAT = 0.5  # seconds
 _SILENCE = 120.0  # without a beat, a rank counts as dead
 _LOST_PEER = ("Connection closed", "Connection reset", "Broken pipe", "remote process exited")
+_LOST = ResourceError.exit_code  # of a run that has lost a rank: it may well resume
 
 
 class Watchdog:
@@ -75,24 +76,24 @@ class Watchdog:
             except RuntimeError:
                 time.sleep(2)  # a launcher that knows the cause ends us first
                 if not self._has_left:
-                    self._end(1, "Error: rank 0 or its launcher has died.\n" * _speaks_for_node(self._rank))
+                    self._end(_LOST, "Error: rank 0 or its launcher has died.\n" * _speaks_for_node(self._rank))
             if time.monotonic() - heard > min(_SILENCE, self._timeout + 5):
-                self._fail(f"Error: rank {neighbour} has died, or stopped responding.", 1)
+                self._fail(f"Error: rank {neighbour} has died, or stopped responding.", _LOST)
             if (work := self._work) and time.monotonic() - work[1] > self._timeout:
                 cause = f"has spent {self._timeout:g} s (distributed.timeout) in {work[0]}{_main_thread_at()}"
                 self._fail(f"Error: rank {self._rank} {cause}.", 1)
             if launcher and os.getppid() != int(launcher):
-                self._end(1)
+                self._end(_LOST)
             time.sleep(_BEAT)
 
     def _on_error(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if isinstance(error, RunError):
-            self._fail(f"Error on rank {self._rank}: {error}", error.exit_code)
         if isinstance(error, KeyboardInterrupt):
             self._fail("Interrupted.", 130)
         if isinstance(error, RuntimeError) and any(sign in str(error) for sign in (*_LOST_PEER, "Timed out")):
-            self._fail(f"Error: {self._explain_absence(error)}.", 1)
-        self._fail(f"Error on rank {self._rank}:\n{''.join(traceback.format_exception(error)).rstrip()}", 1)
+            self._fail(f"Error: {self._explain_absence(error)}.", _LOST)
+        failure = failure_of(error)
+        gap = "\n" if failure.is_traceback else " "
+        self._fail(f"Error on rank {self._rank}:{gap}{failure.message}", failure.exit_code)
 
     def _explain_absence(self, error: RuntimeError) -> str:
         if "Timed out" in str(error):
