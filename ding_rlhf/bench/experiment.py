@@ -16,6 +16,7 @@ from ding_rlhf.bench.suite_file import Cell, Experiment, is_speed
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.bonus.config import merged
 from ding_rlhf.errors import suggestion
+from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Context, Task
 
 _SPEEDS = {SAMPLER: "tokens/per_second/sampling", LEARNER: "tokens/per_second/learning"}
@@ -107,7 +108,9 @@ def missed_criteria(experiment: Experiment, rows: Rows) -> list[str]:
             elif (value := final_value(metric, rows)) is None:
                 problems.append(f"{metric} is not a finite number.")
             elif sign * value < sign * bound:
-                problems.append(f"{metric} is {value:.4g}, {side} {bound:g}.")
+                latest = next(row for row in reversed(rows) if metric in row)
+                note = training_note(latest, "eval/") if metric.startswith("eval/") else ""
+                problems.append(f"{metric} is {value:.4g}{f' ({note})' if note else ''}, {side} {bound:g}.")
     return problems
 
 

@@ -18,7 +18,9 @@ from typing import Any, Literal, Self
 
 import psutil
 
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf.errors import describe
+from ding_rlhf.failures import failure_of
+from ding_rlhf.redaction import hide_secrets
 
 _SLOW_IMPORTS = (
     *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
@@ -117,8 +119,9 @@ def _work(function: Callable[[], Any], log: Path, answers: Connection, suite_pip
     try:
         answers.send(function())
     except Exception as error:
-        traceback.print_exc()
-        answers.send(Fault("crashed", str(error) if isinstance(error, InputError) else describe(error)))
+        print(hide_secrets(traceback.format_exc()), file=sys.stderr)
+        failure = failure_of(error)
+        answers.send(Fault("crashed", hide_secrets(describe(error)) if failure.is_traceback else failure.message))
 
 
 def _end(process: Any, patience: float = 0) -> None:

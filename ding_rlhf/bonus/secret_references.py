@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ding_rlhf.errors import InputError
-from ding_rlhf.redaction import KeyPath, Secret, remember_secret, replace_secrets
+from ding_rlhf.redaction import HIDDEN, KeyPath, Secret, remember_secret, replace_secrets
 from ding_rlhf.tools.server_config import WRAPPERS, variables_of_servers
 
 _PREFIX = "DING_RLHF_"
@@ -116,6 +116,15 @@ def require_variables(config: Mapping[str, Any]) -> None:
             "The config takes its secrets from environment variables, since a run does not store them. "
             f"Set these, and run the command again:{listing}"
         )
+
+
+def waiving_secrets(config: Mapping[str, Any], *sections: str) -> dict[str, Any]:
+    """For a command that does not use these sections: a copy of `config` that asks for none of their secrets."""
+
+    def waive(value: Any, path: KeyPath) -> Any:
+        return HIDDEN if path[0] in sections and _references(value, path) else value
+
+    return dict(map_values(dict(config), waive))
 
 
 def _references(value: Any, path: KeyPath) -> list[re.Match[str]]:

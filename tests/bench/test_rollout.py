@@ -79,7 +79,7 @@ def test_the_answers_are_those_of_a_first_training_iteration(extra, config):
     write_prompts([[{"role": "user", "content": prompt}] for prompt in ["a" * 50, *PROMPTS[:3]]])
     config |= {"chat_template": tiny.TEMPLATE, "system_prompt": "be brief", "seed": 3, **extra}
     config |= {"reward": {"function": "rewards.py:vowels"}, "log": {"rollouts": True}, "eval": {"freq": 0}}
-    config["data"] |= {"max_prompt_tokens": 30, "shuffle": False}
+    config["data"] |= {"max_prompt_tokens": 30, "overlong": "cut", "shuffle": False}
     PPOF(cfg=config | {"exp_name": "trained"}).train()
     bench(source=launching.write(config))
     (batch,), trained = answers(), runs.lines("trained/rollouts.jsonl")

@@ -89,7 +89,7 @@ def test_an_outage_stops_the_pass_and_uses_up_no_prompt(failing, kept, config, m
     with stand_in("vllm", models["actor"]) as server:
         on(config, "vllm", server)
         refusing(server, failing)
-        assert f"Every request from batch {kept} on has failed" in bench(*arguments, code=2)
+        assert f"Every request from batch {kept} on has failed" in bench(*arguments, code=75)
         assert (len(answers()), summary()["finished"]) == (kept, False)
         refusing(server, [])
         bench(*arguments, "sampler.retries=1")
@@ -102,7 +102,7 @@ def test_a_server_that_dies_is_named_and_the_pass_goes_on_when_it_is_back(config
         on(config, "sglang", server, concurrency=1, retries=0, patience=0)
         count = itertools.count()
         server.before_answer = lambda body: next(count) == 4 and server.stop()
-        assert server.url in bench(code=2)
+        assert server.url in bench(code=75)
         assert len(answers()) == 1
         assert "hunter2" not in bench("sampler.urls=http://me:hunter2@127.0.0.1:9", code=2)
         server.start()

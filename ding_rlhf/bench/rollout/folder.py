@@ -12,6 +12,7 @@ from typing import Any
 from ding_rlhf.bench.rollout.batch import Batch, Measurement
 from ding_rlhf.bench.rollout.summary import summarise
 from ding_rlhf.bench.rollout.tables import HEADERS, lines_of
+from ding_rlhf.bonus.stored_config import storable
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.framework.files import writable, write_file
 
@@ -77,10 +78,11 @@ class Folder:
             if (version := self.summary["format_version"]) > FORMAT_VERSION:
                 raise InputError(f"{self.path} was written by a later release, in format {version}. Upgrade ding_rlhf.")
             old, new = self.summary["settings"], self._settings
+            old = {key: storable(value, key) for key, value in old.items()}  # an earlier release stored secrets
             changed = [key for key in {**new, **old} if old.get(key) != new.get(key)]
         if changed:
             key = changed[0]
-            is_shown = not key.startswith("the ") and key != "sampler.urls"  # a new URL may hold a password
+            is_shown = not key.startswith("the ")
             change = f"was {old.get(key)!r:.80}, not {new.get(key)!r:.80}" if is_shown else "have changed"
             raise InputError(f"{self.path} holds another benchmark: {key} {change}. Choose another exp_name.")
 

@@ -6,18 +6,22 @@ import functools
 import hashlib
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from pydantic import field_validator, model_validator
 
 import ding_rlhf
+from ding_rlhf import fingerprints
 from ding_rlhf.bonus.agent import chat_options
 from ding_rlhf.bonus.config import as_dict, as_layer, overridden
 from ding_rlhf.bonus.envs import EnvMaker
-from ding_rlhf.bonus.eval_subject import Subject, is_task
+from ding_rlhf.bonus.eval_subject import is_task
+from ding_rlhf.bonus.identity import parts_of
 from ding_rlhf.bonus.presets import with_preset
 from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.bonus.secret_references import waiving_secrets
 from ding_rlhf.bonus.stored_config import storable
 from ding_rlhf.bonus.tasks import task_config
 from ding_rlhf.bonus.validation import validate
@@ -55,29 +59,33 @@ class _Config(RLConfig):
 class Job:
     def __init__(self, source: str, overrides: Sequence[str] = (), max_rows: int | None = None) -> None:
         given = overridden(as_layer(task_config(source) if is_task(source) else source, RLConfig), overrides, RLConfig)
-        cfg = validate(with_preset(given), _Config)
+        cfg = validate(waiving_secrets(with_preset(given), "reward", "eval", "middleware"), _Config)
         self.cfg = cfg = cfg.model_copy(update={"data": cfg.data.model_copy(update={"shuffle": False})})
         self._chat, self._envs, self._max_rows = chat_options(cfg), EnvMaker(cfg, None), max_rows
         with blaming("data.train"):
-            prompts = PromptSet(cfg.data.train, cfg.data.prompt_key, cfg.data.layout)
+            data = cfg.data
+            prompts = PromptSet(data.train, data.prompt_key, data.layout, encoding=data.encoding, quoting=data.quoting)
         self.prompts = prompts.select(np.arange(max_rows)) if max_rows and max_rows < len(prompts) else prompts
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """All that must stay the same from one batch to the next, by the name that a user knows it by."""
-        config = as_dict(self.cfg)
-        stored, found = storable(config), dict[str, Any]()
+        stored, found = storable(as_dict(self.cfg)), dict[str, Any]()
         for name, keys in (_MEASURED | {name: tuple(stored[name] or ()) for name in ("collect", "env")}).items():
             if section := stored[name] if name else stored:
                 found |= {f"{name}.{key}".lstrip("."): section[key] for key in keys}
-        found |= {"chat_template": self._chat["chat_template"], "--max-rows": self._max_rows}
+        found |= {"chat_template": storable(self._chat["chat_template"], "chat_template"), "--max-rows": self._max_rows}
         found["ding_rlhf's version"] = ding_rlhf.__version__
         rows = hashlib.sha256()
         for row in self.prompts:
             rows.update(json.dumps(row.columns, default=str).encode())
         found["the rows of data.train"] = rows.hexdigest()[:24]
-        for key, value in (("model.actor", self.cfg.model.actor), ("env", config["env"])):
-            found[f"the files of {key}"] = value and Subject({key: value}, None, None).fingerprint()
+        only_sampling = RLConfig.model_construct(model=self.cfg.model, data=self.cfg.data, env=self.cfg.env)
+        for key, part in parts_of(only_sampling, {}).items():
+            if key.startswith("env"):
+                found[f"the files of {key}"] = part.meaning
+        if (actor := Path(self.cfg.model.actor)).is_dir():
+            found["the files of model.actor"] = fingerprints.of_model(actor).meaning
         return json.loads(json.dumps(found))  # as it will be read back
 
     @functools.cached_property

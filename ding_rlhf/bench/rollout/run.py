@@ -14,7 +14,7 @@ from ding_rlhf.bench.rollout.folder import Folder, refuse_to_overwrite, unfinish
 from ding_rlhf.bench.rollout.job import Job
 from ding_rlhf.bonus import run_folder
 from ding_rlhf.bonus.envs import opened
-from ding_rlhf.errors import InputError, blaming
+from ding_rlhf.errors import InputError, ResourceError, RunError, blaming
 from ding_rlhf.framework.files import locked
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def measure(job: Job, resume: bool = True) -> Folder:
             try:
                 _sample_the_rest(job, folder)
             except BaseException:
-                with contextlib.suppress(InputError):
+                with contextlib.suppress(RunError):
                     folder.write_summary(finished=False)
                 raise
         folder.write_summary(finished=True, rows_read=len(job.prompts))
@@ -107,7 +107,7 @@ def _sample_the_rest(job: Job, folder: Folder) -> None:
         if len(held) == _DEAD_BATCHES:
             break
     if held and (len(held) == _DEAD_BATCHES or not folder.batches):
-        raise InputError(
+        raise ResourceError(
             f"Every request from batch {len(folder.batches)} on has failed, and those batches are not recorded. Run "
             f"the same command to try them again. The last error: {list(held[-1].measured.errors)[-1]}"
         )
