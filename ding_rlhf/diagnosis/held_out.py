@@ -1,4 +1,4 @@
-"""Training reward against held-out reward, with allowance for the noise of both."""
+"""Training reward against the evaluation's reward, with allowance for the noise of both."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from ding_rlhf.diagnosis.history import Figures, History, figures, mean
+from ding_rlhf.evaluation.labels import training_note
 
 _REWARD = re.compile(r"eval/(reward(?:/[^/]+)?)/std")
 
@@ -17,7 +18,7 @@ def evaluation_figures(row: Mapping[str, Any]) -> Figures:
     names = [found[1] for key in row if (found := _REWARD.fullmatch(key))]
     held_out = [name for name in names if name == "reward" or f"{name}/mean" not in row]
     keys = [f"eval/{name}/{figure}" for name in held_out for figure in ("mean", "std")]
-    return figures(row, [*keys, "iter", "eval/data/rows", "reward/std", "data/rows"])
+    return figures(row, [*keys, "iter", "eval/data/rows", "eval/data/also_trained", "reward/std", "data/rows"])
 
 
 def overoptimisation(now: Figures, past: History) -> str | Literal[False]:
@@ -48,7 +49,8 @@ def _fall(key: str, now: Figures, past: History) -> str | None:
     has_risen = after - before > 2 * now.get("reward/std", 0) / math.sqrt(max(now.get("data/rows", 1), 1) * 2)
     if not (has_fallen and has_risen):
         return None
+    note = training_note(now, "eval/") or "held out"
     return (
         f"After iteration {peak['iter']:.0f}, the training reward rose from {before:.3g} to {after:.3g}, while {key} "
-        f"fell from {peak['value']:.3g} to {value:.3g} (standard error {error:.2g})."
+        f"fell from {peak['value']:.3g} to {value:.3g} ({note}; standard error {error:.2g})."
     )

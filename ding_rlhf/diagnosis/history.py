@@ -47,6 +47,13 @@ class History:
             self.highest_score, self.mean_at_highest, self.highest_streak = best, reward, 0
         self.highest_streak = self.highest_streak + 1 if best == self.highest_score else 0
 
+    def forget_rewards(self) -> None:
+        """Keep only what does not depend on the reward's scale."""
+        self.opening.pop("reward/mean", None)
+        self.recent_rewards, self.peaks = [], {}
+        self.lowest_score, self.highest_score = math.inf, -math.inf
+        self.mean_at_highest, self.highest_streak = 0.0, 0
+
     def start(self, key: str) -> float:
         """NaN, which passes no comparison, if the metric has never been logged."""
         return mean(self.opening[key]) if key in self.opening else math.nan

@@ -44,11 +44,18 @@ class _Track:
     seen: str = ""
 
 
-def diagnose(rows: Iterable[Mapping[str, Any]], ignore: Collection[str] = (), patience: int = 3) -> list[Finding]:
-    """What the rows of a metrics.jsonl show: the findings that still hold, then those that have passed."""
+def diagnose(
+    rows: Iterable[Mapping[str, Any]], ignore: Collection[str] = (), patience: int = 3, new_scales: Collection[int] = ()
+) -> list[Finding]:
+    """What the rows of a metrics.jsonl show: the findings that still hold, then those that have passed.
+
+    `new_scales` has the iterations after which the run was resumed with another reward or evaluation.
+    """
     monitor = Monitor(patience, ignore)
     for row in rows:
         monitor.add(row)
+        if row.get("iter") in new_scales:
+            monitor.begin_new_scale()
     return monitor.findings()
 
 
@@ -83,6 +90,11 @@ class Monitor:
         if "eval/reward/mean" in row:
             news += self._read("evaluation", evaluation_figures(row), iteration, iteration)
         return news
+
+    def begin_new_scale(self) -> None:
+        """The reward or the evaluation has changed, so later scores are not compared with the earlier ones."""
+        self._history.forget_rewards()
+        self._block = []
 
     def _read(self, pace: Pace, now: Figures, first: int, last: int) -> list[Finding]:
         news = []

@@ -15,7 +15,7 @@ KEYS = (  # all that the rules read
     *("reward/mean", "reward/std", "reward/min", "reward/max", "reward/unscored", "reward/flat_groups"),
     *("reward/length_correlation", "length/mean", "length/truncated", "answers/repetition", "kl/mean", "kl/target"),
     *("policy/entropy", "policy/sampler_gap", "value/explained_variance", "data/cut", "data/rows", "tokens/prompt"),
-    *("env/tool_calls", "env/tool_faults"),
+    *("data/skipped", "env/tool_calls", "env/tool_faults"),
 )
 
 
@@ -47,8 +47,11 @@ def unscored(now: Figures, past: History) -> Verdict:
 def overlong(now: Figures, past: History) -> Verdict:
     if "tokens/prompt" not in now:  # a supervised stage, which has no prompts and other settings
         return None
-    cut, rows = now.get("data/cut", 0), now.get("data/rows", 0)
-    return cut > rows / 2 and f"To fit their limit, most prompts were cut: {cut:.0f} of {rows:.0f}."
+    cut, skipped = now.get("data/cut", 0), now.get("data/skipped", 0)
+    read = now.get("data/rows", 0) + skipped
+    return cut + skipped > read / 2 and (
+        f"To fit their limit, most prompts were cut or skipped: {cut:.0f} and {skipped:.0f} of {read:.0f}."
+    )
 
 
 def sampler_gap(now: Figures, past: History) -> Verdict:

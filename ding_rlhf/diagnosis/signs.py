@@ -61,7 +61,7 @@ SIGNS: dict[WarningName, Sign] = {  # the gravest first
         "try precision: fp32, or model.path: plain.",
     ),
     "overoptimisation": Sign(
-        "Training reward rises while held-out reward falls",
+        "Training reward rises while the evaluation's falls",
         "eval/reward/mean",
         held_out.overoptimisation,
         "The policy is exploiting the reward or memorising the prompts. Use the model in best/, and raise "

@@ -15,8 +15,10 @@ from typing import Any, TypedDict
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError, describe
+from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Context, Task
 from ding_rlhf.middleware.records import plain
+from ding_rlhf.redaction import hide_secrets
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +91,8 @@ class DashboardLogger(ABC):
             for name, batch in batches.items()
             if isinstance(batch, EpisodeBatch) and len(batch) and self._samples
         }
-        return Entry(iteration=ctx.iteration, metrics=_numbers(counters | ctx.metrics), samples=samples)
+        metrics = _numbers(counters | ctx.metrics)
+        return Entry(iteration=ctx.iteration, metrics=metrics, samples=samples | _notes(metrics))
 
     @abstractmethod
     def _open(self, ctx: Context, is_resumed: bool, earlier: Iterable[Entry]) -> None:
@@ -109,12 +112,18 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {_encodable(name): value for name, value in values.items() if isinstance(value, int | float)}
 
 
+def _notes(metrics: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """A curve cannot say that its prompts are trained on, so a table beside it does."""
+    note = training_note(metrics, "eval/")
+    return {"eval/note": [{"evaluation": note}]} if note else {}
+
+
 def _logged_entries(path: Path, last: int) -> Iterator[Entry]:
     with contextlib.suppress(OSError, ValueError, KeyError), path.open("rb") as file:  # a kill may leave half a row
         for row in map(json.loads, file) if last else ():
             if (iteration := row.pop("iter")) > last:
                 return
-            yield Entry(iteration=iteration, metrics=_numbers(row), samples={})
+            yield Entry(iteration=iteration, metrics=_numbers(row), samples=_notes(row))
 
 
 def _sample_rows(batch: EpisodeBatch, count: int) -> list[dict[str, Any]]:
@@ -133,12 +142,12 @@ def _sample_rows(batch: EpisodeBatch, count: int) -> list[dict[str, Any]]:
 
 def _as_text(content: Any) -> str:
     if isinstance(content, str):
-        return _encodable(content)
+        return _encodable(hide_secrets(content))
     turns = []
     for message in plain(content):
         calls = json.dumps(message["tool_calls"], ensure_ascii=False) if message.get("tool_calls") else ""
         turns.append(f"{message['role']}: {message.get('content') or ''}{calls}")
-    return _encodable("\n".join(turns))
+    return _encodable(hide_secrets("\n".join(turns)))
 
 
 def _encodable(text: str) -> str:

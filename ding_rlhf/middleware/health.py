@@ -28,6 +28,7 @@ def health_check(patience: int = 3, ignore: Collection[str] = ()) -> Middleware:
                 heading = f"{found.title} ({found.name}, since iteration {found.since})"
                 log.warning("%s. %s %s", heading, found.seen, found.remedy)
 
-    step: Any = declare(name="health_check", on={"report": report})(lambda ctx: None)
+    listeners = {"report": report, "new_scale": lambda ctx: monitor.begin_new_scale()}
+    step: Any = declare(name="health_check", on=listeners)(lambda ctx: None)
     step.state_dict, step.load_state_dict = monitor.state_dict, monitor.load_state_dict
     return step

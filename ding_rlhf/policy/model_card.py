@@ -15,6 +15,8 @@ import yaml
 
 import ding_rlhf
 from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.evaluation.labels import training_note
+from ding_rlhf.evaluation.ranking import ranking_verdicts
 from ding_rlhf.framework import Context
 from ding_rlhf.policy.model_folder import ADAPTER, auto_class_of
 from ding_rlhf.policy.model_usage import usage
@@ -22,7 +24,9 @@ from ding_rlhf.redaction import redacted
 
 FILE = "README.md"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_RESULT = re.compile(r"(reward|source)/(.+/)?mean|(kl|length)/mean|loss|accuracy|calibration_error", re.DOTALL)
+_RESULT = re.compile(
+    r"(reward|source)/(.+/)?mean|(kl|length)/mean|loss|(length/)?accuracy(/low|/high)?|calibration_error", re.DOTALL
+)
 _Results = dict[int, dict[str, float]]  # by iteration
 
 
@@ -46,7 +50,11 @@ class ModelCard:
     def record(self, ctx: Context) -> None:
         """Of each kind of result, it keeps the starting weights' and the latest."""
         seen = self._seen
-        seen["iteration"], seen["steps"] = ctx.iteration, list(ctx.timings) or seen["steps"]
+        seen["iteration"] = ctx.iteration
+        seen["steps"] = [name for name in ctx.timings if name != "listeners"] or seen["steps"]
+        if _results(ctx.metrics, "eval/"):
+            evaluation = _without_prefix(ctx.metrics, "eval/")
+            seen["note"], seen["verdicts"] = training_note(evaluation), ranking_verdicts(evaluation)
         for kind, prefix, first in (("evaluations", "eval/", 0), ("batches", "", 1)):
             kept = {at: found for at, found in seen[kind].items() if at <= ctx.iteration}
             if results := _results(ctx.metrics, prefix):
@@ -59,6 +67,10 @@ class ModelCard:
         """`folder` holds the model's config and tokenizer already."""
         text = "\n\n".join(self._blocks(folder)) + "\n"
         (folder / FILE).write_text(text, encoding="utf-8", errors="backslashreplace")
+
+    def forget_evaluations(self) -> None:
+        """The reward or the evaluation has changed, so the earlier scores are no baseline for the later ones."""
+        self._seen |= {"evaluations": {}, "batches": {}}
 
     def _blocks(self, folder: Path) -> Iterator[str]:
         config = json.loads((folder / "config.json").read_bytes())
@@ -95,16 +107,28 @@ class ModelCard:
         if evaluations or batches:
             yield "## Results"
         if evaluations:
-            is_stale = now not in evaluations
-            yield "In evaluation" + " (these weights themselves were not evaluated)" * is_stale + ":"
+            staleness = "" if now in evaluations else "these weights themselves were not evaluated"
+            remarks = "; ".join(filter(None, [self._training_note(), staleness]))
+            yield f"In evaluation ({remarks}):" if remarks else "In evaluation:"
             yield _table(evaluations, {now: f"These weights (iteration {now})", 0: "Before training"})
+            yield from self._seen.get("verdicts", ())
         if batches:
             yield "On an iteration's training batch, before its update:"
             yield _table(batches, {})
 
+    def _training_note(self) -> str:
+        if "note" in self._seen:
+            return str(self._seen["note"])
+        settings = self.about.get("settings", {})  # an earlier release evaluated the run, and counted nothing
+        return "on training prompts" if "collect" in settings and settings["data"].get("eval") is None else ""
+
+
+def _without_prefix(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {str(name).removeprefix(prefix): value for name, value in metrics.items() if str(name).startswith(prefix)}
+
 
 def _results(metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
-    named = {str(name).removeprefix(prefix): value for name, value in metrics.items() if str(name).startswith(prefix)}
+    named = _without_prefix(metrics, prefix)
     return {name: float(v) for name, v in named.items() if _RESULT.fullmatch(name) and isinstance(v, numbers.Real)}
 
 
@@ -150,12 +174,20 @@ def _front_matter(base: str | None, about: Mapping[str, Any], is_scorer: bool, h
 
 
 def _table(results: _Results, headings: Mapping[int, str]) -> str:
-    names = dict.fromkeys(name for found in results.values() for name in found)
+    names = dict.fromkeys(name for found in results.values() for name in found if not name.startswith("accuracy/"))
     rows = [["Metric", *(headings.get(at, f"Iteration {at}") for at in results)], ["---"] * (len(results) + 1)]
     for name in names:
-        cells = (f"{found[name]:.4g}" if name in found else "" for found in results.values())
+        cells = (_cell(found, name) for found in results.values())
         rows.append([_code(redacted(name)).replace("|", "\\|"), *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _cell(results: Mapping[str, float], name: str) -> str:
+    if name not in results:
+        return ""
+    if f"{name}/low" in results:
+        return f"{results[name]:.4g} (95% interval {results[f'{name}/low']:.2f} to {results[f'{name}/high']:.2f})"
+    return f"{results[name]:.4g}"
 
 
 def _backticks(text: str, least: int) -> str:

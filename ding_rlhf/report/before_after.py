@@ -24,6 +24,8 @@ def before_after(run: Run, room: int) -> dict[str, Any]:
     iteration = read_mapping(summary).get("iter") if summary.exists() else None
     if iteration == 0:
         return {"absent": "So far the run has been evaluated only before training."}
+    if isinstance(iteration, int) and any(at < iteration for at in run.new_scales):
+        return {"absent": "The scoring has changed since the evaluation before training, so the two do not compare."}
     old, new = _by_prompt(read_samples(before)), _by_prompt(read_samples(after))
     pairs = sorted(((old[key], new[key]) for key in old if key in new), key=_gain)
     if not pairs:
@@ -43,6 +45,7 @@ def before_after(run: Run, room: int) -> dict[str, Any]:
     gains = list(map(_gain, pairs))
     return {
         "iteration": iteration if isinstance(iteration, int) else None,
+        "trainingNote": run.training_note,
         "total": len(pairs),
         "rose": sum(gain > 0 for gain in gains),
         "fell": sum(gain < 0 for gain in gains),

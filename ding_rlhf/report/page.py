@@ -14,7 +14,7 @@ from plotly.offline import get_plotlyjs
 import ding_rlhf
 from ding_rlhf.diagnosis import diagnose
 from ding_rlhf.errors import InputError
-from ding_rlhf.framework.files import write_file
+from ding_rlhf.framework.files import DiskFullError, write_file
 from ding_rlhf.report import charts, settings, shorten, summary, timing
 from ding_rlhf.report.answers import logged_answers
 from ding_rlhf.report.before_after import before_after
@@ -34,6 +34,8 @@ def write_report(*runs: str | os.PathLike[str], output: str | os.PathLike[str] |
     page, path = _render(found), Path(output or found[0].folder / "report.html")
     try:
         write_file(path, page)
+    except DiskFullError:
+        raise
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror or error}. Choose another place with --output."
@@ -42,12 +44,12 @@ def write_report(*runs: str | os.PathLike[str], output: str | os.PathLike[str] |
 
 
 def _render(runs: list[Run]) -> str:
-    findings = [diagnose(run.rows, ignore=run.ignored_warnings) for run in runs]
+    findings = [diagnose(run.rows, ignore=run.ignored_warnings, new_scales=run.new_scales) for run in runs]
     others, undrawn = charts.other_charts(runs)
     is_rl = not all(run.is_supervised for run in runs)
     data = {
         "format_version": FORMAT_VERSION,
-        "runs": [{"name": run.name, "clocks": charts.clocks(run)} for run in runs],
+        "runs": [{"name": run.name, "clocks": charts.clocks(run), "trainingNote": run.training_note} for run in runs],
         "charts": charts.main_charts(runs),
         "frontier": charts.frontier(runs),
         "otherCharts": others,

@@ -13,9 +13,19 @@ from typing import Any
 from ding_rlhf.bonus.config_files import read_mapping
 from ding_rlhf.bonus.run_folder import likely_run, stage_of
 from ding_rlhf.errors import InputError
-from ding_rlhf.redaction import with_secrets_hidden
+from ding_rlhf.evaluation.labels import training_note
+from ding_rlhf.redaction import hide_secrets, with_secrets_hidden
 from ding_rlhf.report.log_file import LogFile
 from ding_rlhf.report.shorten import is_number, listed
+
+
+@dataclass(frozen=True)
+class Change:
+    """A row of changes.jsonl: what differed when the run was resumed after `iteration`."""
+
+    iteration: int
+    text: str
+    is_new_scale: bool  # whether scores before and after it cannot be compared
 
 
 @dataclass
@@ -27,6 +37,7 @@ class Run:
     rows: list[dict[str, float]] = field(default_factory=list)  # finite numbers only
     metrics: list[str] = field(default_factory=list)  # the keys of any row
     notes: list[str] = field(default_factory=list)  # what a reader must know about the data
+    changes: list[Change] = field(default_factory=list)
 
     @property
     def iterations(self) -> int:
@@ -40,6 +51,21 @@ class Run:
     def ignored_warnings(self) -> list[str]:
         names = self.config.get("log.ignore_warnings")
         return list(map(str, names)) if isinstance(names, list) else []
+
+    @property
+    def new_scales(self) -> set[int]:
+        return {change.iteration for change in self.changes if change.is_new_scale}
+
+    @property
+    def latest_evaluation(self) -> dict[str, float]:
+        """Its metrics, without `eval/`."""
+        row = next((row for row in reversed(self.rows) if any(key.startswith("eval/") for key in row)), {})
+        return {key.removeprefix("eval/"): value for key, value in row.items() if key.startswith("eval/")}
+
+    @property
+    def training_note(self) -> str:
+        """Says that the latest evaluation's prompts are trained on. Empty if they are held out."""
+        return training_note(self.latest_evaluation)
 
     def values(self, key: str) -> list[float]:
         return [row[key] for row in self.rows if key in row] if key in self.metrics else []
@@ -78,11 +104,29 @@ def _read(folder: Path, name: str) -> Run:
         run.config = _dotted(with_secrets_hidden(read_mapping(folder / "config.yaml")))  # older runs stored them
     if os.path.exists(folder / "metrics.jsonl"):
         _read_metrics(run)
+        _mark_evaluations_on_training_prompts(run)
     elif not is_described:
         inside = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
         hint = f" Name a run in it: {listed(inside)}." if inside else likely_run(folder)
         raise InputError(f"{folder} holds no metrics.jsonl, so it is not the folder of a training run.{hint}")
+    if os.path.exists(folder / "changes.jsonl"):
+        _read_changes(run)
     return run
+
+
+def _mark_evaluations_on_training_prompts(run: Run) -> None:
+    """Earlier releases did not count the evaluated prompts that are trained on, and held none of data.train out."""
+    if run.stage == "rl" and run.config and run.config.get("data.eval") in (None, run.config.get("data.train")):
+        for row in run.rows:
+            if "eval/reward/mean" in row:
+                row.setdefault("eval/data/also_trained", row.get("eval/data/rows", 1))
+
+
+def _read_changes(run: Run) -> None:
+    log = LogFile(run.folder / "changes.jsonl", run.notes)
+    for place, line in log.lines():
+        row = log.parse(place, line)
+        run.changes.append(Change(row["iter"], hide_secrets(str(row.get("change"))), bool(row.get("new_scale"))))
 
 
 def _read_metrics(run: Run) -> None:

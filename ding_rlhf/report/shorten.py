@@ -8,6 +8,8 @@ from typing import Any
 
 from jinja2.utils import htmlsafe_json_dumps
 
+from ding_rlhf.redaction import hide_secrets
+
 LONGEST_TEXT = 3000
 
 
@@ -78,4 +80,4 @@ def _content(message: dict[str, Any]) -> str:
 
 
 def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return hide_secrets(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import re
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ding_rlhf.evaluation.ranking import ranking_verdicts
 from ding_rlhf.report.run import Run
 from ding_rlhf.report.settings import settings
 from ding_rlhf.report.shorten import clipped, duration, figure, listed
@@ -71,7 +73,7 @@ def headlines(run: Run) -> dict[str, Headline]:
     """By title."""
     found = {}
     for key, title in _HEADLINES.items():
-        iterations, values = run.points("iter", key)
+        iterations, values = _comparable(run, key)
         if values:
             window = 1 if key.startswith("eval/") else min(max(len(values) // 10, 1), 20)
             latest = statistics.fmean(values[-window:])
@@ -79,6 +81,13 @@ def headlines(run: Run) -> dict[str, Headline]:
             detail = f"from {first}" if len(values) > 1 else f"at iteration {iterations[0]:,}"
             now = f"The mean of the last {window} iterations" if window > 1 else f"At iteration {iterations[-1]:,}"
             method = f"{now}; it began at {figure(values[0])}, at iteration {iterations[0]:,}"
+            if key.startswith("eval/"):
+                evaluation, name = run.latest_evaluation, key.removeprefix("eval/")
+                if {f"{name}/low", f"{name}/high"} <= evaluation.keys():
+                    low, high = evaluation[f"{name}/low"], evaluation[f"{name}/high"]
+                    detail = f"(95% interval {low:.2f} to {high:.2f}) {detail}"
+                if run.training_note:
+                    title, detail = _not_held_out(title), f"{detail}; {run.training_note}"
             found[title] = Headline(figure(latest), detail, method)
     if seconds := run.values("time/iter"):
         detail = f"{duration(statistics.fmean(seconds))} an iteration"
@@ -86,9 +95,23 @@ def headlines(run: Run) -> dict[str, Headline]:
     return found
 
 
+def _comparable(run: Run, key: str) -> list[list[float]]:
+    """A metric's iterations and values. Of a score, only those on the latest scale that has any."""
+    iterations, values = run.points("iter", key)
+    is_score = key == "reward/mean" or key.startswith("eval/")
+    since = max((at for at in run.new_scales if is_score and iterations and at < iterations[-1]), default=-1)
+    first = bisect.bisect_right(iterations, since)
+    return [iterations[first:], values[first:]]
+
+
+def _not_held_out(title: str) -> str:
+    return title.replace("Held-out", "Evaluation")
+
+
 def titles(found: Sequence[Mapping[str, Headline]]) -> list[str]:
     """Those that any run has, so that several runs share their columns."""
-    return [title for title in (*_HEADLINES.values(), _TIME) if any(title in one for one in found)]
+    every = dict.fromkeys(form for title in (*_HEADLINES.values(), _TIME) for form in (title, _not_held_out(title)))
+    return [title for title in every if any(title in one for one in found)]
 
 
 def notes(runs: Sequence[Run]) -> dict[str, list[int]]:
@@ -102,9 +125,11 @@ def notes(runs: Sequence[Run]) -> dict[str, list[int]]:
 
 def _notes(run: Run) -> list[str]:
     found = list(run.notes)
-    if "eval/reward/mean" in run.metrics and run.config:
-        if run.config.get("data.eval") is None:
-            found.append("The config sets no data.eval, so the held-out figures are measured on training prompts.")
-        if any(key.startswith("eval.reward") for key in settings(run)):
-            found.append("The held-out reward is eval.reward, so its scale may differ from the training reward's.")
+    if run.training_note:
+        found.append("The evaluation is measured on training prompts, so it does not show how new prompts would fare.")
+    if "eval/reward/mean" in run.metrics and any(key.startswith("eval.reward") for key in settings(run)):
+        found.append("The evaluation's reward is eval.reward, so its scale may differ from the training reward's.")
+    found += ranking_verdicts(run.latest_evaluation)
+    for iteration in sorted(run.new_scales):
+        found.append(f"The scoring changed after iteration {iteration:,}: scores before and after it do not compare.")
     return found

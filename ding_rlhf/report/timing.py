@@ -12,7 +12,8 @@ from ding_rlhf.report.shorten import clipped, figure, percent
 _NOT_STEPS = ("iter", "eval", "env_wait", "limit_gflops")  # under time/, but a sum, a part of a step, or a rate
 _STEPS = {
     "ChatCollector": "Sampling",
-    "dynamic_sampling": "Sampling and scoring",
+    "dynamic_sampling": "Dynamic sampling",
+    "CkptSaver": "Saving",
     "reward_estimator": "Scoring",
     "kl_penalty": "Reference",
     "reference_scorer": "Reference",

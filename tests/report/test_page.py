@@ -57,7 +57,7 @@ def test_a_supervised_run_shows_its_loss(stage, keys, config, models):
     ).train()
     page = write_report("run")
     assert [chart["key"] for chart in data_of(page)["charts"]] == ["loss", "accuracy", "score/gap"][:keys]
-    assert "Held-out loss" in words_of(page)
+    assert "Evaluation loss" in words_of(page)  # not "held-out": data.eval has the rows of data.train
     assert "No sign of trouble" not in words_of(page)
     assert "Logged answers" not in words_of(page)
 

@@ -8,10 +8,10 @@ function pairCard(pair) {
   return element("article", "card pair", prompt, side("Before", pair.before), side("After", pair.after, change));
 }
 
-perRun("pairs", DATA.pairs, (section, { iteration, total, rose, fell, pairs }) => {
+perRun("pairs", DATA.pairs, (section, { iteration, trainingNote, total, rose, fell, pairs }) => {
   const when = iteration === null ? "at the latest evaluation" : `at iteration ${count(iteration)}`;
   section.querySelector(".lead").textContent =
-    `The first answer to each of ${count(total, "evaluation prompt")}, before training and ${when}. ` +
+    `The first answer to each of ${count(total, "evaluation prompt")}${trainingNote && ` (${trainingNote})`}, before training and ${when}. ` +
     `The score rose on ${count(rose)} and fell on ${count(fell)}.` +
     (pairs.length < total ? ` This page holds ${count(pairs.length)} of them, spread evenly from the largest gain to the largest loss.` : "");
   showList(section, [...pairs].sort(PAIR_ORDERS[section.querySelector("[name=order]").value]), pairCard, 4);

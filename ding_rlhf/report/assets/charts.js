@@ -6,7 +6,11 @@ const redraws = [];
 const themed = (name) => getComputedStyle(document.body).getPropertyValue(name).trim();
 const isShown = (curve) => document.querySelector(`[name=shown][value="${curve.run}"]`)?.checked ?? true;
 const curveColour = (curve) => runColour(SEVERAL ? curve.run : Number(curve.heldOut));
-const kind = (curve) => (curve.heldOut ? "held-out" : "training");
+function kind(curve) {
+  const { trainingNote } = DATA.runs[curve.run];
+  if (!curve.heldOut) return "training";
+  return trainingNote ? `evaluation (${trainingNote})` : "held-out";
+}
 
 // Plotly reads tags, entities and templates in a label, so every sign is written as an entity.
 const inert = (text) => text.replace(/[<>&%$\\]/g, (sign) => `&#${sign.charCodeAt(0)};`);
@@ -102,7 +106,7 @@ function legendKey(style, text, colour) {
 
 // With several runs a colour is a run, and a style is training or held-out.
 function legend(curves, styles, pooling) {
-  const kinds = [...new Map(curves.map((curve) => [curve.heldOut, curve])).values()].sort((a, b) => a.heldOut - b.heldOut);
+  const kinds = [...new Map(curves.map((curve) => [kind(curve), curve])).values()].sort((a, b) => a.heldOut - b.heldOut);
   const colour = (curve) => (SEVERAL ? "var(--soft)" : curveColour(curve));
   const pooled = Math.max(...curves.map((curve) => curve.pooled));
   const runs = SEVERAL && DATA.runs.length <= 4 ? [...new Set(curves.map((curve) => curve.run))] : [];
