@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from ding_rlhf.redaction import hide_secrets
+
 
 class RunError(Exception):
     """A failure whose message explains it. The command line prints it without a traceback, and exits with its code.
@@ -12,6 +14,9 @@ class RunError(Exception):
     """
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return hide_secrets(super().__str__())
 
 
 class InputError(RunError, ValueError):
@@ -36,7 +41,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """Someone else's exception, on one line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+    return f"{type(error).__name__}: {hide_secrets(' '.join(str(error).split()))[:500]}"
 
 
 @contextmanager

@@ -59,7 +59,7 @@ def check_actor_critic(cfg: RLConfig, first_prompts: Sequence[Any], options: Map
     has_template = bool(chat.template or tokenizer.chat_template)
     for row in first_prompts:
         with blaming(row.origin):
-            chat.encode(row.prompt)
+            chat.encode(row.prompt, limit=0)
     is_bare = any(chat.is_plain(row.prompt) and not isinstance(row.prompt, Rendered) for row in first_prompts)
     if has_template and is_bare and cfg.env is None and not isinstance(cfg.data.train, EpisodeEnv):
         log.info(

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import click
 
 from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE
-from ding_rlhf.errors import InputError, ResourceError, RunError
+from ding_rlhf.errors import InputError, ResourceError
 from ding_rlhf.framework.signals import handling_signals
 
 nproc_option = click.option("--nproc", type=click.IntRange(min=1), help="Start this many ranks on this machine.")
@@ -90,7 +90,7 @@ class _Ranks:
                 elif code and code < 0:
                     hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
                     print(f"Error: rank {rank} was ended by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
-                    return ResourceError.exit_code if code == -signal.SIGKILL else RunError.exit_code
+                    return ResourceError.exit_code
                 elif code:
                     return code
             if None not in codes:

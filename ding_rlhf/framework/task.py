@@ -150,7 +150,7 @@ class Task:
         ctx.iteration, ctx.last_iteration, ctx.metrics = ctx.total_step + 1, last, {}
         ctx.is_last = ctx.iteration == last
         # An iteration's saving and logging come after its metrics are written, so they count toward the next one.
-        ctx.timings, self._listening = self._listening, {}
+        ctx.timings, self._listening = dict.fromkeys(steps, 0.0) | self._listening, {}
         with suspended(steps, ctx):
             pass
         ctx.total_step += 1

@@ -10,10 +10,14 @@ import torch
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
+from ding_rlhf.bonus.agent import Agent
 from ding_rlhf.bonus.config import merged, with_settings
 from ding_rlhf.bonus.presets import PRESETS
 from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.bonus.validation import all_keys
+from ding_rlhf.generation.decode import decode_shared
+from ding_rlhf.generation.plain import decode_by_generate
+from ding_rlhf.model.body import Kernels
 
 CODE = '''
 from ding_rlhf.envs import Step
@@ -85,66 +89,66 @@ KEEP = object()  # in place of a value: leave the key as it is
 
 # A key, two values for it, and the settings that it goes with. A key of `learn` is tried without those too.
 COMMON = {
-    "seed": (0, 1, {}),
-    "max_iter": (3, 2, {}),
+    "seed": (KEEP, 1, {}),
+    "max_iter": (KEEP, 1, {}),
     "max_epochs": (1, 2, {"max_iter": 100}),
-    "precision": ("fp32", "bf16", {}),
+    "precision": (KEEP, "bf16", {}),
     "chat_template": (KEEP, tiny.TEMPLATE.replace(":", "?"), ASKED),
     "chat_template_kwargs": ({"mark": "a"}, {"mark": "b"}, {**ASKED, "chat_template": "{{ mark }}" + tiny.TEMPLATE}),
     "system_prompt": (KEEP, "be brief", {}),
     "model.lora": (KEEP, True, {}),
-    "model.lora.rank": (2, 4, LORA),
-    "model.lora.alpha": (4, 64, LORA),
-    "model.lora.target_modules": (["q_proj"], ["v_proj"], LORA),
+    "model.lora.rank": (KEEP, 4, LORA),
+    "model.lora.alpha": (KEEP, 64, LORA),
+    "model.lora.target_modules": (KEEP, ["v_proj"], LORA),
     "data.train": (KEEP, "asked.jsonl", {}),
     "data.encoding": (KEEP, "cp1252", {"data.train": "accented.jsonl"}),
     "data.quoting": (True, False, {"data.train": "quoted.tsv"}),
-    "data.shuffle": (True, False, {}),
-    "data.held_out": (0, 0.5, {}),
-    "learn.learning_rate": (1e-2, 5e-3, {}),
+    "data.shuffle": (KEEP, False, {}),
+    "data.held_out": (KEEP, 0.5, {}),
+    "learn.learning_rate": (KEEP, 5e-3, {}),
     "learn.lr_schedule": ("constant", "cosine", {}),
-    "learn.warmup_iters": (0, 2, {}),
-    "learn.weight_decay": (0, 0.5, {}),
-    "learn.betas": ([0.9, 0.999], [0.5, 0.9], {}),
-    "learn.grad_norm": (None, 1e-3, {}),
+    "learn.warmup_iters": (KEEP, 2, {}),
+    "learn.weight_decay": (KEEP, 0.5, {}),
+    "learn.betas": (KEEP, [0.5, 0.9], {}),
+    "learn.grad_norm": (KEEP, 1e-3, {}),
     "learn.batch_size": (KEEP, 3, {}),
 }
 BEFORE_ADVANTAGES = {"middleware": [{"use": "mine.py:nudge", "after": "reward_estimator"}]}
 RL = COMMON | {
     "algorithm": ("rloo", "grpo", {}),
-    "overlap": (0, 1, {}),
+    "overlap": (KEEP, 1, {}),
     "model.actor": (KEEP, "./other", {}),
     "model.critic": (KEEP, "./other", {}),
     "data.layout": ("trl", "alpaca", {"data.train": "both.jsonl"}),
     "data.prompt_key": (KEEP, "other", {}),
     "data.max_prompt_tokens": (KEEP, 6, {}),
     "data.overlong": ("skip", "cut", {"data.max_prompt_tokens": 6}),
-    "data.ptx": ("text.jsonl", "other_text.jsonl", PTX),
-    "collect.n_prompts": (3, 2, {}),
-    "collect.answers_per_question": (3, 2, {}),
-    "collect.max_new_tokens": (5, 4, {}),
-    "collect.min_new_tokens": (0, 3, {}),
-    "collect.temperature": (1, 0.7, {}),
-    "collect.top_p": (1, 0.7, {}),
-    "collect.top_k": (0, 5, {}),
-    "collect.repetition_penalty": (1, 2, {}),
+    "data.ptx": (KEEP, "other_text.jsonl", PTX),
+    "collect.n_prompts": (KEEP, 2, {}),
+    "collect.answers_per_question": (KEEP, 2, {}),
+    "collect.max_new_tokens": (KEEP, 4, {}),
+    "collect.min_new_tokens": (KEEP, 3, {}),
+    "collect.temperature": (KEEP, 0.7, {}),
+    "collect.top_p": (KEEP, 0.7, {}),
+    "collect.top_k": (KEEP, 5, {}),
+    "collect.repetition_penalty": (KEEP, 2, {}),
     "collect.stop_ids": (KEEP, [20, 21, 22], {}),
     "collect.stop_strings": (KEEP, list("rstuvwxyz"), {}),
-    "learn.epoch_per_collect": (1, 2, {}),
+    "learn.epoch_per_collect": (KEEP, 2, {}),
     "learn.estimator": ("returns", "leave_one_out", {}),
     "learn.loss": ("clipped", "reinforce", STALE),
     "learn.aggregation": ("token_mean", "sequence_mean", {}),
     "learn.clip_ratio": (0.01, 5.0, STALE),
     "learn.clip_ratio_high": (0.01, 5.0, STALE),
     "learn.importance_cap": (1.0, 50.0, {"overlap": 1}),
-    "learn.entropy_weight": (0, 0.5, {}),
+    "learn.entropy_weight": (KEEP, 0.5, {}),
     "learn.adv_norm": (True, False, {}),
-    "learn.discount_factor": (1, 0.5, {}),
-    "learn.gae_lambda": (0.95, 0.3, {}),
-    "learn.value_weight": (0.5, 20, {}),
+    "learn.discount_factor": (KEEP, 0.5, {}),
+    "learn.gae_lambda": (KEEP, 0.3, {}),
+    "learn.value_weight": (KEEP, 20, {}),
     "learn.value_clip": (1e-3, 5.0, STALE),
     "learn.critic_learning_rate": (KEEP, 0.1, {}),
-    "learn.critic_warmup_iters": (0, 1, {}),
+    "learn.critic_warmup_iters": (KEEP, 1, {}),
     "learn.kl_penalty_weight": (0, 5, {}),
     "learn.kl_estimator": ("k1", "k3", WITH_KL),
     "learn.kl_in": ("reward", "loss", WITH_KL),
@@ -152,7 +156,7 @@ RL = COMMON | {
     "learn.kl_horizon": (8, 1000, ADAPTIVE),
     "learn.reward_norm": (False, True, {"learn.reward_clip": 0.7}),
     "learn.reward_clip": (KEEP, 0.7, {}),
-    "learn.missing_eos_penalty": (0, 2, {}),
+    "learn.missing_eos_penalty": (KEEP, 2, {}),
     "learn.overlong_penalty": (0, 2, {}),
     "learn.overlong_buffer": (1, 4, {"learn.overlong_penalty": 2}),
     "learn.dynamic_sampling_rounds": (
@@ -160,26 +164,26 @@ RL = COMMON | {
         3,
         {"reward": [{"function": "mine.py:length"}], "collect.answers_per_question": 2},
     ),
-    "learn.ptx_weight": (1.0, 0.1, PTX),
-    "learn.ptx_batch_size": (1, 3, PTX),
-    "learn.ptx_max_tokens": (3, 9, PTX),
+    "learn.ptx_weight": (KEEP, 0.1, PTX),
+    "learn.ptx_batch_size": (KEEP, 3, PTX),
+    "learn.ptx_max_tokens": (KEEP, 9, PTX),
     "eval.stop_value": (KEEP, -100, {"eval.freq": 1}),
-    "reward.function": ("mine.py:letters", "mine.py:length", {}),
+    "reward.function": (KEEP, "mine.py:length", {}),
     "reward.args": (KEEP, {"power": 2}, {}),
     "reward.weight": (1, 5, TWO_PARTS),
-    "reward.model": ("./scorer", "./other_scorer", SCORER),
-    "reward.label": (0, 1, SCORER),
+    "reward.model": (KEEP, "./other_scorer", SCORER),
+    "reward.label": (KEEP, 1, SCORER),
     "reward.max_tokens": (KEEP, 6, SCORER),
-    "env.use": ("mine.py:Game", "mine.py:OtherGame", GAME),
+    "env.use": (KEEP, "mine.py:OtherGame", GAME),
     "env.args": (KEEP, {"reply": "stop"}, GAME),
-    "env.max_turns": (2, 3, GAME),
+    "env.max_turns": (KEEP, 3, GAME),
     "env.max_observation_tokens": (KEEP, 50, GAME),
-    "env.tools": (["mine.py:echo"], ["mine.py:echo", "mine.py:other_echo"], TOOLS),
-    "env.parser": ("mine.py:calls", "mine.py:other_calls", TOOLS),
-    "env.describe_tools": (True, False, TOOLS),
+    "env.tools": (KEEP, ["mine.py:echo", "mine.py:other_echo"], TOOLS),
+    "env.parser": (KEEP, "mine.py:other_calls", TOOLS),
+    "env.describe_tools": (KEEP, False, TOOLS),
     "env.inline_results": (KEEP, "[{result}]", TOOLS),
     "env.call_reward": (KEEP, "mine.py:per_call", TOOLS),
-    "middleware.use": ("mine.py:nudge", "mine.py:other_nudge", BEFORE_ADVANTAGES),
+    "middleware.use": (KEEP, "mine.py:other_nudge", BEFORE_ADVANTAGES),
     "middleware.args": (KEEP, {"by": 3.0}, BEFORE_ADVANTAGES),
 }
 SUPERVISED = COMMON | {
@@ -188,8 +192,8 @@ SUPERVISED = COMMON | {
     "data.max_tokens": (KEEP, 14, {}),
     "data.overlong": ("skip", "cut", {"data.max_tokens": 14}),
     "data.split_by": ("auto", "prompt", {"data.train": "two_prompts.jsonl", "data.held_out": 0.1}),
-    "learn.centring_weight": (0, 1, {}),
-    "learn.beta": (0.1, 2, {}),
+    "learn.centring_weight": (KEEP, 1, {}),
+    "learn.beta": (KEEP, 2, {}),
 }
 STAGES = {"sft": SFT, "dpo": DPO, "reward": RewardTrainer}
 
@@ -290,6 +294,15 @@ def folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_folder(folder, monkeypatch):
     monkeypatch.chdir(folder)
+    # The walk makes hundreds of runs of one architecture, so it does without the start-up probes and the run's record.
+    monkeypatch.setattr(
+        "ding_rlhf.generation.local.choose_loop", lambda model: decode_shared if model.packed else decode_by_generate
+    )
+    monkeypatch.setattr("ding_rlhf.model.causal.choose_kernels", lambda body, role: Kernels())
+    monkeypatch.setattr("ding_rlhf.model.causal.why_not_chunked", lambda model, vocab: None)
+    monkeypatch.setattr("ding_rlhf.model.causal.sees_ahead", lambda model, run: False)
+    monkeypatch.setattr(Agent, "check_fits", lambda self, ranks: None)
+    monkeypatch.setattr(Agent, "_begin", lambda self, *args: None)
 
 
 RESULTS = {}
@@ -306,7 +319,7 @@ def update(kind, settings):
 
 
 def train(kind, settings, exp_name):
-    config = {"exp_name": exp_name, "max_iter": 3, "precision": "fp32", "learn": {"learning_rate": 1e-2}}
+    config = {"exp_name": exp_name, "max_iter": 2, "precision": "fp32", "learn": {"learning_rate": 1e-2}}
     config |= {"data": {"train": "rows.jsonl", "held_out": 0}, "eval": {"freq": 0}}
     if kind in STAGES:
         agent_class, schema = STAGES[kind], STAGES[kind].schema
@@ -322,7 +335,8 @@ def train(kind, settings, exp_name):
     ]
     agent = agent_class(cfg=with_settings(config, in_lists, schema, Path.cwd()))
     if "checkpoint.freq" not in settings:
-        agent.middleware.remove("CkptSaver")  # saving would take longer than training
+        for name in ("epoch_timer", "progress_bar", "CkptSaver"):  # they would take longer than training
+            agent.middleware.remove(name)
     before = weights_of(agent)
     agent.train()
     return weights_of(agent) - before

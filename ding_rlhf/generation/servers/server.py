@@ -20,6 +20,7 @@ from ding_rlhf.generation.servers.weights import (
     resembles_other,
 )
 from ding_rlhf.http_client import RequestError
+from ding_rlhf.redaction import hide_secrets
 
 log = logging.getLogger(__name__)
 _FRESH = 2.0  # seconds for which a look at the weights serves to send a request; its answer needs a later look
@@ -165,7 +166,7 @@ class Server:
             ours = vocabulary.chat.decode([token for token in reply.ids if token < vocabulary.size])
             raise InputError(
                 f"The server at {self.url} has another tokenizer than the model: it writes "
-                f"{self.dialect.client.redacted(reply.text)!r:.80} for the tokens of {ours!r:.80}."
+                f"{hide_secrets(reply.text)!r:.80} for the tokens of {ours!r:.80}."
             )
 
     async def _warn_of_pushed_weights(self) -> None:
