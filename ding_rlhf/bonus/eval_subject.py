@@ -22,7 +22,6 @@ from ding_rlhf.bonus.stored_config import python_name, storable
 from ding_rlhf.bonus.tasks import task_config, task_names
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.errors import InputError, suggestion
-from ding_rlhf.evaluation.selection import Selection
 
 _PROGRESS_VERSION = 2
 _ONLY_FOR_TRAINING = (
@@ -132,13 +131,14 @@ def weights_in(given: Path, run: Path) -> Path:
     given = Path(os.path.abspath(given))
     if given not in (run, run / "ckpt"):
         return given
-    manifests = sorted(run.glob("ckpt/iter_*[0-9]/manifest.json"), key=lambda file: (len(str(file)), file))[-1:]
+    manifests = sorted(run.glob("ckpt/iter_*/manifest.json"), key=lambda file: (len(str(file)), file))[-1:]
     models = list(run.glob("model/config.json")) if given == run else []
     if not manifests + models:
         raise InputError(f"{given} holds no trained model or checkpoint yet.")
-    if models and manifests and (final := Selection.read(run / "model")):  # a copy may have changed the files' times
-        is_trained_on = int(manifests[0].parent.name.removeprefix("iter_")) > (final.iteration or 0)
-        return manifests[0].parent if is_trained_on else run / "model"
+    cards = [run / "model/README.md", *(file.parent / "description/README.md" for file in manifests)]
+    if models and manifests and all(map(Path.is_file, cards)):
+        # A card names its iteration, while a copy changes the files' times. The last iteration is always saved.
+        return run / "model" if cards[0].read_bytes() == cards[1].read_bytes() else manifests[0].parent
     return max(models + manifests, key=lambda file: file.stat().st_mtime_ns).parent
 
 

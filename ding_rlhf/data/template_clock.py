@@ -32,11 +32,6 @@ def now() -> datetime.datetime:
     return _stopped_at or datetime.datetime.now()
 
 
-def strftime_now(pattern: str) -> str:
-    """The function of that name which transformers gives to templates."""
-    return now().strftime(pattern)
-
-
 def for_rendering(template: str) -> str:
     """Return the template, made to see the stopped clock if it reads the date and the clock is stopped."""
     return _macro(_stopped_at) + template if _stopped_at and "strftime_now" in template else template

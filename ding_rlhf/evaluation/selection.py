@@ -1,4 +1,4 @@
-"""selection.json, in best/ and model/: the iteration that those weights come from, and the score that chose them."""
+"""best/selection.json: why that model is the best."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ UNTRAINED = "is the untrained model: no later evaluation scored higher than the 
 @dataclass(frozen=True)
 class Selection:
     iteration: int | None
-    value: float | None  # higher is better; None for model/, which no score chose
+    value: float | None  # higher is better
     scale: str  # changes with the reward and the evaluation
 
     @classmethod

@@ -75,7 +75,7 @@ class CkptSaver:
         task.on("start", lambda ctx: self._review_best(task))
         task.on("report", self._best.keep_if_best)
         task.on("checkpoint", lambda ctx: self._save_if_due(task, ctx))
-        task.on("finish", self._finish)
+        task.on("finish", lambda ctx: self._finish())
         task.on("finish", self._best.say_if_untrained)
 
     def __call__(self, ctx: Context) -> None:
@@ -206,11 +206,9 @@ class CkptSaver:
             for old in Checkpoint.all_in(self._checkpoints)[: -self._keep]:
                 remove_folder(old.path)
 
-    def _finish(self, ctx: Context) -> None:
+    def _finish(self) -> None:
         self._prune()  # a kill may have come between the last save and its pruning
         self._policy.export(self._folder / "model")
-        if ranks.is_main():
-            Selection(ctx.total_step, None, self._best.scale).write(self._folder / "model")
 
 
 def _made_of(task: Task) -> dict[str, str]:
