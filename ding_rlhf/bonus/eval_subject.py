@@ -17,7 +17,7 @@ from ding_rlhf.bonus.identity import parts_of
 from ding_rlhf.bonus.presets import with_preset
 from ding_rlhf.bonus.resuming import as_it_began, with_objects_of_preset
 from ding_rlhf.bonus.schema import Distributed, RLConfig
-from ding_rlhf.bonus.schema_types import as_list
+from ding_rlhf.bonus.secret_references import waiving_secrets
 from ding_rlhf.bonus.stored_config import python_name, storable
 from ding_rlhf.bonus.tasks import task_config, task_names
 from ding_rlhf.bonus.validation import validate
@@ -174,8 +174,7 @@ def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
     stand_ins = {"data": {"train": rows}} if rows is not None else {}
     stand_ins |= {"reward": section["reward"]} if section.get("reward") else {}
     whole = with_preset(merged(given, stand_ins))
-    whole["middleware"] = [_without_args(entry) for entry in as_list(whole.get("middleware")) or []]
-    config = as_dict(validate(whole, RLConfig))
+    config = as_dict(validate(waiving_secrets(whole, "middleware"), RLConfig))
     config["distributed"] = {"timeout": config["distributed"]["timeout"]}
     for key in ("algorithm", "learn", "middleware", "checkpoint", "log", "max_iter", "max_epochs"):
         del config[key]
@@ -185,11 +184,6 @@ def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
         if python_name(value):
             raise InputError(f"The run's {key} was given from Python, so it is not stored. Give it again.")
     return config
-
-
-def _without_args(entry: Any) -> Any:
-    """Evaluation runs no middleware, so it must not ask for the secrets among their arguments."""
-    return entry | {"args": {}} if isinstance(entry, dict) else entry
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

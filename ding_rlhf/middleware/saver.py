@@ -151,6 +151,7 @@ class CkptSaver:
         checkpoint, self._resumed_from = self._resumed_from, None
         if checkpoint is not None:
             if self._is_new_scale:
+                self._policy.card.forget_evaluations()
                 task.emit("new_scale", task.ctx)
             self._best.score_again_if_stale(task, checkpoint)
 

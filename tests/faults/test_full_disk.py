@@ -90,7 +90,7 @@ def test_a_full_disk_is_explained_leaves_no_litter_and_loses_no_checkpoint(comma
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(owner, name, cramped)
-            output = invoke(command, file, f"exp_name={folder}", code=2)
+            output = invoke(command, file, f"exp_name={folder}", code=75)
         assert f"There is no room to write {folder.absolute()}/{place}" in output
         assert not litter(folder)
         assert all(runs.lines(log) for log in folder.glob("*.jsonl"))  # whole rows only
@@ -129,6 +129,6 @@ def test_a_row_that_is_half_written_is_taken_back(tmp_path):
 
 def test_a_users_own_write_gets_the_advice_too(configs, plant):
     plant(2, "with open('/dev/full', 'w') as file: file.write('x')")
-    output = invoke("sft", launching.write(configs["sft"]), "checkpoint.freq=1", code=2)
+    output = invoke("sft", launching.write(configs["sft"]), "checkpoint.freq=1", code=75)
     assert "No space left on device). The run is saved up to iteration 1" in output
     assert checkpoints("run") == ["iter_000001"]

@@ -49,7 +49,7 @@ def test_the_step_is_skipped_and_counted(command, configs):
 def test_a_run_of_them_stops_training_across_a_resume_and_the_checkpoint_from_before_stays(configs):
     file = launching.write(poisoned(configs["sft"], first=3, last=99) | {"checkpoint": {"freq": 2, "keep": 1}})
     invoke("sft", file, "max_iter=6")
-    assert "not finite in 8 steps in a row" in invoke("sft", file, "max_iter=12", "--resume", code=2)
+    assert "not finite in 8 steps in a row" in invoke("sft", file, "max_iter=12", "--resume", code=1)
     assert runs.lines("run/metrics.jsonl")[-1]["iter"] == 9
     assert checkpoints("run")[0] == "iter_000002"
 
@@ -57,7 +57,7 @@ def test_a_run_of_them_stops_training_across_a_resume_and_the_checkpoint_from_be
 def test_weights_that_are_not_finite_are_never_saved(configs, plant):
     plant(2, "policy.engine.read(policy.engine.names[0], 'weight').fill_(float('inf'))")
     file = launching.write(configs["sft"] | {"checkpoint": {"freq": 1, "keep": 1}, "eval": {"freq": 0}})
-    assert "is no longer finite" in invoke("sft", file, code=2)
+    assert "is no longer finite" in invoke("sft", file, code=1)
     assert checkpoints("run") == ["iter_000001"]
 
 
