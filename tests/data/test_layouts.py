@@ -202,7 +202,7 @@ def test_no_prompt_is_on_both_sides_of_a_split():
     assert list(held_out) != list(split_by_prompt(rows, 0.2, seed=2)[1])
     assert {row.origin for row in split_by_prompt(held_out, 0.5, 0)[0]} < {row.origin for row in held_out}
     with pytest.raises(InputError, match="only one prompt"):
-        split_by_prompt(PreferenceSet([pair(), pair(chosen="c")]), 0.5, 0)
+        split_by_prompt(PreferenceSet([pair(), pair(chosen="c")]), 0.5, 0, by="prompt")
 
 
 def test_rows_without_a_prompt_split_by_content_and_alike_in_every_process():
