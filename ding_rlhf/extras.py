@@ -13,10 +13,11 @@ from packaging.version import InvalidVersion, Version
 
 from ding_rlhf.errors import InputError
 
-# As in pyproject.toml. Each package is imported under its own name.
+# As in pyproject.toml. Each package is imported under its own name, with _ for -.
 REQUIREMENTS = {
     "deepspeed": ["deepspeed>=0.20.3"],
     "gguf": ["gguf"],
+    "math": ["math-verify>=0.9"],
     "mcp": ["mcp>=2"],
     "peft": ["peft>=0.18"],
     "search": ["mcp>=2", "bm25s"],
@@ -53,7 +54,7 @@ def _has_pip() -> bool:
 
 def _lack(requirement: str) -> str | None:
     name, _, least = requirement.partition(">=")
-    if not _is_installed(name):
+    if not _is_installed(name.replace("-", "_")):
         return name
     try:
         version = importlib.metadata.version(name)

@@ -44,6 +44,7 @@ FEATURES = {
     "peft": ([*TRAIN, "sentiment", "model.lora=true"], "peft/model/adapter/*.safetensors"),
     "tensorboard": ([*TRAIN, "sentiment", "log.tensorboard=true"], "tensorboard/tensorboard/events.*"),
     "wandb": ([*TRAIN, "sentiment", "log.wandb=true"], "wandb/wandb/offline-run-*/*.wandb"),
+    "math": ([*TRAIN, "gsm8k", "model.lora=false"], "math/model/*.safetensors"),
     "mcp": ([*TRAIN, "calculator"], "mcp/model/*.safetensors"),
     "search": ([*TRAIN, "search", "model.lora=false"], "search/model/*.safetensors"),
     "gguf": (["-c", EXPORT_GGUF], "../model.gguf"),

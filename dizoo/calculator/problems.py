@@ -13,6 +13,8 @@ from ding_rlhf.data.tool_turns import answering, calling
 _OPERATIONS = {"plus": ("+", operator.add), "minus": ("-", operator.sub), "times": ("*", operator.mul)}
 _QUESTIONS = ("What is {}?", "Work out {}.", "How much is {}?")
 _HELD_OUT = 100
+_THOUSANDS_MARK = re.compile(r"(?<=\d)(?:,|\{,\})(?=\d{3}(?!\d))")
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:(?:[/^]|\^\{|\}\{)\d+)*")  # a fraction or a power is one number, not two
 
 
 def _problems(count: int, numbers: range) -> list[dict[str, str]]:
@@ -52,5 +54,6 @@ def demonstrations() -> list[dict[str, Any]]:
 
 def correct(response: str, ground_truth: str) -> float:
     """Whether the last number that the model wrote, after its last call, is the right one."""
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", response.rpartition("</tool_call>")[2].replace(",", ""))
-    return float(bool(numbers) and float(numbers[-1]) == float(ground_truth))
+    numbers = _NUMBER.findall(_THOUSANDS_MARK.sub("", response.rpartition("</tool_call>")[2]))
+    is_plain = bool(numbers) and re.fullmatch(r"-?[\d.]+", numbers[-1]) is not None
+    return float(is_plain and float(numbers[-1]) == float(ground_truth))

@@ -1,5 +1,6 @@
 # SmolLM2-135M learns grade-school maths (Cobbe et al. 2021) by GRPO with LoRA, rewarded for the right final number.
 # Sized for two cores, where so small a model solves few problems.
+# Needs: math-verify
 #
 # Paths are relative to this file. Any key can be overridden on the command line: learn.learning_rate=1e-5.
 algorithm: grpo  # compares the answers to one problem, so it needs no critic

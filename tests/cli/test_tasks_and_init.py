@@ -74,7 +74,7 @@ def test_tasks_are_listed_with_their_needs_and_a_broken_one_hides_no_other(publi
         assert "Broken" in entries[name]
         assert cause in entries[name]
     assert all("Downloads" in entries[name] and "learns" in entries[name] for name in BUILT_IN)
-    assert "openai/gsm8k Needs: peft" in entries["gsm8k"]
+    assert "openai/gsm8k Needs: math-verify, peft" in entries["gsm8k"]
     assert "Needs: bm25s, mcp, peft" in entries["search"]
     assert "entry points of malformed cannot be read" in caplog.text
     assert "'chat' of bad is hidden" in caplog.text

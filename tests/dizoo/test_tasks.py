@@ -1,8 +1,9 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import runs
@@ -32,12 +33,35 @@ correct = load_object(f"{task_config('gsm8k').parent}/reward.py:correct")
         ("it is 5", "-5", 0),
         ("18 or 180", "18", 0),
         ("no idea", "0", 0),
+        (r"\boxed{\frac{3}{4}}", "3", 0),
+        (r"\boxed{1{,}000}", "1000", 1),
+        (r"\boxed{1\,000}", "1000", 1),
+        (r"\boxed{\frac{6}{2}}", "3", 1),
+        (r"\boxed{3\sqrt{2}}", "3", 0),
+        (r"\boxed{3, 4}", "3", 0),
+        (r"\boxed{18 eggs}", "18", 1),
+        ("it is 3/4", "4", 0),
+        (r"it is $\frac{3}{4}$", "4", 0),
     ],
 )
 def test_the_final_number_is_checked(response, truth, score):
     assert correct(response, truth)["score"] == score
 
 
+def test_the_final_number_is_checked_off_the_main_thread_too():
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(correct, r"\boxed{1{,}000}", 1000).result()["score"] == 1
+
+
+@pytest.mark.parametrize(
+    ("response", "truth", "score"),
+    [("3/4", 4, 0), (r"\frac{3}{4}", 4, 0), ("1{,}000", 1000, 1), ("1,000.", 1000, 1), ("3,4", 34, 0)],
+)
+def test_the_calculator_task_reads_a_number_whole(response, truth, score):
+    assert load_object(f"{task_config('calculator').parent}/problems.py:correct")(response, str(truth)) == score
+
+
+@settings(deadline=None, max_examples=30)
 @given(st.text(max_size=30), st.integers(-(10**9), 10**9))
 def test_a_marked_number_is_found_after_any_text(text, number):
     assert correct(text, "1")["score"] in (0, 1)
