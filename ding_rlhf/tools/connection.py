@@ -20,6 +20,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from ding_rlhf.errors import describe
+from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.tools.server_config import Server
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Connection:
         self.client: mcp.Client | None = None
         self.tools: list[Any] = []
         self.settled, self.over = asyncio.Event(), asyncio.Event()  # setting `over` closes the connection
+        self.is_unreachable = False  # nothing answered, as opposed to an answer that was a refusal
         self._cause = "it closed the connection"
         self._stderr: collections.deque[str] = collections.deque(maxlen=8)
         self._stderr_reader: threading.Thread | None = None
@@ -43,7 +45,7 @@ class Connection:
     @property
     def failure(self) -> str:
         said = "".join(f"\n  {line}" for line in list(self._stderr))
-        return self._server.hiding_secrets(f"{self._cause}.{' Its last output:' if said else ''}{said}")
+        return hide_secrets(f"{self._cause}.{' Its last output:' if said else ''}{said}")
 
     async def _live(self, start_timeout: float) -> None:
         """The SDK's contexts must be entered and left by one task."""
@@ -60,8 +62,10 @@ class Connection:
                     await self.over.wait()
             if self._starting.cancelled_caught:
                 self._cause = f"it did not answer within {start_timeout:g} s (env.start_timeout)"
+                self.is_unreachable = True
         except Exception as error:  # each transport fails in its own way
             self._cause = describe(_first_leaf(error)).rstrip(".: ")
+            self.is_unreachable = isinstance(_first_leaf(error), httpx2.TransportError)
         finally:
             self.over.set()
             for _ in range(50):
@@ -127,7 +131,7 @@ class Connection:
             while line := stderr.readline(2000):
                 self._stderr.append(line.rstrip())
                 if log.isEnabledFor(logging.DEBUG):
-                    log.debug("%s: %s", self._server.name, self._server.hiding_secrets(line.rstrip()))
+                    log.debug("%s: %s", self._server.name, hide_secrets(line.rstrip()))
 
 
 def _first_leaf(error: BaseException) -> BaseException:

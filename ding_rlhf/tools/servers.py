@@ -11,7 +11,7 @@ from typing import Any
 
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf.errors import InputError, ResourceError, describe
 from ding_rlhf.tools.calls import Fault, Tool, ToolResult, failed, timed_out
 from ding_rlhf.tools.connection import Connection
 from ding_rlhf.tools.server_config import Server
@@ -35,7 +35,10 @@ class ServerClient:
     async def start(self) -> list[Tool]:
         connection = await self._connected()
         if connection.client is None:
-            raise InputError(f"The MCP server '{self.server.name}' does not start: {connection.failure}")
+            # A command of the user's will fail again. A server elsewhere may come back, unless it has turned us away.
+            is_down = self.server.transport != "stdio" and connection.is_unreachable
+            kind = ResourceError if is_down else InputError
+            raise kind(f"The MCP server '{self.server.name}' does not start: {connection.failure}")
         if not connection.tools:
             raise InputError(f"The MCP server '{self.server.name}' has no tools.")
         return [
@@ -91,12 +94,11 @@ class ServerClient:
             return failed("server_lost", "the tool's server stopped before it answered.")
         except Exception as error:  # a refusal, or an answer that breaks the protocol
             fault: Fault = "server_lost" if connection.over.is_set() else "error"
-            return failed(fault, self.server.hiding_secrets(describe(error)))
+            return failed(fault, describe(error))
         finally:
             self._running -= 1
         self._silent_since = None
-        text = _as_text(result)
-        return ToolResult(self.server.hiding_secrets(text), "error") if result.is_error else ToolResult(text)
+        return ToolResult(_as_text(result), "error" if result.is_error else None)
 
     def _note_timeout(self, connection: Connection, sent: float) -> None:
         """One slow call proves nothing. A server is stuck if a call sent after that one's deadline is ignored too."""
@@ -110,10 +112,34 @@ class ServerClient:
 
 
 def _as_text(result: Any) -> str:
-    if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
-    texts = [getattr(getattr(block, "resource", block), "text", None) for block in result.content]
-    return "\n".join(
-        f"[{block.type}, not shown]" if text is None else text
-        for block, text in zip(result.content, texts, strict=True)
-    )
+    """All of a result that text can carry. Structured content is added unless the text says it all, as is usual."""
+    text = "\n".join(map(_block_as_text, result.content))
+    said = "\n".join(block.text for block in result.content if block.type == "text")
+    if result.structured_content is None or (said and _is_said(result.structured_content, said)):
+        return text
+    structured = json.dumps(result.structured_content, ensure_ascii=False)
+    for block in result.content:
+        if binary := getattr(block, "data", None):  # it may repeat an image, in base64
+            structured = structured.replace(json.dumps(binary), '"..."')
+    return f"{text}\n{structured}" if text else structured
+
+
+def _is_said(value: Any, text: str) -> bool:
+    """Whether `text` holds each string and number of a JSON value."""
+    if isinstance(value, dict | list):
+        return all(_is_said(item, text) for item in (value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return value in text or json.dumps(value) in text or json.dumps(value, ensure_ascii=False) in text
+    return value is None or json.dumps(value) in text
+
+
+def _block_as_text(block: Any) -> str:
+    if block.type == "text":
+        return str(block.text)
+    if block.type == "resource_link":
+        about = f": {block.description}" if block.description else ""
+        return f"[{block.title or block.name}]({block.uri}){about}"
+    if block.type == "resource":
+        text = getattr(block.resource, "text", None)
+        return f"[resource {block.resource.uri}, not shown]" if text is None else str(text)
+    return f"[{block.type}, not shown]"

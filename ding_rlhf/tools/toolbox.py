@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.errors import InputError, suggestion
 from ding_rlhf.extras import require_extra
+from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.tools.calls import Tool, ToolCall, ToolResult, failed
 from ding_rlhf.tools.functions import function_tool
 from ding_rlhf.tools.server_config import read_servers
@@ -58,7 +59,7 @@ class Toolbox:
         return [tool.schema for tool in self._offered.values()]
 
     def open(self) -> None:
-        """Start the servers. One that does not start is named in an InputError."""
+        """Start the servers. One that does not start is named in an InputError, or a ResourceError if it is down."""
         if self._clients or not self._servers:
             return
         from ding_rlhf.tools.servers import ServerClient
@@ -105,7 +106,9 @@ class Toolbox:
         if (tool := self._offered.get(call.name) or self._aliases.get(call.name)) is None:
             name = call.name[:80]
             return failed("unknown", f"there is no tool named '{name}'. {suggestion(name, self._offered)}")
-        return await tool.run(call.arguments, self._timeout)
+        result = await tool.run(call.arguments, self._timeout)
+        # An error's text may quote a key, and what the model is told is stored with its episode.
+        return ToolResult(hide_secrets(result.text), result.fault) if result.fault else result
 
 
 def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:

@@ -78,7 +78,7 @@ def test_a_run_with_a_server_keeps_its_secrets_and_leaves_no_child(config):
     PPOF(cfg=config | {"max_iter": 1, "env": env | {"max_turns": 2}, "data": data, "log": {"rollouts": True}}).train()
     assert set(psutil.Process().children(recursive=True)) <= before
     rollout = runs.lines("run/rollouts.jsonl")[0]
-    assert rollout["turns"][1]["content"].endswith("*** has 12 characters")
+    assert rollout["turns"][1]["content"].endswith("<hidden> has 12 characters")
     assert set(rollout["mask"]) == {True, False}
     assert [file for file in Path("run").rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()] == []
 
@@ -108,7 +108,10 @@ def test_a_built_env_plays_the_evaluation_data_too(config):
         ({"env": FLAKY | {"tools": "mine.py:misbehav"}}, "Did you mean 'misbehave'"),
         ({"env": FLAKY | {"call_reward": "mine.py:calls"}}, "env.call_reward: it cannot be called with a call and"),
         ({"env": FLAKY | {"inline_results": "<r>"}}, "must have {result}"),
-        ({"env": FLAKY | {"paths": {"corpus": "absent.txt"}}}, "env.paths.corpus: .*absent.txt does not exist"),
+        (
+            {"env": FLAKY | {"mcp": "servers.json", "paths": {"corpus": "absent.txt"}}},
+            "env.paths.corpus: .*absent.txt does not exist",
+        ),
         ({"env": {"mcp": "absent.json"}}, "absent.json does not exist"),
         ({"env": FLAKY, "reward": None}, "The config needs 'reward'"),
     ],

@@ -8,6 +8,7 @@ import time
 
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import CallToolResult, ImageContent, ResourceLink, TextContent
 
 server = MCPServer("test", log_level="CRITICAL")
 
@@ -38,6 +39,22 @@ def refuse(ctx: Context) -> str:
 @server.tool(structured_output=False)
 def repeat(times: int) -> str:
     return "x" * times
+
+
+@server.tool()
+def link() -> CallToolResult:
+    report = ResourceLink(name="report", uri="file:///reports/1.txt", description="The first report")
+    return CallToolResult(content=[TextContent(text="Found it."), report])
+
+
+@server.tool()
+def chart() -> CallToolResult:
+    return CallToolResult(content=[ImageContent(data="AAAA", mime_type="image/png")], structured_content={"peak": 42})
+
+
+@server.tool()
+def summary() -> CallToolResult:
+    return CallToolResult(content=[TextContent(text="One row.")], structured_content={"rows": [{"name": "finch"}]})
 
 
 @server.tool()

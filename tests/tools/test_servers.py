@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import launching
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, ResourceError
 from ding_rlhf.tools import Toolbox, ToolCall, ToolResult
 from ding_rlhf.tools.threads import in_background
 
@@ -51,8 +51,11 @@ def check_calls(box):
     assert box.call("add", a=2, b=3) == box.call("test-add", a=2, b=3) == ToolResult("5")
     assert box.schemas[0]["function"]["description"] == "Add two numbers."
     assert box.call("add", a="many").fault == box.call("misbehave", how="raise").fault == "error"
-    assert box.call("refuse").text.endswith(f"*** has {len(SECRET)} characters")
+    assert box.call("refuse").text.endswith(f"<hidden> has {len(SECRET)} characters")
     assert len(box.call("repeat", times=2_000_000).text) == 2_000_000
+    assert box.call("link").text == "Found it.\n[report](file:///reports/1.txt): The first report"
+    assert box.call("chart").text == '[image, not shown]\n{"peak": 42}'
+    assert box.call("summary").text == 'One row.\n{"rows": [{"name": "finch"}]}'
     assert box.call("misbehave", how="hang").fault == "timeout"
     assert box.call("add", a=1, b=1).text == "2"
 
@@ -62,7 +65,7 @@ def test_a_server_behind_a_url_is_called_and_found_again_after_a_break(transport
     port = launching.free_port()
     config = {"test": {"url": f"http://127.0.0.1:{port}/{path}", "headers": {"Authorization": SECRET}}}
     with contextlib.closing(Toolbox(mcp=config, timeout=1.5)) as box:
-        with pytest.raises(InputError, match=r"The MCP server 'test' does not start: Connect"):
+        with pytest.raises(ResourceError, match=r"The MCP server 'test' does not start: Connect"):
             box.open()
         with serving(transport, port):
             check_calls(box)
@@ -112,7 +115,7 @@ def test_no_child_outlives_a_killed_trainer():
     ("command", "cause"),
     [
         (["no-such-program"], "Cannot run 'no-such-program'"),
-        ([sys.executable, "-c", "import os; exit('bad key ' + os.environ['TOKEN'])"], r"bad key \*\*\*\n.*code 1"),
+        ([sys.executable, "-c", "import os; exit('bad key ' + os.environ['TOKEN'])"], r"bad key <hidden>\n.*code 1"),
         (["sh", "-c", "cat > /dev/null"], r"did not answer within 1 s \(env.start_timeout\)"),
     ],
     ids=["absent", "failing", "silent"],
