@@ -19,12 +19,13 @@ import httpx
 import tenacity
 
 from ding_rlhf.endpoints import checked_url, is_loopback, read_key
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf.errors import InputError, ResourceError, describe
 from ding_rlhf.event_loop import run_in_background
+from ding_rlhf.redaction import hide_secrets
 
 _Reply = TypeVar("_Reply")
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # seconds between tries, where the server names no time
-_LONGEST_RETRY_AFTER = 600.0
+_LONGEST_RATE_LIMIT = 600.0  # seconds that are waited for a server that asks for it, or that accepts nothing
 _LEAST_SILENT = 8  # requests in a row with no reply to any try, before the server counts as down
 _KEEP_ALIVE = 2.0  # seconds; servers close an idle connection after 5, and a request that meets that is lost
 _WRONG_FORM = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -33,9 +34,26 @@ _WRONG_FORM = (ValueError, LookupError, TypeError, AttributeError, OverflowError
 class RequestError(Exception):
     """Why one request has no result. The message never holds the key."""
 
-    def __init__(self, message: str, *, may_pass: bool = False, is_silence: bool = False) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        may_pass: bool = False,
+        is_silence: bool = False,
+        is_timeout: bool = False,
+        status: int | None = None,
+    ) -> None:
         super().__init__(message)
         self.may_pass, self.is_silence = may_pass or is_silence, is_silence
+        self.is_timeout, self.status = is_timeout, status
+
+
+class RateLimitError(RequestError):
+    """A 429 that waiting will mend."""
+
+
+class QuotaError(RequestError):
+    """A 429 that only the account's owner can mend."""
 
 
 class NoServerError(RequestError):
@@ -50,7 +68,7 @@ class HttpClient:
     """The key, if any, is read from the environment variable `api_key_env`, and sent as a bearer token.
 
     No reply within `timeout` seconds, a broken reply, 408, 429 and 5xx are tried `retries` more times. A `Retry-After`
-    holds back all of this client's requests.
+    holds back all of this client's requests. In `post_all` a rate limit uses up no retries: it is waited out.
     """
 
     def __init__(
@@ -68,7 +86,7 @@ class HttpClient:
         self._key = read_key(api_key_env) if api_key_env else None
         self._concurrency, self._retries, self.timeout = concurrency, retries, timeout
         self._jitter = random.Random()  # the global generator's state is part of a run
-        self._not_before = 0.0
+        self._not_before = self._last_accepted = 0.0
         self._was_reached = False
         self._idle: list[httpx.AsyncClient] = []
 
@@ -81,12 +99,14 @@ class HttpClient:
     ) -> list[_Reply | RequestError]:
         """For each body, `read(body, reply)` or what went wrong. `read` raises if the reply has the wrong form.
 
-        What no later request could get past is an InputError: a refused key, a wrong URL, a server that is not there.
+        A refused key or a wrong URL is an InputError. A server that is not there, a spent quota and a rate limit
+        that does not end are ResourceErrors.
         """
         url = self._at(path)
+        self._last_accepted = time.monotonic()
         results = run_in_background(self._post_all(url, bodies, read))
         if results and not self._was_reached:
-            raise InputError(f"The server at {url} cannot be reached: {results[0]}.")
+            raise ResourceError(f"The server at {url} cannot be reached: {results[0]}.")
         return results
 
     async def send(self, path: str, body: Any = None, read: Callable[[Any], Any] = lambda reply: reply) -> Any:
@@ -139,6 +159,8 @@ class HttpClient:
             for place, body in waiting:
                 try:
                     results[place], silent = await self._retrying()(self._post, session, url, body, read), 0
+                except QuotaError as error:
+                    raise ResourceError(f"The account's quota at {url} is spent: {error}.") from None
                 except RequestError as error:
                     results[place], silent = error, silent + 1 if error.is_silence else 0
                 if silent >= _LEAST_SILENT:
@@ -180,8 +202,21 @@ class HttpClient:
         return min(_FIRST_WAIT * 2 ** min(failures - 1, 32), _LONGEST_WAIT) * self._jitter.uniform(0.5, 1)
 
     async def _post(self, session: httpx.AsyncClient, url: httpx.URL, body: Any, read: Callable[..., Any]) -> Any:
-        async with self._exchange(session, url, body) as response:
-            return self._read(await response.aread(), functools.partial(read, body))
+        """One try, repeated for as long as a rate limit refuses it."""
+        refusals = 0
+        while True:
+            try:
+                async with self._exchange(session, url, body) as response:
+                    self._last_accepted = time.monotonic()
+                    return self._read(await response.aread(), functools.partial(read, body))
+            except RateLimitError as error:
+                if not self._retries:
+                    raise
+                if time.monotonic() - self._last_accepted > _LONGEST_RATE_LIMIT:
+                    cause = f"has accepted no request for {_LONGEST_RATE_LIMIT:g} s"
+                    raise ResourceError(f"The server at {url} {cause}: {error}.") from None
+            refusals += 1
+            await asyncio.sleep(self.backoff(refusals))
 
     @contextlib.asynccontextmanager
     async def _exchange(self, session: httpx.AsyncClient, url: httpx.URL, body: Any) -> AsyncIterator[httpx.Response]:
@@ -198,12 +233,12 @@ class HttpClient:
                 yield response
         except TimeoutError:
             self._was_reached = True
-            raise NoServerError(f"no reply within {self.timeout:g} s", is_silence=True) from None
+            raise NoServerError(f"no reply within {self.timeout:g} s", is_silence=True, is_timeout=True) from None
         except httpx.HTTPError as error:
             is_absent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
             self._was_reached |= not is_absent
             kind = NoServerError if is_absent else RequestError
-            raise kind(self.redacted(describe(error)), is_silence=True) from None
+            raise kind(hide_secrets(describe(error)), is_silence=True) from None
 
     def _read(self, content: bytes, read: Callable[[Any], _Reply]) -> _Reply:
         try:
@@ -212,7 +247,7 @@ class HttpClient:
             raise RequestError(f"the reply has the wrong form: {self._quoted(content)}", may_pass=True) from None
 
     def _quoted(self, content: bytes) -> str:
-        return f"{self.redacted(content.decode(errors='replace'))!r:.300}"
+        return f"{hide_secrets(content.decode(errors='replace'))!r:.300}"
 
     def _refusal(self, response: httpx.Response, url: httpx.URL) -> Exception:
         status, said = response.status_code, self._quoted(response.content)
@@ -221,16 +256,25 @@ class HttpClient:
             return InputError(f"The server at {url} answers {status}: it {fault}.")
         if status in (404, 405) or response.is_redirect:
             return NoRouteError(f"The server at {url} answers {status}: {said}. Check the URL.")
+        message = f"the server answered {status}: {said}"
+        if status == 429 and b"insufficient_quota" in response.content:
+            return QuotaError(message, status=status)
         may_pass = status in (408, 429) or status >= 500
         if may_pass and (wait := retry_after(response.headers)) is not None:
-            if wait > _LONGEST_RETRY_AFTER:
+            if wait > _LONGEST_RATE_LIMIT:
                 return RequestError(f"the server answered {status}, and asks for a wait of {wait:.0f} s")
             self._not_before = max(self._not_before, time.monotonic() + wait)
-        return RequestError(f"the server answered {status}: {said}", may_pass=may_pass)
+        # OpenAI also answers 429 to one request that is above the limit for a whole minute. That never passes.
+        is_rate_limit = status == 429 and b"Request too large" not in response.content
+        kind = RateLimitError if is_rate_limit else RequestError
+        return kind(message, may_pass=may_pass, is_timeout=status in (408, 504), status=status)
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
     """The seconds that a server asks for, as a number or as a date. None if it names none that can be read."""
+    with contextlib.suppress(ValueError):
+        if 0 <= (milliseconds := float(headers.get("retry-after-ms", ""))) < math.inf:
+            return milliseconds / 1000
     value = headers.get("retry-after", "")
     try:
         seconds = float(value)

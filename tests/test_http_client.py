@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import launching
 from ding_rlhf import InputError, http_client
+from ding_rlhf.errors import ResourceError
 from ding_rlhf.http_client import HttpClient, RequestError, retry_after
 from serving import serving
 
@@ -59,6 +60,27 @@ def test_retry_after_holds_back_every_request():
     assert server.requests[1].time - server.requests[0].time >= 0.4
 
 
+@pytest.mark.parametrize("headers", [{}, {"retry-after-ms": 30, "Retry-After": 9999}])
+def test_a_rate_limit_is_waited_out_without_using_up_the_retries(headers):
+    replies = iter([(429, {"error": {"code": "rate_limit_exceeded"}}, headers)] * 7)
+    with serving(lambda _: next(replies, {"value": 1})) as server:
+        assert HttpClient(server.url, retries=1).post_all([0], value) == [1]
+    assert server.requests[1].time - server.requests[0].time >= headers.get("retry-after-ms", 0) / 1000
+
+
+def test_a_rate_limit_that_never_ends_stops_the_run(monkeypatch):
+    monkeypatch.setattr(http_client, "_LONGEST_RATE_LIMIT", 0.1)
+    with serving(lambda _: (429, "slow down")) as server, pytest.raises(ResourceError, match=r"for 0.1 s.*slow down"):
+        HttpClient(server.url).post_all([0], value)
+
+
+def test_a_spent_quota_is_not_waited_for():
+    reply = 429, {"error": {"type": "insufficient_quota", "code": "insufficient_quota"}}
+    with serving(lambda _: reply) as server, pytest.raises(ResourceError, match="quota"):
+        HttpClient(server.url, concurrency=1).post_all([0, 1], value)
+    assert len(server.requests) == 1
+
+
 def test_retry_after_may_be_a_date():
     assert retry_after({"retry-after": email.utils.formatdate(time.time() + 60, usegmt=True)}) == pytest.approx(
         60, abs=5
@@ -106,7 +128,7 @@ def test_a_wrong_key_or_route_stops_at_once(status, message):
 
 def test_a_server_that_was_never_there_is_named():
     url = f"http://127.0.0.1:{launching.free_port()}"
-    with pytest.raises(InputError, match=f"{url} cannot be reached"):
+    with pytest.raises(ResourceError, match=f"{url} cannot be reached"):
         HttpClient(url, retries=1).post_all([0], value)
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from ding_rlhf.bonus.schema_types import Count, Positive, Section, Text, as_list
 
-_OF_TOOLS = ("paths", "parser", "describe_tools", "inline_results", "call_reward", "start_timeout")
+_OF_SERVERS = ("paths", "start_timeout")
+_OF_TOOLS = ("parser", "describe_tools", "inline_results", "call_reward", *_OF_SERVERS)
 
 
 class Episodes(Section):
@@ -38,6 +40,10 @@ class Episodes(Section):
         ]
         if self.use is not None and changed:
             raise ValueError(f"`{changed[0]}` goes with `tools` or `mcp`, not `use`")
+        if self.mcp is None and (idle := [key for key in changed if key in _OF_SERVERS]):
+            raise ValueError(f"`{idle[0]}` goes with `mcp`")
+        if self.call_reward is not None and self.max_turns == 1:
+            raise ValueError("`call_reward` needs `max_turns` of 2 or more, since the last turn's calls are not run")
         if self.use is None and self.args:
             raise ValueError("`args` go with `use`")
         if self.inline_results and "{result}" not in self.inline_results:
@@ -47,3 +53,11 @@ class Episodes(Section):
     @property
     def gives_rewards(self) -> bool:
         return self.use is not None or self.call_reward is not None
+
+
+def released_env(env: Mapping[str, Any]) -> dict[str, Any]:
+    """An `env` section as version 0.2.0 stored it, without the keys that had no effect there."""
+    idle = [*_OF_SERVERS] if env.get("mcp") is None else []
+    if env.get("max_turns") == 1:
+        idle.append("call_reward")
+    return {key: value for key, value in env.items() if key not in idle}

@@ -12,7 +12,7 @@ CONNECTION_KEYS = ("api_key_env", "concurrency", "retries", "timeout")
 _JUDGE_KEYS = ("rubric", "scale", "max_new_tokens", "args")
 _KEYS = {  # that go with each kind of part
     "model": ("label", "max_tokens", "trust_remote_code"),
-    "function": ("args", "workers", "timeout"),
+    "function": ("args", "workers", "timeout", "timeout_score"),
     "judge": (*_JUDGE_KEYS, "trust_remote_code"),
     "judge and url": (*_JUDGE_KEYS, *CONNECTION_KEYS),
     "url": CONNECTION_KEYS,
@@ -52,10 +52,12 @@ class RewardPart(Section):
             raise ValueError("it needs either `model` or `function`, or else `judge`, `url` or both")
         for key, field in type(self).model_fields.items():
             is_set = getattr(self, key) != field.get_default(call_default_factory=True)
-            if is_set and key not in (*kinds, *_KEYS[kind], "weight", "name", "timeout_score"):
+            if is_set and key not in (*kinds, *_KEYS[kind], "weight", "name"):
                 raise ValueError(f"`{key}` does not go with `{'` and `'.join(kinds)}`{' alone' * (kind == 'judge')}")
-        if self.timeout_score is not None and (self.judge or self.url):
-            raise ValueError("`timeout_score` goes with `function`")
+            if is_set and key not in ("function", "weight") and hasattr(self.function, "check_columns"):
+                raise ValueError(f"`{key}` cannot apply to a reward that is already built. Pass it to that")
+        if self.timeout_score is not None and self.timeout is None:
+            raise ValueError("`timeout_score` goes with `timeout`")
         if self.judge and not self.rubric:
             raise ValueError("`judge` needs a `rubric`")
         return self

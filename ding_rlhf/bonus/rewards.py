@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import logging
+import contextlib
+import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.reward_model import FunctionReward, Reward, WeightedReward
-
-log = logging.getLogger(__name__)
+from ding_rlhf.user_code import load_object
 
 
 def load_functions(cfg: RLConfig, parts: Sequence[RewardPart], key: str) -> list[Reward | None]:
     """None stands for a part that is a reward model."""
+    if parts and not any(part.weight for part in parts) and not _env_gives_rewards(cfg):
+        raise InputError(f"{key}: every part has `weight` 0, so no answer would get a score.")
     functions: list[Reward | None] = []
     for number, part in enumerate(parts):
         if part.judge or part.url:
@@ -27,8 +29,6 @@ def load_functions(cfg: RLConfig, parts: Sequence[RewardPart], key: str) -> list
                 functions.append(_judge(cfg, part) if part.judge else _served(cfg, part))
             continue
         if part.function is None or isinstance(part.function, Reward):
-            if part.timeout_score is not None:  # the schema allows it, since stored configs may hold it
-                log.warning("%s.%d.timeout_score has no effect: it goes with a function's `timeout`.", key, number)
             functions.append(part.function)
             continue
         with blaming(f"{key}.{number}.function"):
@@ -37,6 +37,25 @@ def load_functions(cfg: RLConfig, parts: Sequence[RewardPart], key: str) -> list
                 FunctionReward(part.function, part.name, part.args, system_prompt=cfg.system_prompt, **limits)
             )
     return functions
+
+
+def _env_gives_rewards(cfg: RLConfig) -> bool:
+    return bool(getattr(cfg.env or cfg.data.train, "gives_rewards", False))
+
+
+def released_part(part: Mapping[str, Any]) -> dict[str, Any]:
+    """A reward part as version 0.2.0 stored it, with the keys that make it act as it did then."""
+    part = dict(part)
+    function, args = part.get("function"), part.get("args") or {}
+    if function is None or not part.get("timeout"):
+        part.pop("timeout_score", None)  # it had no effect
+    elif isinstance(function, str) and not part.get("workers"):
+        with contextlib.suppress(InputError):  # the run reports a function that cannot be loaded
+            if not inspect.iscoroutinefunction(load_object(function)):
+                part["workers"] = 8  # `timeout` alone moved a plain function to that many
+    if part.get("judge") and (args.get("max_tokens") or args.get("max_completion_tokens")):
+        part.pop("max_new_tokens", None)  # the limit in `args` took its place
+    return part
 
 
 def _judge(cfg: RLConfig, part: RewardPart) -> Reward:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one.")
 @click.option("--api-key-env", metavar="NAME", help="Ask clients for the key in this environment variable.")
-@click.option("--max-tokens", type=click.IntRange(min=1), help="Longer text loses its start.")
+@click.option("--max-tokens", type=click.IntRange(min=1), help="Past this, a prompt loses its start.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "bf16"]), default="auto", help="As in training.")
 @click.option("--trust-remote-code", is_flag=True, help="Run the model's own code, if it brings any.")
 def serve_reward(model: str, label: str | None, host: str, port: int, api_key_env: str | None, **options: Any) -> None:

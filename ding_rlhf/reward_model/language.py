@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.overlong import latest_turns
 from ding_rlhf.data.prompts import Messages
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.frozen import frozen
@@ -22,7 +23,7 @@ from ding_rlhf.model.causal import ComputePath
 from ding_rlhf.model.classifier import Classifier, LastValue, has_added_head, load_scorer
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.pairs import Pair, run_in_parts, whole_sequences
-from ding_rlhf.reward_model.base import Reward, Scores
+from ding_rlhf.reward_model.base import ANSWER_CUT, Reward, Scores, ScoringError, without_failures
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,8 @@ class LanguageRewardModel(Reward):
     """A sequence classifier, or a causal LM saved with a `reward_head` or `value_head`.
 
     The score is its one output, or the probability of `label`. It reads text, through its own tokenizer and template;
-    `chat_template` serves only if it has none. Text past its context, or past `max_tokens`, loses its start.
+    `chat_template` serves only if it has none. A prompt that does not fit its context, or `max_tokens`, loses its old
+    turns and then its start. An answer that does not fit by itself fails, since its start would go unread.
     """
 
     def __init__(
@@ -75,9 +77,15 @@ class LanguageRewardModel(Reward):
         self._budget = (token_budget or tuning(where).token_budget) if self.model.takes_batches else 1
         self._backoff, self._is_whole = Backoff(self.model.packed), sharding.frozen == "whole"
         self._has_cut = False
+        self.made_of = (Path(self.model.name).name, self._label, self._limit)
 
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
-        return list(self.figures(batch.prompts, batch.responses, batch.origins))
+        cause = f"the answer does not fit in the {self._limit} tokens that it reads. Lower collect.max_new_tokens"
+        results = [
+            ScoringError(cause, "too_long") if ANSWER_CUT in figures else figures
+            for figures in self.figures(batch.prompts, batch.responses, batch.origins)
+        ]
+        return without_failures(results, batch.origins, f"The reward model '{self.name}'")
 
     def estimate(self, prompts: Sequence[str | Messages], responses: Sequence[str]) -> list[float]:
         """The score of each response to its prompt."""
@@ -90,9 +98,9 @@ class LanguageRewardModel(Reward):
     def figures(
         self, prompts: Sequence[str | Messages], responses: Sequence[str], origins: Sequence[str]
     ) -> list[dict[str, float]]:
-        """Each exchange's "score", and whether it was "cut". `origins` name them in messages."""
+        """Each exchange's "score", whether it was "cut", and `ANSWER_CUT` if so. `origins` name them in messages."""
         encoded = [self._encode(*exchange) for exchange in zip(prompts, responses, origins, strict=True)]
-        pairs = whole_sequences([self._chat.keep_end(ids, self._limit) for ids in encoded], list(map(repr, prompts)))
+        pairs = whole_sequences([ids for ids, _ in encoded], list(map(repr, prompts)))
 
         def outputs(some: list[Pair]) -> Tensor:
             return self._from_logits(self._forward(some))
@@ -102,20 +110,31 @@ class LanguageRewardModel(Reward):
         for score, origin in zip(scores, origins, strict=True):
             if not math.isfinite(score):
                 raise InputError(f"The reward model '{self.name}' gave {score} for {origin}.")
-        return [{"score": s, "cut": float(len(ids) > self._limit)} for s, ids in zip(scores, encoded, strict=True)]
+        return [{"score": score, **cuts} for score, (_, cuts) in zip(scores, encoded, strict=True)]
 
-    def _encode(self, prompt: str | Messages, response: str, origin: str) -> list[int]:
-        with blaming(f"{origin}, for the reward model '{self.name}'"):
-            ids = self._chat.encode_exchange(prompt, response)
+    def _encode(self, prompt: str | Messages, response: str, origin: str) -> tuple[list[int], dict[str, float]]:
+        """The ids that the model reads, and figures that say what was cut."""
+
+        def encode(asked: str | Messages) -> list[int]:
+            with blaming(f"{origin}, for the reward model '{self.name}'"):
+                return self._chat.encode_exchange(asked, response, self._limit)
+
+        ids = encode(prompt)
         if not ids:
             raise InputError(f"{origin}: the reward model '{self.name}' finds no tokens in the text.")
-        if len(ids) > self._limit and not self._has_cut:
+        if len(ids) <= self._limit:
+            return ids, {"cut": 0.0}
+        if not self._has_cut:
             self._has_cut = True
             log.warning(
-                "The reward model '%s' reads %d tokens, so longer texts lose their start (first at %s). "
-                "Its 'cut' metric gives their share.", self.name, self._limit, origin,
+                "The reward model '%s' reads %d tokens, so longer prompts lose their old turns, or else lose their "
+                "start (first at %s). Its 'cut' metric gives their share.", self.name, self._limit, origin,
             )  # fmt: skip
-        return ids
+        shorter = latest_turns(prompt, lambda asked: len(encode(asked)) <= self._limit)
+        if shorter is not None:
+            return encode(shorter), {"cut": 1.0}
+        is_answer_cut = len(self._chat.encode_exchange("", response, self._limit)) > self._limit
+        return self._chat.keep_end(ids, self._limit), {"cut": 1.0, ANSWER_CUT: 1.0} if is_answer_cut else {"cut": 1.0}
 
     def _from_logits(self, logits: Tensor) -> Tensor:
         if self._label is None:

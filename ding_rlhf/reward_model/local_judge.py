@@ -39,7 +39,7 @@ class LocalJudge:
         chat = self._sampler.chat
         # Broken by a space, a control token in the judged text cannot end the turn and write the verdict.
         text = chat.control_tokens.sub(lambda token: f"{token[0][0]} {token[0][1:]}", question)
-        return chat.encode([said("user", text)])
+        return chat.encode([said("user", text)], self._room)
 
     def _answer(self, questions: list[list[int]]) -> list[Verdict | VerdictError]:
         requests = [Request(ids) for ids in questions if len(ids) <= self._room]
@@ -49,7 +49,9 @@ class LocalJudge:
         return [
             next(verdicts)
             if len(ids) <= self._room
-            else VerdictError(f"the rubric and the exchange take {len(ids)} tokens, and there is room for {self._room}")
+            else VerdictError(
+                f"the rubric and the exchange are too long: there is room for {self._room} tokens", "too_long"
+            )
             for ids in questions
         ]
 

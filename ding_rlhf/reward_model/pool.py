@@ -1,15 +1,15 @@
-"""Reward calls in processes of their own: the only way to stop one that hangs, and to use more than one core."""
+"""Reward calls in processes of their own, which use several cores and can be killed whatever they do."""
 
 from __future__ import annotations
 
-import contextlib
-import os
+import functools
 import pickle
 import queue
 import select
 import signal
 import subprocess
 import sys
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,51 +17,56 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import psutil
 
-TIMED_OUT: Any = object()
+from ding_rlhf.reward_model.calls import CallError, Limit, Reply
+from ding_rlhf.tools.strays import end_now, end_with_trainer
 
-
-class CallError(Exception):
-    """Says what went wrong in the worker."""
+_DUMP_SECONDS = 0.2  # that a hung worker gets to print its stack
 
 
 class _Worker:
-    def __init__(self, function: str | bytes, timeout: float | None) -> None:
-        self._setup, self._timeout = ([*sys.path, str(Path(__file__).parents[2])], function, timeout), timeout
+    def __init__(self, function: str | bytes) -> None:
+        self._setup = [*sys.path, str(Path(__file__).parents[2])], function
         self._process: Any = None
 
-    def call(self, arguments: dict[str, Any]) -> Any:
+    def call(self, index: int, arguments: dict[str, Any], limit: Limit) -> Reply:
         if self._process is None:
             # A fresh interpreter, not a fork, which would copy the models. Its own group holds what it starts.
             command = [sys.executable, "-m", "ding_rlhf.reward_model.worker"]
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
-            self._exchange(self._setup, None)  # its imports do not count toward the deadline
-        return self._exchange(arguments, self._timeout)
+            self._process = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
+            end_with_trainer(self._process)
+            self._exchange(index, self._setup, None)  # its imports do not count toward the deadline
+        return self._exchange(index, arguments, limit)
 
-    def _exchange(self, request: Any, timeout: float | None) -> Any:
+    def _exchange(self, index: int, request: Any, limit: Limit | None) -> Any:
         process = self._process
+        if process is None:
+            raise CallError(index, "its process was stopped")
         try:
             pickle.dump(request, process.stdin)
             process.stdin.flush()
             waiting = select.poll()  # select.select fails in a process with over 1,024 open files
             waiting.register(process.stdout, select.POLLIN)
-            if not waiting.poll(timeout and timeout * 1000):
+            if limit is not None and not waiting.poll(limit.seconds * 1000):
+                if limit.stops_run:
+                    process.send_signal(signal.SIGVTALRM)
+                    time.sleep(_DUMP_SECONDS)
                 self.stop()
-                return TIMED_OUT
+                return limit.passed(index, " (its stack is above)" if limit.stops_run else ""), {}
             reply, failure = pickle.load(process.stdout)
-        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError, psutil.Error):
             self.stop()
-            raise CallError(f"its process ended with code {process.returncode}") from None
+            raise CallError(index, f"its process ended with code {int(process.wait() or 0)}") from None
         if failure:
             self.stop()
-            raise CallError(failure)
+            raise CallError(index, failure)
         return reply
 
     def stop(self) -> None:
         process, self._process = self._process, None
         if process is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            end_now(process)
             process.wait()
 
 
@@ -73,32 +78,29 @@ def _stop_all(workers: Sequence[_Worker]) -> None:
 class WorkerPool:
     """`function` is a reference, which each worker loads, or a callable, which is pickled for them."""
 
-    def __init__(self, function: str | Callable[..., Any], size: int, timeout: float | None) -> None:
+    def __init__(self, function: str | Callable[..., Any], size: int) -> None:
         given = function if isinstance(function, str) else cloudpickle.dumps(function)
-        self._workers = [_Worker(given, timeout) for _ in range(size)]
+        self._workers = [_Worker(given) for _ in range(size)]
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
         weakref.finalize(self, _stop_all, self._workers)
 
-    def map(self, calls: Sequence[dict[str, Any]]) -> list[Any]:
-        """For each call its reply, TIMED_OUT, or a CallError; after the first of those, the list ends."""
-        replies: list[Any] = []
+    def map(self, calls: Sequence[dict[str, Any]], limit: Limit) -> list[Reply]:
+        """Each call's reply. The first call that fails raises a CallError, and ends the others."""
         threads = ThreadPoolExecutor(len(self._workers))
         try:
-            for reply in threads.map(self._call, calls):
-                replies.append(reply)
-        except CallError as error:
-            replies.append(error)
-        finally:
+            return list(threads.map(functools.partial(self._call, limit), range(len(calls)), calls))
+        except BaseException:
             threads.shutdown(wait=False, cancel_futures=True)
-            if len(replies) < len(calls) or (replies and isinstance(replies[-1], CallError)):
-                _stop_all(self._workers)
-        return replies
+            _stop_all(self._workers)
+            raise
+        finally:
+            threads.shutdown(wait=False)
 
-    def _call(self, arguments: dict[str, Any]) -> Any:
+    def _call(self, limit: Limit, index: int, arguments: dict[str, Any]) -> Reply:
         worker = self._idle.get()
         try:
-            return worker.call(arguments)
+            return worker.call(index, arguments, limit)
         finally:
             self._idle.put(worker)

@@ -12,6 +12,7 @@ from typing import Any
 from ding_rlhf.data.messages import Messages
 from ding_rlhf.errors import InputError, suggestion
 from ding_rlhf.reward_model.arguments import MISSING, Answer, has_column, row_value
+from ding_rlhf.reward_model.base import ScoringError
 
 _FIELD = re.compile(r"\{\{(\w+)\}\}|\{([^\W\d]\w*)\}")  # other braces, such as an example's JSON, are plain text
 _OWN_FIELDS = ("prompt", "response", "turns")
@@ -24,10 +25,8 @@ _VALUE = re.compile(rf"""[\s*_"'\[]*+({_NUMBER})[*_]*+(?: *(?:/|out of) *({_NUMB
 _UNCLEAR = re.compile(r"[,.]\d|e[-+]?\d| *%| *(?:-|\N{EN DASH}|to|or) *\d")  # 7,5 or 1e3 or 70% or 7-8
 
 
-class VerdictError(Exception):
-    def __init__(self, cause: str, verdict: str | None = None) -> None:
-        super().__init__(cause)
-        self.notes = {} if verdict is None else {"verdict": verdict}
+class VerdictError(ScoringError):
+    """A judge's verdict gives no score."""
 
 
 def omits_score(verdict: str) -> bool:

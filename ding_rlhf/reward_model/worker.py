@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import faulthandler
 import inspect
 import os
 import pickle
@@ -21,7 +22,8 @@ def serve() -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what the function prints must not reach the replies
-    sys.path[:], given, timeout = pickle.load(requests)
+    faulthandler.register(signal.SIGVTALRM)  # the trainer asks where a hung call is stuck
+    sys.path[:], given = pickle.load(requests)
     loop, function = asyncio.new_event_loop(), None
     while function is None or requests.peek(1):
         try:
@@ -29,10 +31,8 @@ def serve() -> None:
                 function, reply = load_object(given) if isinstance(given, str) else pickle.loads(given), None
             else:
                 arguments = pickle.load(requests)
-                signal.alarm(int(timeout) + 10 if timeout else 0)  # ends a hung call even if the trainer was killed
                 result, notes = call_with_notes(function, arguments)
                 reply = loop.run_until_complete(result) if inspect.isawaitable(result) else result, notes
-                signal.alarm(0)
             replies.write(pickle.dumps((reply, None)))
         except (Exception, SystemExit) as error:
             replies.write(pickle.dumps((None, describe(error) + raised_at(error))))

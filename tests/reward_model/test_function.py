@@ -9,6 +9,7 @@ import runs
 from ding_rlhf import InputError
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.middleware import ChatCollector
+from ding_rlhf.middleware.reward import add_scores
 from ding_rlhf.reward_model import FunctionReward, WeightedReward
 
 ASKED = [{"role": "user", "content": "two"}]
@@ -121,7 +122,11 @@ def test_a_sum_weighs_the_parts_that_apply_and_keeps_each(batch):
     ]
 
 
-def test_figures_beside_no_score_are_said_to_be_left_out(batch, caplog):
-    with caplog.at_level("INFO"):
-        assert FunctionReward(lambda response: {"score": None, "tried": 1}).score(batch) == [None] * len(batch)
-    assert caplog.text.count("beside a score of None") == 1
+def test_figures_beside_no_score_are_logged_and_the_part_still_does_not_apply(batch):
+    def some(code):
+        return {"score": 2 if code == "007" else None, "tried": int(code), "why": "none"}
+
+    metrics = add_scores(batch, WeightedReward([some]), is_eval=False)
+    assert (metrics["reward/mean"], metrics["reward/unscored"], metrics["reward/some/tried/mean"]) == (2, 1, 7.5)
+    assert batch.score_notes[1] == {"some/why": "none"}
+    assert FunctionReward(some).score(batch)[1] is None

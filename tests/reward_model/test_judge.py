@@ -120,6 +120,54 @@ def test_a_cut_empty_or_refused_verdict_is_none(reply, batch):
         assert JudgeReward("big", "Kind?", url=server.url).score(batch) == [None] * 4
 
 
+@pytest.mark.parametrize(
+    ("choice", "reason"),
+    [
+        ({"finish_reason": "content_filter"}, "ended the verdict with 'content_filter'"),
+        ({"finish_reason": "abort"}, "ended the verdict with 'abort'"),
+        ({"message": {"content": None, "refusal": "I will not."}}, "the judge refused: 'I will not.'"),
+    ],
+)
+def test_a_verdict_that_was_broken_off_or_refused_is_unscored_with_its_reason(choice, reason, batch):
+    def reply(request):
+        whole = completion("Score: 9")
+        return {"choices": [whole["choices"][0] | choice]} if "odd" in request.body["messages"][0]["content"] else whole
+
+    with serving(reply) as server:
+        add_scores(batch, as_reward(JudgeReward("big", "Kind?", url=server.url)), is_eval=False)
+    assert batch.scores.nan_to_num(-1).tolist() == [9, 9, -1, 9]
+    assert reason in batch.score_notes[2]["judge/failure"]
+
+
+def openai_reasoning_model(request):
+    """The errors are worded as OpenAI's are. Its hidden reasoning takes 3,000 tokens."""
+    if "max_tokens" in request.body:
+        message = "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens'."
+        return 400, {"error": {"message": message, "param": "max_tokens", "code": "unsupported_parameter"}}
+    if request.body.get("temperature", 1) != 1:
+        message = "Unsupported value: 'temperature' does not support 0 with this model. Only the default (1) value is."
+        return 400, {"error": {"message": message, "param": "temperature", "code": "unsupported_value"}}
+    return completion("Score: 7") if request.body["max_completion_tokens"] > 3000 else completion("", "length")
+
+
+def thinking_model(request):
+    """As vLLM, SGLang and llama.cpp serve one: they take the usual fields, and the thinking counts toward the limit."""
+    assert request.body["temperature"] == 0
+    if request.body.get("max_tokens", 4096) > 3000:
+        return completion("Score: 7")
+    return {"choices": [{"message": {"content": None, "reasoning_content": "Hmm"}, "finish_reason": "length"}]}
+
+
+@pytest.mark.parametrize("model", [openai_reasoning_model, thinking_model])
+def test_a_reasoning_model_judges_by_default_but_a_limit_that_was_set_holds(model, batch):
+    with serving(model) as server:
+        judge = JudgeReward("any name", "Kind?", url=server.url)
+        assert judge.score(batch) == [{"score": 7}] * 4
+        server.requests.clear()
+        assert (judge.score(batch), len(server.requests)) == ([{"score": 7}] * 4, 3)
+        assert JudgeReward("any name", "Kind?", url=server.url, max_new_tokens=100).score(batch) == [None] * 4
+
+
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_failed_verdict_is_counted_and_is_not_a_zero_in_a_sum(nested, batch):
     with serving(by_word) as server:
@@ -146,7 +194,7 @@ def test_training_with_a_judge_keeps_its_key_out_of_the_folder_and_the_log(confi
     assert (before["eval/reward/judge/unscored"], before["eval/reward/mean"]) == (3, pytest.approx(7 / 5))
     assert (server.requests[0].body["model"], server.requests[0].headers["Authorization"]) == ("a/b/c", f"Bearer {key}")
     assert not [file for file in Path("run").rglob("*") if file.is_file() and key.encode() in file.read_bytes()]
-    assert "<key>" in caplog.text
+    assert "<hidden>" in caplog.text
     assert key not in caplog.text
 
 

@@ -57,12 +57,25 @@ def test_messages_go_through_its_own_template_with_one_start_token():
 def test_it_reads_text_in_its_own_vocabulary_and_overlong_text_keeps_the_answer(caplog):
     model, tokenizer = tiny.classifier("gpt2"), tiny.tokenizer(bos=True, characters=tiny.CHARACTERS[::-1])
     reward = LanguageRewardModel(model, tokenizer=tokenizer, name="judge", max_tokens=12)
-    ctx = runs.run(runs.up_to_advantages(runs.make_policy(), reward, n_prompts=8, answers=1))[0]
+    collect, score, *_ = runs.up_to_advantages(runs.make_policy(), reward, n_prompts=8, answers=1)
+
+    def plain_answers(ctx):
+        ctx.train_data.responses = ["abcdefgh"[:length] for length in range(1, 9)]
+
+    ctx = runs.run([collect, plain_answers, score])[0]
     texts = [p + r for p, r in zip(ctx.train_data.prompts, ctx.train_data.responses, strict=True)]
     expected = [direct(model, tokenizer, text[-11:]).item() for text in texts]
     assert ctx.train_data.scores.tolist() == pytest.approx(expected, abs=1e-5)
     assert 0 < ctx.metrics["reward/judge/cut/mean"] == sum(len(text) > 11 for text in texts) / 8
     assert "lose their start" in caplog.text
+
+
+def test_an_overlong_conversation_loses_whole_old_turns_and_keeps_its_system_message():
+    reward = LanguageRewardModel(tiny.classifier(), tokenizer=tiny.tokenizer(template=tiny.TEMPLATE), max_tokens=20)
+    turns = [("system", "be"), ("user", "an old question"), ("assistant", "old"), ("user", "hi")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    whole, short = reward.estimate([messages, [messages[0], messages[3]]], ["yo", "yo"])
+    assert whole == pytest.approx(short, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["reward_head", "value_head", "v_head.summary"])

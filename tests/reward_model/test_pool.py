@@ -46,7 +46,7 @@ def test_a_call_that_holds_the_interpreter_is_ended_with_its_children_and_the_ne
         return level
 
     assert FunctionReward(stuck, workers=1, timeout=1).score(batch) == [{"score": 0}, None, {"score": 2}]
-    assert "timed out 1 times, first on the given data, row 2" in caplog.text
+    assert "The first is the given data, row 2: it timed out after 1 s" in caplog.text
     status = Path("/proc", (tmp_path / "child").read_text(), "status")
     assert not status.exists() or "zombie" in status.read_text()
 
