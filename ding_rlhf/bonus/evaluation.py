@@ -265,7 +265,9 @@ class _Evaluation(PPOF):
 
     @functools.cached_property
     def _count_trained(self) -> CountTrained | None:
-        return self._trained_by and trained_counter(self._trained_by, self.cfg, self._prompts, self._split)
+        if self._trained_by is None:
+            return None
+        return trained_counter(self._trained_by, self.cfg, self._prompts, self._split)
 
     def report(self) -> EvalReport:
         with contextlib.ExitStack() as stack:

@@ -45,7 +45,7 @@ def trained_counter(run: Path, cfg: RLConfig, prompts: PromptSet, split: Split) 
     try:
         if is_from_python:
             raise InputError("its rows were given from Python")
-        reading = {key: data.get(key) for key in ("encoding", "quoting")}
+        reading: dict[str, Any] = {key: data.get(key) for key in ("encoding", "quoting")}
         trained = PromptSet(data.get("train"), data.get("prompt_key"), data.get("layout"), **reading)
         if digest and trained.digest() != digest:
             raise InputError(f"{trained.name} has changed")

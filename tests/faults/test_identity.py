@@ -244,6 +244,7 @@ def set_day(monkeypatch):
                 return datetime.datetime(2030, 1, day)
 
         monkeypatch.setattr(template_clock, "datetime", types.SimpleNamespace(datetime=Clock))
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Clock)
 
     return set_day
 
