@@ -260,7 +260,8 @@ def test_a_template_that_reads_the_date_resumes_bit_for_bit_on_the_next_day(shor
     set_day(22)
     PPOF(cfg=config | {"max_iter": 2}, resume=True).train()
     assert_same_run("run", "whole")
-    assert evaluate("run").samples == json.loads(Path("run/eval/samples.json").read_text())
+    as_one_batch = evaluate("run", ["eval.n_prompts=8"])  # as in training, so that the scores round alike
+    assert as_one_batch.samples == json.loads(Path("run/eval/samples.json").read_text())
     assert template_clock.now().day == 22
 
 
