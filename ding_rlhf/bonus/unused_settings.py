@@ -18,7 +18,7 @@ from ding_rlhf.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_SECTIONS = ("algorithm", "learn", "collect", "overlap", "sampler", "middleware")  # that the conditions read
+_SECTIONS = ("algorithm", "learn", "collect", "overlap", "sampler", "middleware", "eval", "log")  # that are read here
 _CRITIC_KEYS = ("value_weight", "value_clip", "critic_learning_rate", "critic_warmup_iters")
 _KL_KEYS = ("kl_in", "kl_estimator", "kl_target", "kl_horizon")
 _CLIP_KEYS = ("clip_ratio", "clip_ratio_high")
@@ -88,9 +88,11 @@ def _conditions(cfg: RLConfig) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("reward_norm",), "the advantages are normalised, which undoes any shift or scale of the rewards"
 
 
-def _usual(cfg: RLConfig, name: str) -> Any:
-    """The value of a key of `learn` where the user sets none."""
-    return section_of(PRESETS.get(cfg.algorithm, {}), "learn").get(name, Learn.model_fields[name].default)
+def _usual(cfg: RLConfig, key: str) -> Any:
+    """The value of a dotted key where the user sets none."""
+    section, name = key.split(".")
+    default = type(getattr(cfg, section)).model_fields[name].default
+    return section_of(PRESETS.get(cfg.algorithm, {}), section).get(name, default)
 
 
 def unused_settings(cfg: RLConfig) -> dict[str, str]:
@@ -99,10 +101,14 @@ def unused_settings(cfg: RLConfig) -> dict[str, str]:
     if not any(asks_for(edit, "cfg") for edit in cfg.middleware):  # such a step may read any key itself
         for names, reason in _conditions(cfg):
             for name in names:
-                if getattr(cfg.learn, name) not in (_usual(cfg, name), Learn.model_fields[name].default):
+                if getattr(cfg.learn, name) not in (_usual(cfg, f"learn.{name}"), Learn.model_fields[name].default):
                     found.setdefault(f"learn.{name}", reason)
     if cfg.model.critic not in (None, "shared") and not uses_critic(cfg):
         found["model.critic"] = "this algorithm trains no critic"
+    if cfg.log.samples not in (0, _usual(cfg, "log.samples")) and cfg.log.wandb is None and not cfg.log.tensorboard:
+        found["log.samples"] = "it goes with log.wandb or log.tensorboard"
+    if cfg.log.examples not in (0, _usual(cfg, "log.examples")) and not cfg.eval.freq:
+        found["log.examples"] = "the examples come from evaluation, and eval.freq is 0"
     return found
 
 
@@ -143,7 +149,7 @@ def _put_back(config: Mapping[str, Any], is_chosen: Callable[[str], bool]) -> di
         if is_chosen(key):
             section, name = key.split(".")
             log.info("%s is left out: %s.", key, reason.partition(". ")[0])
-            result = merged(result, {section: {name: _usual(cfg, name) if section == "learn" else "shared"}})
+            result = merged(result, {section: {name: _usual(cfg, key)}})
     return result
 
 

@@ -51,7 +51,7 @@ def test_the_run_folder_holds_what_is_promised(config, models):
     config["reward"].append({"model": models["scorer"], "weight": 0.5})
     agent = PPOF(cfg=config)
     assert agent.train().wandb_url is None
-    assert set(agent.middleware.names) <= set(PPOF.step_names)
+    assert set(agent.middleware.names) == set(agent.step_names)
     metrics, rollouts = runs.lines("run/metrics.jsonl"), runs.lines("run/rollouts.jsonl")
     assert [(row["iter"], "eval/reward/mean" in row) for row in metrics] == [
         (0, True),
@@ -66,7 +66,7 @@ def test_the_run_folder_holds_what_is_promised(config, models):
     assert last["kl/mean"] == pytest.approx(
         sum(sum(r["log_probs"]) - sum(r["ref_log_probs"]) for r in answers) / 8, abs=1e-5
     )
-    steps = sum(value for key, value in last.items() if key.removeprefix("time/") in PPOF.step_names)
+    steps = sum(value for key, value in last.items() if key.removeprefix("time/") in [*agent.step_names, "listeners"])
     assert last["time/iter"] == pytest.approx(steps - last["time/eval"])
     assert {"policy/entropy", "policy/clip_fraction", "value/explained_variance", "length/truncated"} <= last.keys()
     assert all(len(row[key]) == len(row["response_ids"]) for row in rollouts for key in ("values", "advantages"))
@@ -213,14 +213,16 @@ def test_built_objects_take_the_runs_seed_and_chat_settings_or_refuse_them(confi
         PPOF(env=ChatEnv(tiny.ROWS), cfg=merged(config, {"data": {"shuffle": False}}))
 
 
-def test_a_built_model_takes_an_empty_system_prompt_and_names_the_settings_that_come_too_late(config, models, caplog):
+def test_a_built_model_takes_an_empty_system_prompt_and_names_the_settings_that_come_too_late(config, models):
     late = {"gradient_checkpointing": True, "token_budget": 77, "path": "plain"}
     cfg = merged(config, {"model": late, "system_prompt": ""})
     agent = PPOF(model=LanguageVAC(models["actor"], precision="fp32", **late, system_prompt="x"), cfg=cfg)
     assert agent.policy.model.chat.system_prompt == ""
-    assert "already built" not in caplog.text
-    assert PPOF(model=LanguageVAC(models["actor"], precision="fp32"), cfg=cfg).policy.model.packed
-    assert all(f"model.{key} has no effect" in caplog.text for key in late)
+    built = LanguageVAC(models["actor"], precision="fp32")
+    for key in ("gradient_checkpointing", "path"):
+        with pytest.raises(InputError, match=f"model.{key} cannot apply to a LanguageVAC that is already built"):
+            _ = PPOF(model=built, cfg=merged(config, {"model": {key: late[key]}})).policy
+    assert PPOF(model=built, cfg=merged(config, {"model": {"token_budget": 77}})).policy.model.token_budget == 77
 
 
 def test_the_default_task_can_finish_an_agents_run_and_half_an_iteration_is_not_built_on(config):

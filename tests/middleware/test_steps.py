@@ -87,7 +87,7 @@ def test_a_run_that_cannot_learn_goes_on_with_one_warning(reward, warning, caplo
 
 def test_cut_prompts_and_a_sampler_that_is_off_are_warned_of(caplog):
     policy = runs.make_policy()
-    collect = mw.ChatCollector(policy, ChatEnv(tiny.ROWS, max_prompt_tokens=2), 8, max_new_tokens=2)
+    collect = mw.ChatCollector(policy, ChatEnv(tiny.ROWS, max_prompt_tokens=2, overlong="cut"), 8, max_new_tokens=2)
     steps = [
         collect,
         mw.reward_estimator(runs.vowels),
