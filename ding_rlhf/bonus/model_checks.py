@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
+from ding_rlhf.bonus.agent import Agent
 from ding_rlhf.bonus.schema import Adapters, ModelOptions, RunConfig
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.data.chat import DEFAULT_TEMPLATE
@@ -20,11 +21,17 @@ def check_model_options(name: str, skeleton: Any, options: ModelOptions) -> None
     """Refuse what loading the model `name` with these options would. `skeleton` is that model without its weights."""
     if options.gradient_checkpointing and not checkpointable_layers(skeleton):
         raise InputError(f"'{name}' does not support model.gradient_checkpointing.")
-    if lora := lora_for(name, options.lora and LoRA(**dict(options.lora))):
+    if lora := lora_for(name, LoRA(**dict(options.lora)) if options.lora else None):
         check_adapters(skeleton, lora)
 
 
+def is_under_way(agent: Agent) -> bool:
+    """Whether the agent resumes a checkpoint. Such a run goes on as it began, with any settings that do nothing."""
+    return bool(agent.resume and agent.cfg.exp_name) and any(agent.folder.glob("ckpt/iter_*"))
+
+
 def refuse_unused_lora_settings(name: str, skeleton: Any, lora: Adapters | None) -> None:
+    """Refuse keys of `model.lora` that the model `name` would pass over."""
     if lora is None:
         return
     if adapter := adapter_folder(name):
@@ -46,15 +53,17 @@ def refuse_unused_lora_settings(name: str, skeleton: Any, lora: Adapters | None)
 
 
 def refuse_unused_template_settings(
-    cfg: RunConfig, chat: ChatFormat, is_all_plain: bool, other_tokenizers: Sequence[Any] = ()
+    cfg: RunConfig, chat: ChatFormat, rows: Iterable[Any] | None, other_tokenizers: Iterable[Any] = ()
 ) -> None:
-    """`is_all_plain` says that the prompts are plain text. `other_tokenizers` are those of the reward models."""
-    for key in ("chat_template", "chat_template_kwargs"):
-        if is_all_plain and getattr(cfg, key):
-            raise InputError(
-                f"{key} would have no effect: the prompts are plain text, which the model continues without a "
-                "template. Write them as messages, name their column 'instruction', or set system_prompt."
-            )
+    """`rows` is None where an env makes every prompt a chat. `other_tokenizers` are those of the reward models."""
+    keys = [key for key in ("chat_template", "chat_template_kwargs") if getattr(cfg, key)]
+    if keys and rows is not None and not any(_uses_template(chat, row) for row in rows):
+        raise InputError(
+            f"{keys[0]} would have no effect on training: the prompts are plain text, which the model continues "
+            "without a template. Write them as messages, name their column 'instruction', or set system_prompt."
+        )
+    if not cfg.chat_template_kwargs:
+        return
     templates = [chat.template or chat.tokenizer.chat_template or DEFAULT_TEMPLATE]
     templates += [tokenizer.chat_template or "" for tokenizer in other_tokenizers]
     known = _words(templates) | set(inspect.signature(chat.tokenizer.apply_chat_template).parameters)
@@ -64,6 +73,10 @@ def refuse_unused_template_settings(
                 f"chat_template_kwargs.{name} would have no effect: the chat template does not read it. Check its "
                 "spelling, or take it out."
             )
+
+
+def _uses_template(chat: ChatFormat, row: Any) -> bool:
+    return not chat.is_plain(row.prompt) or isinstance(getattr(row, "completion", None), list)
 
 
 def _words(templates: Iterable[Any]) -> set[str]:

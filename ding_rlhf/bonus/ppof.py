@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
 import os
@@ -141,7 +142,7 @@ class PPOF(Agent):
         return {key: rows for key, rows in found.items() if getattr(self.cfg.data, key[5:]) is not None and rows}
 
     def _check_models(self) -> None:
-        from ding_rlhf.bonus import rl_parts
+        from ding_rlhf.bonus import model_checks, rl_parts
 
         if not self._are_models_checked:
             self._ranks()
@@ -150,6 +151,9 @@ class PPOF(Agent):
                     self.cfg, [*self._prompts.take([0]), *self._eval_prompts.take([0])], self._options
                 )
                 self._check_room()
+                if self._trains and not model_checks.is_under_way(self):
+                    prompts = itertools.chain(self._prompts, self._eval_prompts)
+                    rl_parts.refuse_unused_model_settings(self.cfg, prompts, self._options)
             rl_parts.check_sampler(self.cfg, self._model, self._trains)
             check_reward_models(self.cfg.reward, "reward")
             check_reward_models(self.cfg.eval.reward or [], "eval.reward")

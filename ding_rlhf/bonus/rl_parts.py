@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,11 @@ from ding_rlhf.bonus.edits import uses_critic
 from ding_rlhf.bonus.envs import max_turns
 from ding_rlhf.bonus.eval_schema import eval_sampling
 from ding_rlhf.bonus.memory import Job
+from ding_rlhf.bonus.model_checks import (
+    check_model_options,
+    refuse_unused_lora_settings,
+    refuse_unused_template_settings,
+)
 from ding_rlhf.bonus.rewards import local_models
 from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.bonus.served import check_servers, server_pool
@@ -42,7 +47,7 @@ def check_actor_critic(cfg: RLConfig, first_prompts: Sequence[Any], options: Map
     with blaming("model.actor"):
         sources = [ModelSource(cfg.model.actor, cfg.model.trust_remote_code)]
         tokenizer = sources[0].tokenizer()
-        sources[0].skeleton(AutoModelForCausalLM)
+        check_model_options(cfg.model.actor, sources[0].skeleton(AutoModelForCausalLM), cfg.model)
     if critic_of(cfg) not in (None, "shared"):
         with blaming("model.critic"):
             sources.append(ModelSource(str(cfg.model.critic), cfg.model.trust_remote_code))
@@ -66,6 +71,20 @@ def check_actor_critic(cfg: RLConfig, first_prompts: Sequence[Any], options: Map
             "The prompts are plain text, so the model continues them without its chat template. For a chat, write "
             "them as messages, name their column 'instruction', or set system_prompt."
         )
+
+
+def refuse_unused_model_settings(cfg: RLConfig, prompts: Iterable[Any], options: Mapping[str, Any]) -> None:
+    """Refuse LoRA and template settings that would do nothing with this actor and these prompts."""
+    if not (cfg.model.lora or cfg.chat_template or cfg.chat_template_kwargs):
+        return
+    source = ModelSource(cfg.model.actor, cfg.model.trust_remote_code)
+    refuse_unused_lora_settings(cfg.model.actor, source.skeleton(AutoModelForCausalLM), cfg.model.lora)
+    chat = ChatFormat(source.tokenizer(), *(options[key] for key in CHAT_KEYS))
+    has_turns = cfg.env is not None or isinstance(cfg.data.train, EpisodeEnv)
+    of_rewards = (
+        ModelSource(name, part.trust_remote_code).tokenizer() for name, part in local_models(cfg) if part.model
+    )
+    refuse_unused_template_settings(cfg, chat, None if has_turns else prompts, of_rewards)
 
 
 def critic_of(cfg: RLConfig) -> str | None:

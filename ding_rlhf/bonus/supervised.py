@@ -138,22 +138,27 @@ class SupervisedAgent(Agent):
     def _check_models(self) -> None:
         import transformers
 
+        from ding_rlhf.bonus import model_checks
+        from ding_rlhf.bonus.rl_parts import CHAT_KEYS
         from ding_rlhf.model.loading import ModelSource, context_length
 
+        cfg = self.cfg
         with blaming("model.base"):
-            source = ModelSource(self.cfg.model.base, self.cfg.model.trust_remote_code)
+            source = ModelSource(cfg.model.base, cfg.model.trust_remote_code)
             tokenizer = source.tokenizer()
-            source.skeleton(getattr(transformers, self._auto_class))
-        self._check_room(tokenizer, context_length(source.config))
+            skeleton = source.skeleton(getattr(transformers, self._auto_class))
+            model_checks.check_model_options(cfg.model.base, skeleton, cfg.model)
+        chat = ChatFormat(tokenizer, **{key: self._options[key] for key in CHAT_KEYS})
+        self._check_room(chat, context_length(source.config))
+        if not model_checks.is_under_way(self):
+            model_checks.refuse_unused_lora_settings(cfg.model.base, skeleton, cfg.model.lora)
+            model_checks.refuse_unused_template_settings(cfg, chat, self._all_rows)
 
-    def _check_room(self, tokenizer: Any, context: int) -> None:
+    def _check_room(self, chat: ChatFormat, context: int) -> None:
         """Refuse rows that would all be skipped as overlong."""
         from ding_rlhf.middleware.supervised import MORE_ROOM
 
-        data, options = self.cfg.data, self._options
-        chat = ChatFormat(
-            tokenizer, options["chat_template"], options["chat_template_kwargs"], options["system_prompt"]
-        )
+        data = self.cfg.data
         limit = min(context, data.max_tokens or context)
         is_kept = keeps(data.overlong, lambda row: type(self)._fits(chat, row, limit))
         refuse_if_none_fits(self.train_rows, is_kept, limit, MORE_ROOM)

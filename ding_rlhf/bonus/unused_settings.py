@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from ding_rlhf.bonus.config import merged, section_of
 from ding_rlhf.bonus.edits import asks_for, uses_critic
 from ding_rlhf.bonus.presets import PRESETS, with_preset
-from ding_rlhf.bonus.schema import GROUP_ESTIMATORS, ActorCritic, Learn, RLConfig
+from ding_rlhf.bonus.schema import GROUP_ESTIMATORS, ActorCritic, RLConfig
 from ding_rlhf.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,8 @@ def _conditions(cfg: RLConfig) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("value_clip",), f"{why}. {remedy}"
         if not (is_sampled_apart and learn.importance_cap is None):  # there the ratio is against the sampler
             yield _CLIP_KEYS, f"{why}. {remedy}"
-    is_scale_free = learn.estimator == "group_normalized" or (learn.estimator in GROUP_ESTIMATORS and learn.adv_norm)
+    is_sum = learn.estimator in GROUP_ESTIMATORS or (learn.estimator == "returns" and learn.discount_factor == 1)
+    is_scale_free = learn.estimator == "group_normalized" or (is_sum and learn.adv_norm)
     has_other_terms = (learn.kl_in == "reward" and learn.kl_penalty_weight) or learn.overlong_penalty
     if is_scale_free and not has_other_terms and learn.reward_clip is None:
         yield ("reward_norm",), "the advantages are normalised, which undoes any shift or scale of the rewards"
@@ -101,7 +102,7 @@ def unused_settings(cfg: RLConfig) -> dict[str, str]:
     if not any(asks_for(edit, "cfg") for edit in cfg.middleware):  # such a step may read any key itself
         for names, reason in _conditions(cfg):
             for name in names:
-                if getattr(cfg.learn, name) not in (_usual(cfg, f"learn.{name}"), Learn.model_fields[name].default):
+                if getattr(cfg.learn, name) not in (_usual(cfg, f"learn.{name}"), None):
                     found.setdefault(f"learn.{name}", reason)
     if cfg.model.critic not in (None, "shared") and not uses_critic(cfg):
         found["model.critic"] = "this algorithm trains no critic"

@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+_BLOCK_ROWS = 256
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -22,7 +23,16 @@ def digest_of_bytes(parts: Iterable[bytes]) -> str:
 
 def digest_of_rows(rows: Any) -> str:
     """The digest of Python rows, which have a length and take an index. The order of a row's keys does not count."""
-    return digest_of_bytes(f"{_spelled(rows[index])}\n".encode() for index in range(len(rows)))
+    # A block at a time, since the JSON encoder takes longer to start than to write a row.
+    blocks = (range(start, min(start + _BLOCK_ROWS, len(rows))) for start in range(0, len(rows), _BLOCK_ROWS))
+    return digest_of_bytes(_spelled_block([rows[index] for index in block]).encode() for block in blocks)
+
+
+def _spelled_block(rows: list[Any]) -> str:
+    try:
+        return _ENCODER.encode(rows)
+    except (TypeError, ValueError, RecursionError):
+        return "\n".join(map(_spelled, rows))
 
 
 def _spelled(value: Any) -> str:

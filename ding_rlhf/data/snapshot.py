@@ -66,6 +66,6 @@ def copied(value: Any, depth: int, copies: dict[int, Any]) -> Any:
     if id(value) not in copies:
         copy = copies[id(value)] = value.copy()
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if not isinstance(item, str):
+            if type(item) in (dict, list):
                 copy[key] = copied(item, depth - 1, copies)
     return copies[id(value)]

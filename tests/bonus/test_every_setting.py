@@ -78,7 +78,7 @@ def per_call(call, result):
 ASKED = {"data.train": "asked.jsonl"}
 STALE = {"learn.epoch_per_collect": 3}
 WITH_KL = {"learn.kl_penalty_weight": 0.5}
-ADAPTIVE = {**WITH_KL, "learn.kl_in": "reward", "learn.kl_target": 1e-3, "learn.kl_horizon": 8}
+ADAPTIVE = {**WITH_KL, "max_iter": 3, "learn.kl_in": "reward", "learn.kl_target": 1e-3, "learn.kl_horizon": 8}
 PTX = {"data.ptx": "text.jsonl", "learn.ptx_weight": 1.0}
 LORA = {"model.lora": True}
 GAME = {**ASKED, "env.use": "mine.py:Game", "env.max_turns": 2}

@@ -4,8 +4,10 @@ import logging
 import time
 from pathlib import Path
 
+import peft
 import pytest
 import torch
+import transformers
 import yaml
 from click.testing import CliRunner
 
@@ -256,3 +258,32 @@ def test_the_time_of_listeners_and_of_inner_steps_is_counted_and_the_parts_add_u
     assert sum(parts.values()) == pytest.approx(row["time/iter"], abs=1e-3 + row.get("time/listeners", 0))
     # From one iteration's last step to the next's, every moment is some step's.
     assert row["time/iter"] == pytest.approx(clock[-1] - clock[-2], rel=0.15)
+
+
+@pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["chat_template={{ messages }}"], "chat_template would have no effect"),
+        (
+            ["system_prompt=hi", "chat_template_kwargs={enable_thinking: false}"],
+            "kwargs.enable_thinking would have no effect",
+        ),
+        (["model.lora.target_modules=[c_attn, c_prj]"], "no 'c_prj'. Did you mean 'c_proj'"),
+        (["model.lora.target_modules=[wte]"], "LoRA is supported on linear layers"),
+    ],
+)
+def test_template_and_lora_settings_that_cannot_act_are_refused_before_any_weights_load(
+    settings, cause, dry_run, config, no_weights
+):
+    result = command(config, *settings, *dry_run)
+    assert (result.exit_code, cause in result.output) == (2, True), result.output
+
+
+def test_a_rank_that_the_starting_adapter_overrules_is_refused(config, models):
+    base = transformers.AutoModelForCausalLM.from_pretrained(models["llama"])
+    peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"])).save_pretrained("adapter")
+    config = merged(config, {"model": {"actor": "./adapter"}})
+    PPOF(cfg=merged(config, {"model": {"lora": {"rank": 2}}})).check()
+    with pytest.raises(InputError, match=r"model\.lora\.rank would have no effect"):
+        PPOF(cfg=merged(config, {"model": {"lora": {"rank": 8}}})).check()
