@@ -85,8 +85,12 @@ def is_secret_parameter(name: str) -> bool:
 
 _SCHEME = r"(?:Bearer|Basic|Token) "
 _STAND_IN = re.compile(rf"(?:{_SCHEME})?(?:\$\{{(?:env:)?\w+(?::-|:int|:float)?\}}|{HIDDEN})")
-_NO_SECRET = re.compile(r"|empty|none|null|true|false|dummy|<[^<>]*>|(?-i:\[[A-Z]+\])", re.IGNORECASE)
-_FILE = re.compile(r"(?:~|\.{1,2})?/[\w./-]+\.[a-z]{2,5}")
+# Placeholders, choices, small numbers (`pass: 1` is a score), and special tokens.
+_NO_SECRET = re.compile(
+    r"|empty|none|null|dummy|true|false|yes|no|basic|bearer|-?\d{1,3}(?:\.\d{1,3})?|<[^<>]*>|(?-i:\[[A-Z]+\])",
+    re.IGNORECASE,
+)
+_FILE = re.compile(r"(?:~|\.{1,2})?/[\w./-]+\.[a-z]{2,7}")
 _WORDS = re.compile(r"[A-Z]?[a-z]{1,15}(?:[_.][a-z]{1,15})*_?\d?")  # such as a column's name
 _SHORTEST_KEY = 8
 _KEY_SHAPE = re.compile(
@@ -103,13 +107,14 @@ _URL = re.compile(r"\b\w{1,20}://[^\s'\"]+")
 _URL_PASSWORD = re.compile(r"://[^/:@]*:([^/]+|(?!\d+/)[^@]+)@")
 _URL_TOKEN = re.compile(r"^https?://([^/:@]+):?@")
 _URL_PARAMETER = re.compile(r"[?&;#]([\w.-]+)=([^&;#]*[^&;#.,:)])")
-_URL_SEGMENT = re.compile(r"(?<![:/])(?<!/resolve)(?<!/blob)(?<!/raw)/([^/]*[^/.,:)])")  # not a commit's hash
+# A part of a path, but not the hash of a commit.
+_URL_SEGMENT = re.compile(r"(?<![:/])(?<!/resolve)(?<!/blob)(?<!/raw)(?<!/commit)/([^/]*[^/.,:)])")
 _BEARER = re.compile(r"\b(?:Bearer|Basic) ([\w.~+/=-]*[\w=])")
 # `name=value`, `name: value`, `"name": "value"` and `--name value`.
-_ASSIGNMENT = re.compile(
-    r"(?<![\w-])(?<!\$\{)(?P<name>--[\w-]{1,60}(?= [^-])|[\w-]{1,60}(?=['\"]?[=:]))(?P<sign>['\"]?[=:] ?| )"
-    rf"(?=(?P<quote>['\"])?(?:{_SCHEME})?"
-    r"(?P<value>(?(quote)[^'\"\n]{1,2000}|(?:\$\{[^}]*\}|[^\s'\",;&(){}\[\]]){1,2000})))"
+_ASSIGNED_NAME = re.compile(r"(?<![\w-])(?<!\$\{)(--[\w-]{1,60}(?= [^-])|[\w-]{1,60}(?=['\"]?[=:]))(['\"]?[=:] ?| )")
+_ASSIGNED_VALUE = re.compile(
+    rf"(?P<quote>['\"])?(?:{_SCHEME})?"
+    r"(?P<value>(?(quote)[^'\"\n]{1,2000}|(?:\$\{[^}]*\}|[^\s'\",;&(){}\[\]]){1,2000}))(?P<more> [a-z]+\b(?![=:]))?"
 )
 _FLAG = re.compile(r"--?[\w-]+")
 _WHOLE_ASSIGNMENT = re.compile(rf"([\w-]+)=(?:{_SCHEME})?([^\s;&]+)")
@@ -144,19 +149,28 @@ def _secret_spans(text: str, is_prose: bool = False) -> list[tuple[int, int, str
     if not is_prose:  # where "Password: swordfish" may be a part of the task
         if (whole := _WHOLE_ASSIGNMENT.fullmatch(text)) and _is_secret(whole[2], _risk(whole[1])):
             found.append((*whole.span(2), whole[1]))
-        for match in _ASSIGNMENT.finditer(text):
-            may_be_a_sentence = match["sign"].startswith(":") and match["name"].isalpha()
-            risk = min(_risk(match["name"]), _Risk.DEPENDS_ON_VALUE if may_be_a_sentence else _Risk.SECRET)
-            if _is_secret(match["value"], risk) and not _STAND_IN.match(match["value"]):
-                found.append((*match.span("value"), match["name"]))
+        found += _assigned_spans(text)
     found += [(*match.span(1), "token") for match in _BEARER.finditer(text) if _looks_like_a_key(match[1])]
     found += [(*match.span(), "") for match in _KEY_SHAPE.finditer(text)]
     spans: list[tuple[int, int, str]] = []
+    is_taken = bytearray(len(text))
     for start, end, name in found:  # the first finder wins
-        is_free = all(end <= other_start or start >= other_end for other_start, other_end, _ in spans)
-        if is_free and not _STAND_IN.fullmatch(text[start:end]):
+        if not any(is_taken[start:end]) and not _STAND_IN.fullmatch(text[start:end]):
             spans.append((start, end, name))
+            is_taken[start:end] = b"\1" * (end - start)
     return sorted(spans)
+
+
+def _assigned_spans(text: str) -> Iterator[tuple[int, int, str]]:
+    for match in _ASSIGNED_NAME.finditer(text):
+        name, sign = match.groups()
+        risk = _risk(name)
+        if risk == _Risk.NONE or not (assigned := _ASSIGNED_VALUE.match(text, match.end())):
+            continue
+        if sign.startswith(":") and (name.isalpha() or assigned["more"]):  # it may be a sentence
+            risk = _Risk.DEPENDS_ON_VALUE
+        if _is_secret(assigned["value"], risk) and not _STAND_IN.match(assigned["value"]):
+            yield *assigned.span("value"), name
 
 
 def _spans_in_url(url: str) -> Iterator[tuple[int, int, str]]:
@@ -166,8 +180,10 @@ def _spans_in_url(url: str) -> Iterator[tuple[int, int, str]]:
         is_named = is_secret_parameter(parameter[1]) and _is_secret(parameter[2], _Risk.SECRET)
         if is_named or _RANDOM.fullmatch(parameter[2]):
             yield *parameter.span(2), parameter[1]
+    if not url.startswith(("http", "ws")):  # in a store such as s3://, a path names a file
+        return
     for segment in _URL_SEGMENT.finditer(url.partition("?")[0], login.end() if login else 0):
-        if _RANDOM.search(segment[1]) and not _STAND_IN.search(segment[1]):
+        if _RANDOM.search(segment[1]) and not _STAND_IN.search(segment[1]) and not _FILE.fullmatch(segment[0]):
             yield *segment.span(1), "key"
 
 
@@ -224,6 +240,8 @@ def hide_secrets(text: str) -> str:
 
 # Settings
 
+# Their keys are the names of files and variables, and their items are text for the model.
+_NEVER_SECRET = (("data", "encoding"), ("data", "quoting"), ("env", "paths"), ("collect", "stop_strings"))
 _PLAIN_MCP_URL = re.compile(r"\w+://[^/@?#]+(/mcp|/sse)?/?")
 
 
@@ -260,6 +278,8 @@ class _Search:
     repeated_keys: set[str]
 
     def within(self, value: Any, path: KeyPath, risk: _Risk, part: str = "") -> Any:
+        if path[:2] in _NEVER_SECRET:
+            return value
         if isinstance(value, Mapping):
             return {
                 name: self.within(item, (*path, name), self._risk_of_entry(value, str(name), path, risk))

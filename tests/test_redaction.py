@@ -94,6 +94,8 @@ def test_a_secret_is_stored_as_a_reference_and_read_back(given, stored, secret, 
         {"url": f"https://host/org/name/resolve/{'0a' * 20}/file", "revision": "0a" * 20},
         {"headers": {"Content-Type": "application/json"}, "cmd": ["--max-tokens", "64", "--no-auth", "--port", "1"]},
         {"template": "Question: ${QUESTION}\nPassword: swordfish", "short": "${answer}", "sum": "${A} + ${B}"},
+        {"scores": {"pass": 1, "fail": -0.5}, "secret": 7, "auth": "basic", "token": "Yes"},
+        {"rows": [f"s3://bucket/{'0a' * 10}/x", f"https://host/train-{'0a' * 10}.parquet"]},
         {"prompt_template": "${QUESTION}"},
     ],
 )
@@ -109,6 +111,11 @@ def test_no_key_of_the_schema_passes_for_a_secret():
     for schema in (RLConfig, SFT.schema, DPO.schema, RewardTrainer.schema):
         for key, _ in all_keys(schema):
             assert [storable(value, key) for value in ("some-text-1", 12345678)] == ["some-text-1", 12345678]
+
+
+def test_the_names_of_files_and_paths_say_nothing_of_their_values():
+    config = {"data": {"encoding": {"/data/keys": "windows-1251"}}, "env": {"paths": {"KEY": "/absent/index"}}}
+    assert storable(config) == config
 
 
 def test_prose_keeps_its_own_variables_and_passwords_but_no_key(monkeypatch):
@@ -161,7 +168,7 @@ def test_every_missing_variable_is_named_at_once(monkeypatch):
 def test_overrides_are_shown_with_the_stored_configs_references(monkeypatch):
     overrides = [
         "max_iter=1",
-        "reward.0.args={pin: 1, n: 1, api_key: replaced}",
+        "reward.0.args={pin: 1234, n: 1234, api_key: replaced}",
         "reward.0.args.api_key=hush",
         "reward.0.args.cmd=[--token, x]",
         "reward.0.args.cmd.1=quiet",
@@ -172,7 +179,7 @@ def test_overrides_are_shown_with_the_stored_configs_references(monkeypatch):
     assert shown[0] == "max_iter=1"
     assert not any(secret in str(shown) for secret in ("replaced", "hush", "quiet", " x", SHAPED))
     assert hide_secrets(" ".join(shown)) == " ".join(shown)
-    for name, value in {"PIN": "1", "API_KEY": "hush", "CMD_TOKEN": "quiet"}.items():
+    for name, value in {"PIN": "1234", "API_KEY": "hush", "CMD_TOKEN": "quiet"}.items():
         monkeypatch.setenv(f"DING_RLHF_REWARD_{name}", value)
     monkeypatch.setenv("DING_RLHF_SYSTEM_PROMPT", SHAPED)
     assert overridden(REST | with_args({}), shown, RLConfig) == config
@@ -185,7 +192,7 @@ def test_overrides_are_shown_with_the_stored_configs_references(monkeypatch):
         ("hunter2", "cannot log in with hunter2.", "cannot log in with <hidden>."),
         ("swordfish", "swordfish is wrong", "<hidden> is wrong"),
         ("a b/c'd\\1", f"{'a b/c' + chr(39) + 'd' + chr(92) + '1'!r} a%20b%2Fc%27d%5C1", '"<hidden>" <hidden>'),
-        (1, "iteration 1 of 10: reward 0.1, bad password 1", "iteration 1 of 10: reward 0.1, bad password <hidden>"),
+        (1024, "1024 tokens, bad password 1024", "1024 tokens, bad password <hidden>"),
         (123456, "loss 0.123456 with 123456", "loss 0.123456 with <hidden>"),
         ("reward", "The reward failed: bad key 'reward'", "The reward failed: bad key '<hidden>'"),
         ("postgres", "postgres://postgres:postgres@host", "postgres://postgres:<hidden>@host"),

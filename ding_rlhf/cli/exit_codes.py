@@ -31,7 +31,7 @@ class Commands(click.Group):
             advice = "Write a setting as key=value, with no dashes."
             raise click.UsageError(f"{error.format_message()} {advice}", error.ctx) from error
         except click.ClickException as error:
-            error.message = hide_secrets(error.message)  # it may quote an argument
+            error.message = hide_secrets(error.message)  # type: ignore[misc]  # it may quote an argument
             raise
         except (click.exceptions.Exit, click.Abort):
             raise
@@ -47,9 +47,8 @@ class Commands(click.Group):
                 raise
             if os.environ.get("LOCAL_RANK", "0") != "0":
                 time.sleep(10)  # the node's first rank most likely has the same error, and its exit ends us
-            plain = click.ClickException(failure.message)
-            plain.exit_code = failure.exit_code
-            raise plain from error
+            click.echo(f"Error: {failure.message}", err=True)
+            sys.exit(failure.exit_code)
 
 
 def _print_filtered_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
