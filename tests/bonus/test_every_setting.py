@@ -362,7 +362,7 @@ def walk(kinds, key, case):
     *values, companions = case
     outcomes = {(kind, "with companions"): outcome(kind, key, values, companions) for kind in kinds}
     if companions and key.startswith("learn.") and key not in NO_USE_ALONE:
-        outcomes |= {(kind, "alone"): outcome(kind, key, values, {}) for kind in kinds}
+        outcomes |= {(kind, "alone"): outcome(kind, key, values, MAGNIFIED.get(key, {})) for kind in kinds}
     assert [where for where, result in outcomes.items() if result == "does nothing"] == []
     assert "acts" in outcomes.values(), outcomes
     name = key.rpartition(".")[2]
@@ -371,6 +371,8 @@ def walk(kinds, key, case):
 
 # With one step on a batch, the clipped loss is REINFORCE, and only a reward that can be flat gives a round to repeat.
 NO_USE_ALONE = ("learn.loss", "learn.dynamic_sampling_rounds")
+# These turn nothing on. They make an effect large enough to tell from rounding in a short run.
+MAGNIFIED = {"learn.kl_target": {"max_iter": 3, "learn.kl_horizon": 8}, "learn.reward_norm": {"reward.weight": 0.01}}
 
 
 @pytest.mark.slow
