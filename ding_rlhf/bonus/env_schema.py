@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -57,7 +58,14 @@ class Episodes(Section):
 
 def released_env(env: Mapping[str, Any]) -> dict[str, Any]:
     """An `env` section as version 0.2.0 stored it, without the keys that had no effect there."""
+    from ding_rlhf.tools.toolbox import unused_variables  # late: the schema is imported by every command
+
     idle = [*_OF_SERVERS] if env.get("mcp") is None else []
     if env.get("max_turns") == 1:
         idle.append("call_reward")
-    return {key: value for key, value in env.items() if key not in idle}
+    kept = {key: value for key, value in env.items() if key not in idle}
+    if paths := kept.get("paths"):
+        with contextlib.suppress(OSError):  # the run reports a file that is missing
+            unused = unused_variables(kept["mcp"], paths)
+            kept["paths"] = {name: path for name, path in paths.items() if name not in unused}
+    return kept

@@ -17,6 +17,7 @@ from ding_rlhf.rl_utils import RunningMoments
 
 _CEILING = "score_ceiling"  # the note on an answer that overran: the most that it may be given
 _UNSCORED_BATCHES = 3  # in a row, before a run stops
+_FAILED_ANSWERS = 8  # fewer may all fail by chance
 _MISSED_PROMPTS = 20  # that should have had a score at the run's rate so far. By chance, once in e**20 times
 
 
@@ -182,6 +183,13 @@ def finish_evaluation(batch: EpisodeBatch) -> None:
     assert batch.scores is not None
     if len(batch) and batch.scores.isnan().all():
         raise no_score_error(batch, "the evaluation")
+
+
+def check_first_evaluation(batch: EpisodeBatch) -> None:
+    """Refuse to train if the evaluation's reward has failed on every answer: no best model could be chosen."""
+    assert batch.scores is not None
+    if len(batch) >= _FAILED_ANSWERS and batch.scores.isnan().all() and _first_failure(batch):
+        raise no_score_error(batch, "the first evaluation")
 
 
 def _notes(figures: Mapping[str, float]) -> dict[str, str | float]:

@@ -133,7 +133,7 @@ class LanguageRewardModel(Reward):
         shorter = latest_turns(prompt, lambda asked: len(encode(asked)) <= self._limit)
         if shorter is not None:
             return encode(shorter), {"cut": 1.0}
-        is_answer_cut = len(self._chat.encode_exchange("", response, self._limit)) > self._limit
+        is_answer_cut = len(self._chat.encode_answer(response, limit=self._limit)) >= self._limit
         return self._chat.keep_end(ids, self._limit), {"cut": 1.0, ANSWER_CUT: 1.0} if is_answer_cut else {"cut": 1.0}
 
     def _from_logits(self, logits: Tensor) -> Tensor:

@@ -3,10 +3,12 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import logging
+import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.errors import InputError, suggestion
@@ -43,6 +45,8 @@ class Toolbox:
         self._servers = [] if mcp is None else read_servers(mcp, variables)
         if not self._functions and not self._servers:
             raise InputError("A toolbox needs a function or an MCP server.")
+        if unused := unused_variables(mcp, variables or {}):  # a misspelt one would leave the real one at its default
+            raise InputError(f"A value is given for '{unused[0]}', but no server has ${{{unused[0]}}} in its entry.")
         if self._servers:
             require_extra("mcp", "An MCP server")
         self._timeout, self._start_timeout = timeout, start_timeout
@@ -109,6 +113,13 @@ class Toolbox:
         result = await tool.run(call.arguments, self._timeout)
         # An error's text may quote a key, and what the model is told is stored with its episode.
         return ToolResult(hide_secrets(result.text), result.fault) if result.fault else result
+
+
+def unused_variables(mcp: Any, names: Iterable[str]) -> list[str]:
+    """Those of `names` that `mcp`, an `mcpServers` config or a file of one, has no `${name}` for."""
+    is_file = isinstance(mcp, str | os.PathLike)
+    text = Path(mcp).expanduser().read_text(errors="replace") if is_file else str(mcp)
+    return [name for name in names if f"${{{name}}}" not in text and f"${{{name}:-" not in text]
 
 
 def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:

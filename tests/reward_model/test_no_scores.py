@@ -77,6 +77,7 @@ def test_a_judge_that_stops_answering_in_mid_run_stops_it():
 
 
 BUILT = FunctionReward(runs.vowels)
+SERVER = {"search": {"command": "search", "args": ["${corpus}"]}}
 TOOLS = {"tools": [runs.vowels]}
 
 
@@ -104,6 +105,7 @@ TOOLS = {"tools": [runs.vowels]}
         ),
         ({"env": TOOLS | {"start_timeout": 5}}, "`start_timeout` goes with `mcp`"),
         ({"env": TOOLS | {"paths": {"here": "."}}}, "`paths` goes with `mcp`"),
+        ({"env": {"mcp": SERVER, "paths": {"corpus": ".", "corpsu": "."}}}, "no server has ..corpsu"),
         ({"env": TOOLS | {"max_turns": 1, "call_reward": max}}, "`call_reward` needs `max_turns` of 2"),
     ],
 )
@@ -118,3 +120,4 @@ def test_a_stored_config_is_given_the_keys_that_keep_its_meaning(tmp_path):
     assert (rewards.released_part(plain), rewards.released_part(waiting)) == (plain | {"workers": 8}, waiting)
     assert rewards.released_part({"model": "any", "timeout_score": 0}) == {"model": "any"}
     assert env_schema.released_env(TOOLS | {"mcp": None, "start_timeout": 5}) == TOOLS | {"mcp": None}
+    assert env_schema.released_env({"mcp": SERVER, "paths": {"corpus": "a", "other": "b"}})["paths"] == {"corpus": "a"}

@@ -121,6 +121,12 @@ def test_a_reward_model_that_has_no_room_for_the_answer(batch):
             assert batch.score_notes[1]["model/failure_kind"] == "too_long"
 
 
+def test_a_long_system_prompt_does_not_count_against_the_answer(batch):
+    tokenizer = tiny.tokenizer(template=tiny.TEMPLATE)
+    model = LanguageRewardModel(tiny.classifier(), tokenizer=tokenizer, max_tokens=12, system_prompt=LONG)
+    assert [found is None for found in model.score(batch)] == [False, True, False, False]
+
+
 def test_an_episode_that_hangs_its_env(batch):
     batch.finish_reasons = ["stop", "timeout", "stop", "stop"]
     batch.env_scores = torch.tensor([-1, math.nan, -4, 2])
