@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ding_rlhf.errors import InputError, describe, suggestion
+from ding_rlhf.errors import InputError, RunError, describe, suggestion
 
 _folders: list[str] = []  # that `load_file` has added to sys.path
 _helpers: dict[str, tuple[Path, bytes]] = {}  # each module that a loaded file imports from beside it, as it was then
@@ -58,6 +58,8 @@ def load_file(path: Path) -> ModuleType:
             exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
         except Exception as error:
             del sys.modules[name]
+            if isinstance(error, RunError):  # it explains itself, and may end in a command to copy
+                raise
             raise InputError(f"{path} fails when it is run: {describe(error)}{raised_at(error)}.") from error
     return sys.modules[name]
 

@@ -27,7 +27,7 @@ from ding_rlhf.bonus.trained_rows import CountTrained, trained_counter
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.data import PromptSet, template_clock
 from ding_rlhf.distributed import Sharding
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, RunError
 from ding_rlhf.evaluation import paired_difference
 from ding_rlhf.evaluation.files import read_samples, write_report
 from ding_rlhf.framework.files import locked, writable
@@ -294,6 +294,7 @@ class _Evaluation(PPOF):
         from ding_rlhf.middleware.eval_progress import answer_in_parts
         from ding_rlhf.middleware.eval_report import write_evaluation
         from ding_rlhf.middleware.evaluator import answer_and_score, eval_metrics, prompt_metrics
+        from ding_rlhf.middleware.reward import finish_evaluation
 
         section, params = self.cfg.eval, SamplingParams(**eval_sampling(self.cfg))
         sampler, env, reward = self._sampler(progress), self.eval_env, self.eval_reward
@@ -306,6 +307,11 @@ class _Evaluation(PPOF):
 
         def write() -> EvalReport:
             assert batch is not None
+            try:
+                finish_evaluation(batch)
+            except RunError:  # or the next try would take over these unscored answers
+                shutil.rmtree(progress, ignore_errors=True)
+                raise
             settings = {"seed": self.cfg.seed, "n_samples": section.n_samples, **dataclasses.asdict(params)}
             settings.pop("for_training", None)
             heading = {"model": self.subject.name, "data": env.prompts.name, "sampling": settings}

@@ -12,7 +12,10 @@ from typing import Any
 
 from ding_rlhf.bonus import unused_settings
 from ding_rlhf.bonus.config import merged, section_of
+from ding_rlhf.bonus.env_schema import released_env
 from ding_rlhf.bonus.presets import PARTS
+from ding_rlhf.bonus.rewards import released_part
+from ding_rlhf.bonus.schema_types import as_list
 from ding_rlhf.data.released import released_reading
 
 # What format 1 did, for each key that it lacked or whose default has changed since.
@@ -43,7 +46,17 @@ def _without_idle_rl_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Settings that had no effect are refused now."""
     if section_of(config, "eval").get("freq") == 0:
         config = merged(config, {"eval": {"stop_value": None}})
+    if isinstance(config.get("env"), dict):
+        config = config | {"env": released_env(config["env"])}
+    if config.get("reward"):
+        config = config | {"reward": _released_parts(config["reward"])}
+    if parts := section_of(config, "eval").get("reward"):
+        config = config | {"eval": config["eval"] | {"reward": _released_parts(parts)}}
     return unused_settings.without_unused_settings(config)
+
+
+def _released_parts(parts: Any) -> list[Any]:
+    return [released_part(part) if isinstance(part, dict) else part for part in as_list(parts)]
 
 
 def _without_idle_supervised_settings(config: dict[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,6 +89,8 @@ def corrections(cfg: Any) -> Iterator[str]:
         return
     learn, collect = cfg.learn, cfg.collect
     yield "special tokens inside an answer now stay in the text that rewards see"
+    if cfg.env is not None or any(part.timeout or part.judge for part in cfg.reward):
+        yield "an answer on which a reward or env runs out of time or room now gets the batch's worst score"
     if learn.kl_in == "loss" and learn.kl_estimator == "k1" and learn.kl_penalty_weight:
         yield "k1 in the loss now pulls toward the reference; before, it had no effect"
     is_sampled_apart = (cfg.overlap or cfg.sampler is not None) and learn.importance_cap is None

@@ -146,6 +146,15 @@ def test_a_comparison_that_is_interrupted_in_its_second_half_keeps_the_first(ver
     assert calls() == list(range(9))
 
 
+def test_an_evaluation_with_no_score_is_refused_and_not_taken_over(verl):
+    Path("moody.py").write_text("import os\n\n\ndef score():\n    return 1 if os.path.exists('well') else None\n")
+    verl["eval"]["reward"] = {"function": "moody.py:score"}
+    with pytest.raises(InputError, match="the evaluation"):
+        evaluate(verl)
+    Path("well").touch()
+    assert evaluate(verl).summary["reward/mean"] == 1
+
+
 def test_two_rewards_are_not_compared_but_two_copies_of_one_are(verl):
     other = merged(verl, {"eval": {"reward": {"function": f"{shutil.copy('verl.py', 'copy.py')}:compute_score"}}})
     assert compare(verl, other)["overall"]["mean"]["value"] == 0

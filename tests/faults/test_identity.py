@@ -20,6 +20,7 @@ from ding_rlhf.bonus import PPOF, SFT, evaluate
 from ding_rlhf.bonus.config import merged
 from ding_rlhf.cli import commands
 from ding_rlhf.data import ChatFormat, template_clock
+from ding_rlhf.reward_model import WeightedReward
 
 HELPED = "from helper import WEIGHT\n\n\ndef vowels(response):\n    return WEIGHT * sum(map(response.count, 'aeiou'))\n"
 
@@ -194,6 +195,8 @@ def test_a_hand_written_list_refuses_other_rows_and_another_reward(tmp_path):
         train(2, rows=tiny.ROWS[::-1])
     with pytest.raises(InputError, match="the reward has changed"):
         train(2, reward=lambda response: len(response))
+    with pytest.raises(InputError, match="the reward has changed"):
+        train(2, reward=WeightedReward([(runs.vowels, 2.0)]))
     assert train(2, rows=tiny.ROWS[::-1], allow_changes=True)[-1].iteration == 2
     assert train(3, rows=tiny.ROWS[::-1])[-1].iteration == 3
 

@@ -59,6 +59,13 @@ def test_a_correction_of_the_maths_is_logged():
     assert "k1 in the loss now pulls toward the reference" in Path("rl/run.log").read_text()
 
 
+def test_a_reward_key_that_had_no_effect_is_dropped():
+    config = Path("rl/config.yaml")
+    config.write_text(config.read_text().replace("timeout_score: null", "timeout_score: -1.0"))
+    invoke("train", "rl", "max_iter=3", "--resume")
+    assert yaml.safe_load(config.read_text())["reward"][0]["timeout_score"] is None
+
+
 def test_another_number_of_rows_is_refused_though_the_release_kept_no_digest():
     Path("prompts.csv").write_bytes(Path("prompts.csv").read_bytes() + b"more :,x\n")
     for options in ([], ["--dry-run"]):
