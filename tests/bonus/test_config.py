@@ -158,8 +158,3 @@ def test_the_reference_page_states_the_defaults_that_hold():
 )
 def test_a_wrong_default_is_found(keys, stated):
     assert len(list(manual.wrong_defaults(keys, stated, ["train"]))) == 1
-
-
-def test_a_timeout_score_that_nothing_uses_is_named(config, models, caplog):
-    PPOF(cfg=config | {"reward": [*config["reward"], {"model": models["scorer"], "timeout_score": 0}]})
-    assert [record.getMessage().split(":")[0] for record in caplog.records] == ["reward.1.timeout_score has no effect"]

@@ -371,8 +371,11 @@ def walk(kinds, key, case):
 
 # With one step on a batch, the clipped loss is REINFORCE, and only a reward that can be flat gives a round to repeat.
 NO_USE_ALONE = ("learn.loss", "learn.dynamic_sampling_rounds")
-# These turn nothing on. They make an effect large enough to tell from rounding in a short run.
-MAGNIFIED = {"learn.kl_target": {"max_iter": 3, "learn.kl_horizon": 8}, "learn.reward_norm": {"reward.weight": 0.01}}
+# These make an effect large enough to tell from rounding in a short run.
+MAGNIFIED = {
+    "learn.kl_target": {**WITH_KL, "max_iter": 3, "learn.kl_horizon": 8},
+    "learn.reward_norm": {"reward.weight": 0.01},
+}
 
 
 @pytest.mark.slow

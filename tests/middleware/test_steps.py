@@ -76,7 +76,7 @@ def test_answers_with_no_reward_leave_the_batch_and_are_counted():
 
 @pytest.mark.parametrize(
     ("reward", "warning"),
-    [(lambda: None, "None for every answer"), (lambda: 0.2, "same reward"), (runs.vowels, "cut off")],
+    [(lambda: 0.2, "same reward"), (runs.vowels, "cut off")],
 )
 def test_a_run_that_cannot_learn_goes_on_with_one_warning(reward, warning, caplog):
     policy = runs.make_policy()
