@@ -124,7 +124,11 @@ def test_a_faulty_env_section_is_named(change, cause, config):
 def test_paths_resolve_against_the_config_file(config):
     Path("task").mkdir()
     Path("task/own.py").write_text(MINE)
-    env = {"tools": ["own.py:misbehave"], "paths": {"code": "own.py"}, "mcp": {"a": {"command": "x"}}}
+    env = {
+        "tools": ["own.py:misbehave"],
+        "paths": {"code": "own.py"},
+        "mcp": {"a": {"command": "x", "args": ["${code}"]}},
+    }
     parts = {"data": {"train": "../prompts.jsonl"}, "reward": [{"function": "../rewards.py:vowels"}], "env": env}
     Path("task/config.json").write_text(json.dumps(config | parts))
     section = PPOF(cfg="task/config.json").cfg.env
