@@ -90,10 +90,6 @@ class HttpClient:
         self._was_reached = False
         self._idle: list[httpx.AsyncClient] = []
 
-    def redacted(self, text: str) -> str:
-        """For showing what the server said, which may repeat the key."""
-        return text.replace(self._key, "<key>") if self._key else text
-
     def post_all(
         self, bodies: Sequence[Any], read: Callable[[Any, Any], _Reply], path: str = ""
     ) -> list[_Reply | RequestError]:
