@@ -17,7 +17,7 @@ from ding_rlhf.data.json_text import each_key_once, parse_document
 from ding_rlhf.data.messages import kind_of
 from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError, blaming, suggestion
-from ding_rlhf.redaction import hide_secrets, with_secrets_hidden
+from ding_rlhf.redaction import with_secrets_hidden
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,6 @@ class Server:
     env: dict[str, str] = field(default_factory=dict, repr=False)
     url: str = field(default="", repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
-
-    def hiding_secrets(self, message: str) -> str:
-        return hide_secrets(message).replace("<hidden>", "***")
 
 
 def read_servers(source: Any, variables: Mapping[str, str] | None = None) -> list[Server]:

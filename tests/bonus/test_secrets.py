@@ -11,6 +11,7 @@ import yaml
 from click.testing import CliRunner
 
 import runs
+import tiny
 from ding_rlhf import InputError, redaction
 from ding_rlhf.bonus import PPOF, secret_references
 from ding_rlhf.cli import main
@@ -62,6 +63,8 @@ def planted(config, monkeypatch, caplog):
         "reward": [{"function": "mine.py:score", "args": args}],
         "eval": {"freq": 1, "reward": [{"function": "mine.py:score", "args": eval_args}]},
         "middleware": [{"use": "mine.py:step", "args": {"headers": {"Authorization": f"Bearer {header}"}}}],
+        "system_prompt": "be brief",
+        "chat_template": "{% if access_token %}{% endif %}" + tiny.TEMPLATE,
         "chat_template_kwargs": {"access_token": kwarg},
         "log": {"rollouts": True, "tensorboard": True},
     }

@@ -83,6 +83,7 @@ def test_a_reckless_run_shows_each_step_of_its_collapse(train):
 def test_a_part_that_falls_while_the_sum_rises_counts_only_if_it_is_held_out(is_trained, train):
     parts = [e_share, {"function": variety, "weight": 1e-4}]
     changes = {"max_iter": 10, "reward": parts[: 1 + is_trained], "eval": {"reward": parts}}
+    changes["collect"] = {"answers_per_question": 16}  # a group in which no answer has an "e" would teach variety
     findings, last = train(**merged(RECKLESS, changes))
     assert last["eval/reward/variety/mean"] < 0.2
     if is_trained:
