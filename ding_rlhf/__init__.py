@@ -2,5 +2,5 @@
 
 from ding_rlhf.errors import InputError, ResourceError, RunError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["InputError", "ResourceError", "RunError", "__version__"]

@@ -108,7 +108,7 @@ class EpisodeEnv(ChatEnv):
 class MultiTurnEnv(EpisodeEnv):
     """Plays the rows of `data` against an `Env`. `env` is its class, or any function that makes one for an episode.
 
-    A step that takes over `timeout` seconds ends its episode, which is left unscored.
+    A step that takes over `timeout` seconds ends its episode, which gets the worst score of its batch.
     """
 
     rows_are_tasks = True

@@ -204,8 +204,7 @@ class Rollout:
 
     def _after_step(self, dialogue: int, is_last: bool, step: Step | None) -> None:
         episode, trajectory = self._playing[dialogue]
-        if step is None:  # the env's failure says nothing of the model, so it is not scored as a loss
-            trajectory.rewards, trajectory.is_rewarded = [0.0] * len(trajectory.ids), False
+        if step is None:  # the earlier steps' rewards stay, or hanging the env would wipe out their penalties
             trajectory.finish_reason = "timeout"
         else:
             trajectory.counts.update({str(name): float(count) for name, count in step.counts.items()})

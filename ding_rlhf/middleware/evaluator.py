@@ -19,7 +19,7 @@ from ding_rlhf.generation import Sampler, SamplingParams
 from ding_rlhf.middleware.collector import answer_metrics
 from ding_rlhf.middleware.kl import add_reference
 from ding_rlhf.middleware.periodic_evaluation import periodic_evaluator
-from ding_rlhf.middleware.reward import add_scores, score_metrics
+from ding_rlhf.middleware.reward import add_scores, check_first_evaluation, score_metrics
 from ding_rlhf.policy import LanguagePolicy
 from ding_rlhf.reward_model import WeightedReward, as_reward
 
@@ -113,6 +113,8 @@ def interaction_evaluator(
 
     def measure(ctx: OnlineRLContext) -> tuple[dict[str, float], float | None]:
         ctx.eval_data, metrics = evaluate(policy, env, reward, n_samples, max_rows, shuffle, **sampling)
+        if ctx.iteration == 0:
+            check_first_evaluation(ctx.eval_data)
         ctx.eval_value_std = metrics.get("reward/std")
         return metrics, metrics.get("reward/mean")
 

@@ -247,14 +247,15 @@ def test_a_resume_with_no_step_left_still_exports_the_default_template(config):
 
 
 @pytest.mark.parametrize(
-    ("changes", "is_said"),
+    ("template", "changes", "is_said"),
     [
-        ({"chat_template": DEFAULT_TEMPLATE}, True),
-        ({"chat_template": DEFAULT_TEMPLATE, "system_prompt": "x"}, False),
-        ({}, False),
+        (DEFAULT_TEMPLATE, {}, True),
+        (DEFAULT_TEMPLATE, {"system_prompt": "x"}, False),
+        (None, {}, False),
     ],
 )
-def test_plain_prompts_that_go_around_a_chat_template_are_mentioned(changes, is_said, config, caplog):
+def test_plain_prompts_that_go_around_a_chat_template_are_mentioned(template, changes, is_said, config, caplog):
     caplog.set_level("INFO", "ding_rlhf")
-    PPOF(cfg=config | changes)._check_models()
+    actor = tiny.save(tiny.lm(), "actor", tiny.tokenizer(template=template))
+    PPOF(cfg=config | changes | {"model": {"actor": actor}})._check_models()
     assert caplog.text.count("without its chat template") == is_said

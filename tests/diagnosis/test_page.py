@@ -67,14 +67,15 @@ def judged(response, level):
 
 def test_the_page_lists_just_the_metrics_that_runs_log(config, models):
     rows = [row | {"data_source": "quiz"} for row in tiny.ROWS]
-    rl = merged(config, {"max_iter": 2, "data": {"train": rows}, "chat_template": tiny.TEMPLATE})
+    rl = merged(config, {"max_iter": 2, "data": {"train": rows}})
+    chat = {"chat_template": tiny.TEMPLATE}
     rl["collect"] |= {"answers_per_question": 4, "stop_ids": list(range(12, 20))}  # so that lengths vary
     Path("mine.py").write_text("def calls(text):\n    return [{'name': 'echo', 'arguments': {'text': 'a'}}]\n")
     ptx = {"data": {"ptx": [{"text": "some text"}]}, "learn": {"ptx_weight": 0.1, "kl_target": 1}}
     changes = [
         {"exp_name": "runs/demo", "reward": [judged, runs.vowels], "overlap": 1, **ptx},
-        {"exp_name": "runs/game", "algorithm": "dapo", "env": {"use": Game, "max_turns": 2}},
-        {"exp_name": "runs/tools", "algorithm": "grpo", "max_iter": 1}
+        {"exp_name": "runs/game", "algorithm": "dapo", **chat, "env": {"use": Game, "max_turns": 2}},
+        {"exp_name": "runs/tools", "algorithm": "grpo", "max_iter": 1, **chat}
         | {"env": {"tools": [echo], "parser": "mine.py:calls", "describe_tools": False, "max_turns": 2}},
     ]
     agents = [PPOF(cfg=merged(rl, change)) for change in changes]

@@ -86,7 +86,7 @@ def test_an_async_env_poses_its_own_prompt_from_a_seed_that_the_group_shares():
     assert all(any(prompt in seen for seen in sampler.seen) for prompt in prompts)
 
 
-def test_a_hung_step_ends_its_episode_unscored_and_every_env_is_closed():
+def test_a_hung_step_ends_its_episode_with_the_worst_score_and_every_env_is_closed():
     closed = []
 
     class Hangs(Countdown):
@@ -104,9 +104,9 @@ def test_a_hung_step_ends_its_episode_unscored_and_every_env_is_closed():
 
     batch = play(MultiTurnEnv(tiny.ROWS[:3], Hangs, timeout=0.5), Scripted("abc"))
     assert (batch.finish_reasons, sorted(closed)) == (["stop", "stop", "timeout"], [1, 2, 3])
-    assert add_scores(batch, EnvReward(), is_eval=True)["reward/unscored"] == 1
-    assert batch.scores[:2].tolist() == [1, 3]
-    assert add_scores(batch, as_reward(lambda: 5), is_eval=True)["reward/unscored"] == 1
+    assert add_scores(batch, EnvReward(), is_eval=True)["reward/overruns"] == 1
+    assert batch.scores.tolist() == [1, 3, 0]
+    assert add_scores(batch, as_reward(lambda: 5), is_eval=True)["reward/overruns"] == 1
 
 
 def test_a_cut_turn_is_counted_wherever_it_comes():

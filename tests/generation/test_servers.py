@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tiny
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, ResourceError
 from ding_rlhf.generation import LocalSampler, Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
 from ding_rlhf.http_client import HttpClient
@@ -121,7 +121,7 @@ def test_a_spoiled_reply_is_asked_for_again(models, kind):
 def test_a_lasting_fault_is_named(models, fault, tries, named):
     with stand_in("vllm", models["actor"]) as server:
         server.fail(fault, 9)
-        with pytest.raises(InputError, match=f"{server.url}.*{named}"):
+        with pytest.raises(InputError if fault == 400 else ResourceError, match=f"{server.url}.*{named}"):
             sampler_on("vllm", server, retries=1).complete([Request([5])], SHORT)
         assert len(server.requests) == tries
 
@@ -175,9 +175,9 @@ def test_the_only_server_is_waited_for_but_not_for_ever(models):
         expected = impatient.complete(REQUESTS, SHORT)
         sampler.connect()
         server.stop()
-        with pytest.raises(InputError, match=f"no server can be used .{server.url}: ConnectError"):
+        with pytest.raises(ResourceError, match=f"no server can be used .{server.url}: ConnectError"):
             impatient.complete(REQUESTS, SHORT)
-        with pytest.raises(InputError, match="cannot begin"):
+        with pytest.raises(ResourceError, match="cannot begin"):
             sampler_on("sglang", server).connect()
         threading.Timer(0.3, server.start).start()
         assert sampler.complete(REQUESTS, SHORT) == expected

@@ -48,6 +48,14 @@ def test_a_judge_that_scores_nothing_stops_the_run_with_its_reason(name, reply, 
     assert (result.exit_code, reason in result.output.rpartition("Error:")[2]) == (code, True)
 
 
+def test_an_evaluation_judge_that_scores_nothing_stops_the_run_before_it_trains(config):
+    with serving(lambda _: (400, "no such model")) as server:
+        judge = {"judge": "big", "url": server.url, "rubric": "Kind?", "retries": 0}
+        result = command("train", config, eval={"reward": [judge]})
+    assert (result.exit_code, "the first evaluation" in result.output) == (2, True)
+    assert not Path("run/ckpt").exists()
+
+
 def iterations_run(reward, iterations, prompts=2):
     done = []
     collector = mw.ChatCollector(runs.make_policy(), ChatEnv(tiny.ROWS), prompts, max_new_tokens=1)
