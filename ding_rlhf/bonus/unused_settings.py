@@ -96,13 +96,23 @@ def _usual(cfg: RLConfig, key: str) -> Any:
     return section_of(PRESETS.get(cfg.algorithm, {}), section).get(name, default)
 
 
+def _own_preset_values(cfg: RLConfig) -> dict[str, Any]:
+    """The keys of `learn` that act in a user's own preset alone, with its values. A config cannot take them out."""
+    alone = None if cfg.algorithm in PRESETS else _lenient({"algorithm": cfg.algorithm})
+    if alone is None:
+        return {}
+    unused = {name for names, _ in _conditions(alone) for name in names}
+    return {name: value for name, value in alone.learn if name not in unused}
+
+
 def unused_settings(cfg: RLConfig) -> dict[str, str]:
     """The dotted keys that `cfg` sets to no effect, each with the reason. A default or a preset's value is not set."""
     found: dict[str, str] = {}
     if not any(asks_for(edit, "cfg") for edit in cfg.middleware):  # such a step may read any key itself
+        of_preset = _own_preset_values(cfg)
         for names, reason in _conditions(cfg):
             for name in names:
-                if getattr(cfg.learn, name) not in (_usual(cfg, f"learn.{name}"), None):
+                if getattr(cfg.learn, name) not in (_usual(cfg, f"learn.{name}"), of_preset.get(name), None):
                     found.setdefault(f"learn.{name}", reason)
     if cfg.model.critic not in (None, "shared") and not uses_critic(cfg):
         found["model.critic"] = "this algorithm trains no critic"
