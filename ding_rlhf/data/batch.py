@@ -72,6 +72,7 @@ class EpisodeBatch:
     # The settings by which `rewards` differ from `scores`, and whether any step has read `rewards` since the last.
     shaped_by: tuple[str, ...] = ()
     rewards_were_read: bool = False
+    given_scores: Tensor | None = None  # `scores` as they were when `rewards` were made from them
 
     if not TYPE_CHECKING:  # mypy would take it to mean that any attribute exists
 
@@ -145,7 +146,9 @@ class EpisodeBatch:
                 return [value[i] for i in index.tolist()]
             return value[index] if isinstance(value, Tensor) else value
 
-        return EpisodeBatch(**{f.name: pick(getattr(self, f.name)) for f in dataclasses.fields(self)})
+        were_read = self.rewards_were_read  # copying the rewards must not count as the new batch's use of them
+        fields = {f.name: pick(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        return EpisodeBatch(**{**fields, "rewards_were_read": were_read})
 
     @staticmethod
     def joined(batches: Sequence[EpisodeBatch]) -> EpisodeBatch:
@@ -163,8 +166,10 @@ class EpisodeBatch:
                 return torch.cat([functional.pad(v, (0, width - v.shape[1])) if v.ndim == 2 else v for v in values])
             return [item for value in values for item in value] if isinstance(values[0], list) else values[0]
 
-        fields = dataclasses.fields(EpisodeBatch)
-        return EpisodeBatch(**{f.name: join([getattr(batch, f.name) for batch in batches]) for f in fields})
+        were_read = any(batch.rewards_were_read for batch in batches)
+        names = [f.name for f in dataclasses.fields(EpisodeBatch)]
+        fields = {name: join([getattr(batch, name) for batch in batches]) for name in names}
+        return EpisodeBatch(**{**fields, "rewards_were_read": were_read})
 
 
 def pad(rows: Sequence[Sequence[float]], dtype: torch.dtype, fill: float = 0) -> Tensor:

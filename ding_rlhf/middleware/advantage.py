@@ -9,6 +9,7 @@ from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
 from ding_rlhf.framework.step import name_of
+from ding_rlhf.middleware.tensor_use import TensorUse
 from ding_rlhf.policy import LanguagePolicy
 from ding_rlhf.rl_utils import gae, group_normalized
 
@@ -34,7 +35,7 @@ def gae_estimator(policy: LanguagePolicy, discount_factor: float = 1.0, gae_lamb
 def advantage_estimator(estimate: Callable[[EpisodeBatch], Tensor], name: str = "advantage_estimator") -> Middleware:
     """`estimate` gives an advantage for each answer, or for each token.
 
-    The KL and length penalties are in `batch.rewards`. If `estimate` does not read those, but `scores`, say, each
+    The KL and length penalties are in `batch.rewards`. If `estimate` does not use their values, but `scores`, say, each
     token's advantage gets the penalties from that token on.
     """
 
@@ -42,29 +43,36 @@ def advantage_estimator(estimate: Callable[[EpisodeBatch], Tensor], name: str = 
     def step(ctx: OnlineRLContext) -> None:
         batch = ctx.train_data
         batch.check_shapes("rewards")
-        batch.rewards_were_read = False
-        found = estimate(batch) if len(batch) else batch.rewards
-        has_seen_penalties = batch.rewards_were_read
+        scores = None if batch.scores is None else batch.scores.clone()  # `estimate` may change them in place
+        with TensorUse(batch.rewards) as rewards:
+            found = estimate(batch) if len(batch) else batch.rewards
         batch.advantages = found[:, None] * batch.mask if getattr(found, "shape", None) == (len(batch),) else found
-        if not has_seen_penalties and batch.scores is not None:
+        if not rewards.is_used(found) and scores is not None:
             batch.check_shapes("advantages")
-            batch.advantages = batch.advantages + _penalties_to_come(batch, name_of(estimate))
+            batch.advantages = batch.advantages + _penalties_to_come(batch, scores, name_of(estimate))
 
     return step
 
 
-def _penalties_to_come(batch: EpisodeBatch, estimator: str) -> Tensor:
+def _penalties_to_come(batch: EpisodeBatch, scores: Tensor, estimator: str) -> Tensor:
     """[answers, tokens]: all that `rewards` hold beside the score, summed from each token to its answer's end."""
     assert batch.rewards is not None
-    assert batch.scores is not None
     for setting in ("reward_norm", "reward_clip"):  # these are no sum of terms, so they cannot be added afterwards
         if setting in batch.shaped_by:
             raise InputError(
                 f"{setting} would have no effect, since the estimator '{estimator}' does not read batch.rewards. Use "
                 f"batch.rewards.sum(1) in place of batch.scores, or turn {setting} off."
             )
+    if batch.given_scores is not None and not torch.equal(scores, batch.given_scores):
+        # What `rewards` hold beside these scores is then no penalty: adding it would undo the step's change.
+        if batch.shaped_by:
+            raise InputError(
+                f"{batch.shaped_by[-1]} would have no effect, since a step has changed batch.scores and the estimator "
+                f"'{estimator}' does not read batch.rewards. Change and read batch.rewards, or turn that off."
+            )
+        return torch.zeros_like(batch.rewards)
     steps = torch.zeros_like(batch.rewards) if batch.step_rewards is None else batch.step_rewards
-    penalties = batch.rewards - (steps + batch.on_last_token(batch.scores - steps.sum(1)))
+    penalties = batch.rewards - (steps + batch.on_last_token(scores - steps.sum(1)))
     return penalties.flip(1).cumsum(1).flip(1) * batch.mask
 
 

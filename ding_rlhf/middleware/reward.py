@@ -58,6 +58,7 @@ def reward_estimator(
         if (unscored := batch.scores.isnan()).any():  # left out, not counted as 0, which would move the baseline
             ctx.left_out_data, ctx.train_data = batch.select(unscored), batch.select(~unscored)
             batch = ctx.train_data
+        batch.given_scores = batch.scores.clone()
         scores = batch.scores - missing_eos_penalty * _is_cut_off(batch)
         steps = torch.zeros(batch.mask.shape) if batch.step_rewards is None else batch.step_rewards
         if normalize:

@@ -1,5 +1,6 @@
 """Settings that once did nothing, or something else than they say."""
 
+import copy
 import logging
 import time
 from pathlib import Path
@@ -79,6 +80,59 @@ def test_such_an_estimator_sees_the_scores_as_they_are_and_each_penalty_is_added
     torch.testing.assert_close(batch.advantages[:, 0], batch.rewards.sum(1))
 
 
+def centred_by_group(batch, field="scores"):
+    found = torch.zeros(len(batch))
+    for group in batch.group_ids.unique():
+        values = getattr(batch.select(batch.group_ids == group), field)
+        values = values.sum(1) if values.ndim == 2 else values
+        found[batch.group_ids == group] = values - values.mean()
+    return found
+
+
+def doubled_in_place(batch):
+    return batch.scores.mul_(2)
+
+
+@pytest.mark.parametrize(
+    ("estimate", "gets_penalties"),
+    [
+        (centred_by_group, True),
+        (doubled_in_place, True),
+        (lambda batch: torch.zeros_like(batch.rewards) + batch.scores[:, None], True),
+        (lambda batch: batch.scores[:, None].expand(batch.rewards.shape).to(batch.rewards.device), True),
+        (lambda batch: centred_by_group(batch, "rewards"), False),
+        (lambda batch: batch.rewards[:, 0], False),
+        (lambda batch: torch.stack([batch.rewards[row] for row in range(len(batch))]), False),
+        (lambda batch: torch.from_numpy(batch.rewards.numpy().sum(1)), False),
+        (lambda batch: torch.tensor([sum(row) for row in batch.rewards.tolist()]), False),
+    ],
+)
+def test_only_a_use_of_the_rewards_values_puts_an_estimator_in_charge_of_the_penalties(estimate, gets_penalties):
+    policy = runs.make_policy()
+    policy.reference.hf.transformer.ln_f.weight.mul_(0.7)
+    ctx = runs.run(runs.up_to_advantages(policy, kl=0.5)[:-1])[0]
+    batch = ctx.train_data
+    own = estimate(copy.deepcopy(batch))
+    kl = ((batch.log_probs - batch.ref_log_probs) * batch.mask).sum(1)
+    mw.advantage_estimator(estimate)(ctx)
+    expected = (own if own.ndim == 1 else own[:, 0]) - gets_penalties * 0.5 * kl
+    torch.testing.assert_close(batch.advantages[:, 0], expected)
+
+
+def test_a_steps_change_of_the_scores_is_not_taken_for_a_penalty():
+    def negate(ctx):
+        ctx.train_data.scores = -ctx.train_data.scores
+
+    policy = runs.make_policy()
+    collect, score, kl, _ = runs.up_to_advantages(policy)
+    estimator = mw.advantage_estimator(lambda batch: batch.scores)
+    batch = runs.run([collect, score, negate, estimator])[0].train_data
+    assert batch.scores.min() < 0
+    torch.testing.assert_close(batch.advantages[:, 0], batch.scores)
+    with pytest.raises(InputError, match=r"kl_penalty_weight\) would have no effect, since a step has changed"):
+        runs.run([collect, score, negate, kl, estimator])
+
+
 @pytest.mark.parametrize("setting", [{"reward_clip": 0.1}, {"reward_norm": True}])
 def test_what_cannot_be_added_afterwards_is_refused_by_name(setting, config):
     with pytest.raises(InputError, match=f"{next(iter(setting))} would have no effect.*above_median"):
@@ -93,6 +147,17 @@ def test_a_step_that_makes_advantages_from_scores_alone_is_refused_while_there_i
     with pytest.raises(InputError, match=r"kl_penalty_weight\) would have no effect"):
         PPOF(cfg=config).train()
     PPOF(cfg=merged(config, {"learn": {"kl_penalty_weight": 0}}), exp_name="no_kl").train()
+
+
+def test_copying_a_batch_is_no_use_of_its_rewards(config):
+    def from_scores(ctx):
+        batch = ctx.train_data = ctx.train_data.select(ctx.train_data.lengths > 0)
+        batch.advantages = batch.scores[:, None] * batch.mask
+
+    learn = {"kl_penalty_weight": 0, "reward_clip": 0.1, "dynamic_sampling_rounds": 2}
+    changes = {**QUICK, "learn": learn, "middleware": {"use": from_scores, "replace": "gae_estimator"}}
+    with pytest.raises(InputError, match="reward_clip would have no effect"):
+        PPOF(cfg=merged(config, changes)).train()
 
 
 def test_rloo_weighs_a_stale_batch_by_the_ratio(config):
@@ -174,6 +239,17 @@ def test_an_override_leaves_behind_the_files_settings_that_it_makes_unused_but_n
     assert yaml.safe_load(Path("run/config.yaml").read_text())["learn"]["gae_lambda"] == 0.95
     refused = command(config, "algorithm=grpo", "learn.gae_lambda=0.8", "exp_name=other")
     assert (refused.exit_code, "learn.gae_lambda would have no effect" in refused.output) == (2, True)
+
+
+def test_a_config_may_leave_the_settings_of_a_users_preset_behind(config):
+    Path("mine.py").write_text(
+        "GOOD = {'learn': {'kl_in': 'loss', 'kl_estimator': 'k3'}}\n"
+        "BAD = {'learn': {'estimator': 'returns', 'gae_lambda': 0.9}}\n"
+    )
+    agent = PPOF(cfg=merged(config, {"algorithm": "mine.py:GOOD", "learn": {"kl_penalty_weight": 0}}))
+    assert agent.cfg.learn.kl_penalty_weight == 0
+    with pytest.raises(InputError, match=r"learn\.gae_lambda would have no effect"):
+        PPOF(cfg=merged(config, {"algorithm": "mine.py:BAD"}))
 
 
 def test_a_ready_task_takes_another_algorithm():
