@@ -24,6 +24,7 @@ from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.bonus.schema_types import Count, Number, Positive, Section, Text, Whole, as_list
 from ding_rlhf.bonus.stored_config import storable
 from ding_rlhf.bonus.tasks import task_config
+from ding_rlhf.bonus.unused_settings import without_superseded_settings
 from ding_rlhf.bonus.validation import validate
 from ding_rlhf.errors import InputError, blaming, suggestion
 
@@ -96,8 +97,11 @@ class Cell:
     def config(self) -> dict[str, Any]:
         """Each process reads it for itself, since a Python config may hold what cannot be pickled."""
         task, file, budget = self.experiment.task, Path(self.experiment.config or ""), self.experiment.budget
-        config = as_layer(task_config(task) if task else self.base / file.expanduser(), RLConfig)
-        config = with_settings(config, list(self.settings.items()), RLConfig, self.base)
+        given = as_layer(task_config(task) if task else self.base / file.expanduser(), RLConfig)
+        config = with_settings(given, list(self.settings.items()), RLConfig, self.base)
+        # As overrides do, the settings leave behind what they make unused, and so does the cell's choice.
+        common = with_settings(given, list(self.experiment.settings.items()), RLConfig, self.base)
+        config = without_superseded_settings(without_superseded_settings(config, given), common)
         if budget.iterations or not (config.get("max_iter") or config.get("max_epochs")):
             config = merged(config, {"max_iter": budget.iterations or _ENDLESS})
         shape = self.experiment.random_model  # a run makes that model, and puts its folder here

@@ -5,6 +5,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from ding_rlhf import InputError
 from ding_rlhf.bench.experiment import final_value, missed_criteria
 from ding_rlhf.bench.micro import MICROBENCHMARKS
 from ding_rlhf.bench.suite_file import Experiment, load_suite
@@ -33,6 +34,16 @@ def test_a_matrix_is_written_out_with_paths_from_the_suites_folder(tmp_path):
     assert (configs[0]["max_iter"], configs[0]["reward"][0]["weight"]) == (9, 3)
     names = ["gae", "a[algorithm=grpo,learn.learning_rate=0.001]"]
     assert [case.name for case in load_suite(file, only=["microbenchmarks", names[1]]).cases] == names
+
+
+def test_a_cell_leaves_behind_the_settings_that_it_makes_unused(tmp_path):
+    settings = {"collect.answers_per_question": 4, "learn.discount_factor": 0.9}
+    experiment = GOOD | {"task": "sentiment", "config": None, "settings": settings}
+    suite = load_suite(write(tmp_path, experiment | {"matrix": {"algorithm": ["ppo", "grpo"]}}))
+    learn = [case.cell.config()["learn"] for case in suite.cases]
+    assert [(each["gae_lambda"], each["discount_factor"]) for each in learn] == [(0.92, 0.9), (0.95, 1.0)]
+    with pytest.raises(InputError, match=r"learn\.discount_factor would have no effect"):
+        load_suite(write(tmp_path, experiment | {"settings": settings | {"algorithm": "grpo"}}))
 
 
 def test_the_smoke_mode_shortens_skips_and_drops_criteria_on_speed(tmp_path):
