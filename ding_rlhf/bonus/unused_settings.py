@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,7 +19,17 @@ from ding_rlhf.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_SECTIONS = ("algorithm", "learn", "collect", "overlap", "sampler", "middleware", "eval", "log")  # that are read here
+_SECTIONS = (
+    "algorithm",
+    "learn",
+    "collect",
+    "overlap",
+    "sampler",
+    "middleware",
+    "eval",
+    "log",
+    "checkpoint",
+)  # that are read here
 _CRITIC_KEYS = ("value_weight", "value_clip", "critic_learning_rate", "critic_warmup_iters")
 _KL_KEYS = ("kl_in", "kl_estimator", "kl_target", "kl_horizon")
 _CLIP_KEYS = ("clip_ratio", "clip_ratio_high")
@@ -35,6 +46,11 @@ _KEYS_OF_STEPS = {
         *("entropy_weight", "importance_cap", "value_weight", "value_clip", "critic_warmup_iters", *_CLIP_KEYS),
         *("ptx_weight", "ptx_batch_size", "ptx_max_tokens"),
     ),
+}
+_OTHER_KEYS_OF_STEPS = {
+    "termination_checker": ("eval.stop_value",),
+    "interaction_evaluator": ("eval.stop_value",),
+    "CkptSaver": ("checkpoint.freq", "checkpoint.keep"),
 }
 
 
@@ -114,6 +130,10 @@ def unused_settings(cfg: RLConfig) -> dict[str, str]:
             for name in names:
                 if getattr(cfg.learn, name) not in (_usual(cfg, f"learn.{name}"), of_preset.get(name), None):
                     found.setdefault(f"learn.{name}", reason)
+        for edit in cfg.middleware:
+            for key in _OTHER_KEYS_OF_STEPS.get(str(edit.remove), ()):
+                if operator.attrgetter(key)(cfg) not in (_usual(cfg, key), 0):
+                    found[key] = f"it needs {edit.remove}, and `middleware` takes that step out"
     if cfg.model.critic not in (None, "shared") and not uses_critic(cfg):
         found["model.critic"] = "this algorithm trains no critic"
     if cfg.log.samples not in (0, _usual(cfg, "log.samples")) and cfg.log.wandb is None and not cfg.log.tensorboard:

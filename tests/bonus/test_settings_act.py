@@ -49,8 +49,9 @@ def no_weights(monkeypatch):
 
 
 def test_a_kl_weight_in_the_loss_holds_ppo_back(config):
-    free, held = (last_kl(config, f"w{weight}", kl_in="loss", kl_penalty_weight=weight) for weight in (1e-6, 50))
-    assert held < free / 5
+    learn = {"kl_in": "loss", "learning_rate": 1e-3}
+    free, held = (last_kl(config, f"w{weight}", **learn, kl_penalty_weight=weight) for weight in (1e-6, 50))
+    assert abs(held) < free / 50  # a gradient of mean 0 only drowns the reward's, which leaves about a sixth of the KL
 
 
 def test_the_expected_gradient_of_k1_in_the_loss_is_that_of_the_kl():
@@ -229,6 +230,14 @@ def test_a_critic_is_built_only_for_a_step_that_asks_for_values(use, has_critic,
 def test_a_key_that_nothing_would_read_is_refused(algorithm, learn, config):
     with pytest.raises(InputError, match=rf"learn\.{next(iter(learn))} would have no effect"):
         PPOF(cfg=merged(config, {"algorithm": algorithm, "learn": learn}))
+
+
+@pytest.mark.parametrize(
+    ("step", "section", "name"), [("termination_checker", "eval", "stop_value"), ("CkptSaver", "checkpoint", "freq")]
+)
+def test_a_key_of_a_step_that_is_taken_out_is_refused(step, section, name, config):
+    with pytest.raises(InputError, match=rf"{section}\.{name} would have no effect"):
+        PPOF(cfg=merged(config, {section: {name: 3}, "middleware": {"remove": step}}))
 
 
 def test_an_override_leaves_behind_the_files_settings_that_it_makes_unused_but_not_its_own(config, caplog):
