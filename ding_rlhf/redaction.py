@@ -87,7 +87,7 @@ _SCHEME = r"(?:Bearer|Basic|Token) "
 _STAND_IN = re.compile(rf"(?:{_SCHEME})?(?:\$\{{(?:env:)?\w+(?::-|:int|:float)?\}}|{HIDDEN})")
 # Placeholders, choices, small numbers (`pass: 1` is a score), and special tokens.
 _NO_SECRET = re.compile(
-    r"|empty|none|null|dummy|true|false|yes|no|basic|bearer|-?\d{1,3}(?:\.\d{1,3})?|<[^<>]*>|(?-i:\[[A-Z]+\])",
+    r"|empty|none|null|dummy|true|false|yes|no|basic|bearer|-?\d{1,3}(?:\.\d+)?|<[^<>]*>|(?-i:\[[A-Z]+\])",
     re.IGNORECASE,
 )
 _FILE = re.compile(r"(?:~|\.{1,2})?/[\w./-]+\.[a-z]{2,7}")
