@@ -74,7 +74,8 @@ class Deadline:
         self._watcher.join()
         if self._uses_signal:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-            if callable(self._earlier_handler):  # otherwise ours stays, idle: by default a late signal is fatal
+            signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # this drops a pending signal, which by default is fatal
+            if self._earlier_handler is not None:  # Python cannot put back one that C code has set
                 signal.signal(signal.SIGVTALRM, self._earlier_handler)
 
     @contextlib.contextmanager

@@ -21,6 +21,7 @@ from ding_rlhf import InputError
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.middleware import ChatCollector
 from ding_rlhf.reward_model import FunctionReward
+from ding_rlhf.reward_model.deadline import Deadline
 
 
 @pytest.fixture(scope="module")
@@ -208,3 +209,14 @@ def test_hung_workers_and_what_they_or_a_tool_started_end_with_a_trainer_that_is
     for pid in alive:
         os.kill(pid, signal.SIGKILL)
     assert not alive
+
+
+def test_a_deadline_leaves_no_handler_or_timer_behind():
+    earlier = signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
+    try:
+        with Deadline("The reward", 5) as watch, watch.limit(5, "row 1"):
+            assert signal.getsignal(signal.SIGVTALRM) != signal.SIG_DFL
+        assert signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL
+        assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
+    finally:
+        signal.signal(signal.SIGVTALRM, earlier)
