@@ -7,7 +7,7 @@ import re
 import traceback
 from dataclasses import dataclass
 
-from ding_rlhf.errors import ResourceError, RunError, describe
+from ding_rlhf.errors import InputError, ResourceError, RunError, describe
 from ding_rlhf.redaction import hide_secrets
 
 # torch's allocator for the CPU, CUDA's libraries and safetensors give the cause only as text.
@@ -16,6 +16,12 @@ _OUT_OF_MEMORY = re.compile(
     r"|(?:CUDA|HIP|MPS backend)(?: error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED"
 )
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+# The exceptions of the standard library, requests, httpx, aiohttp and the clients of OpenAI and Anthropic.
+_SERVICE_FAULT = re.compile(
+    r"^(?:Connection(?:Refused|Reset|Aborted)?Error|Connect(?:Error|Timeout)|ReadTimeout|RemoteDisconnected"
+    r"|ClientConnectorError|ServerDisconnectedError|API(?:Connection|Timeout)Error|RateLimitError|InternalServerError):"
+    r"|\[Errno \d+\] Connection refused"
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,16 @@ def failure_of(error: BaseException) -> Failure:
         return Failure(hide_secrets(shortage), ResourceError.exit_code)
     text = "".join(traceback.format_exception(error)).rstrip()
     return Failure(hide_secrets(text), RunError.exit_code, is_traceback=True)
+
+
+def kind_for_user_code(description: str) -> type[RunError]:
+    """What to raise for an exception in the user's code: a service that it calls may be down, or the machine full.
+
+    `description` is from `describe`, since the exception itself may be in another process.
+    """
+    patterns = (_SERVICE_FAULT, _OUT_OF_MEMORY, _DISK_FULL)
+    may_pass = description.startswith("MemoryError:") or any(pattern.search(description) for pattern in patterns)
+    return ResourceError if may_pass else InputError
 
 
 def _shortage_behind(error: BaseException) -> str | None:

@@ -17,6 +17,7 @@ from ding_rlhf.data.prompts import PromptRow
 from ding_rlhf.data.tool_turns import answering
 from ding_rlhf.envs.protocol import Env, Step
 from ding_rlhf.errors import InputError, describe
+from ding_rlhf.failures import kind_for_user_code
 from ding_rlhf.tools.calls import Fault, ToolCall, ToolResult
 from ding_rlhf.tools.parsers import Parser, read_calls
 from ding_rlhf.tools.threads import Caller, UserCodeError
@@ -47,7 +48,8 @@ class UserEpisode:
         try:
             return await self._caller.call(function, self._timeout)
         except UserCodeError as error:
-            raise InputError(f"The env's {what} failed on {self._row.origin}: {error}{error.place}.") from error
+            kind = kind_for_user_code(str(error))
+            raise kind(f"The env's {what} failed on {self._row.origin}: {error}{error.place}.") from error
         except (TimeoutError, asyncio.CancelledError):  # its thread may be stuck, so `close` gets another
             self._caller.close()
             self._caller = Caller()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.errors import InputError
+from ding_rlhf.failures import kind_for_user_code
 from ding_rlhf.framework.step import name_of
 from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.reward_model.arguments import Answer, Arguments, answers_in
@@ -127,7 +128,8 @@ class FunctionReward(Reward):
                 "If it needs longer, or if such an answer should get the worst score, set its `timeout`."
             ) from None
         except CallError as error:
-            raise InputError(f"{self._who} failed on {places[error.index]}: {error}.") from error.__cause__
+            kind = kind_for_user_code(str(error))
+            raise kind(f"{self._who} failed on {places[error.index]}: {error}.") from error.__cause__
         is_serial = len(calls) > 1 and not inspect.iscoroutinefunction(self.function)
         if is_serial and time.monotonic() - began > _SLOW_SECONDS:
             self._tell_once("is slow. Set `workers` on it to run its calls in parallel")
