@@ -105,6 +105,18 @@ class HttpClient:
             raise ResourceError(f"The server at {url} cannot be reached: {results[0]}.")
         return results
 
+    def why_unreachable(self) -> str | None:
+        """None if the server takes a connection. It sends one GET, and whatever comes of that will do."""
+
+        async def ask() -> str | None:
+            try:
+                async with self._session() as session, self._exchange(session, self.url, None):
+                    return None
+            except (RequestError, InputError) as error:
+                return None if self._was_reached else str(error)
+
+        return run_in_background(ask())
+
     async def send(self, path: str, body: Any = None, read: Callable[[Any], Any] = lambda reply: reply) -> Any:
         """One try, which is a GET if there is no `body`. It returns `read(reply)`; an empty reply is None."""
         async with self._lent() as session, self._exchange(session, self._at(path), body) as response:

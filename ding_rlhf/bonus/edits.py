@@ -56,14 +56,19 @@ class Edit:
         """The step's name in the list, unless the code that makes it gives it another."""
         return "" if self._entry.remove else name_of(self._use)
 
+    @property
+    def makes_its_step(self) -> bool:
+        """Whether `use` is a class or function that makes the step, and not the step itself."""
+        return not (self._entry.remove or self._is_step)
+
     def possible_names(self) -> set[str]:
         """Where `use` makes the step: the words that it could name the step by."""
-        if self._entry.remove or self._is_step:
+        if not self.makes_its_step:
             return set()
         return words_in_code(self._use) | {value for value in self._entry.args.values() if isinstance(value, str)}
 
     def apply(self, pipeline: Pipeline, parts: Mapping[str, Any]) -> None:
-        self.put(pipeline, lambda: self._middleware(parts))
+        self.put(pipeline, lambda: self.step(parts))
 
     def put(self, pipeline: Pipeline, make_step: Callable[[], Middleware]) -> None:
         """Make this edit to `pipeline`, with the step that `make_step` gives."""
@@ -79,7 +84,8 @@ class Edit:
         else:
             pipeline.append(make_step())
 
-    def _middleware(self, parts: Mapping[str, Any]) -> Middleware:
+    def step(self, parts: Mapping[str, Any]) -> Middleware:
+        """The middleware that this edit adds, given the run's parts by name."""
         arguments = {**{name: parts[name] for name in self._wanted}, **self._entry.args}
         if self._is_step:
             return functools.partial(self._use, **arguments) if arguments else self._use

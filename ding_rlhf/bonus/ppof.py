@@ -150,6 +150,8 @@ class PPOF(Agent):
                 rl_parts.check_actor_critic(
                     self.cfg, [*self._prompts.take([0]), *self._eval_prompts.take([0])], self._options
                 )
+                if self._trains and not hasattr(self._model, "parameters"):  # evaluation may get weights elsewhere
+                    rl_parts.check_actor_files(self.cfg)
                 self._check_room()
                 if self._trains and not model_checks.is_under_way(self):
                     prompts = itertools.chain(self._prompts, self._eval_prompts)

@@ -73,6 +73,11 @@ def check_actor_critic(cfg: RLConfig, first_prompts: Sequence[Any], options: Map
         )
 
 
+def check_actor_files(cfg: RLConfig) -> None:
+    with blaming("model.actor"):
+        ModelSource(cfg.model.actor, cfg.model.trust_remote_code).check_weight_files()
+
+
 def refuse_unused_model_settings(cfg: RLConfig, prompts: Iterable[Any], options: Mapping[str, Any]) -> None:
     """Refuse LoRA and template settings that would do nothing with this actor and these prompts."""
     if not (cfg.model.lora or cfg.chat_template or cfg.chat_template_kwargs):

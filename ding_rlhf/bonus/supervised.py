@@ -146,6 +146,7 @@ class SupervisedAgent(Agent):
         with blaming("model.base"):
             source = ModelSource(cfg.model.base, cfg.model.trust_remote_code)
             tokenizer = source.tokenizer()
+            source.check_weight_files()
             skeleton = source.skeleton(getattr(transformers, self._auto_class))
             model_checks.check_model_options(cfg.model.base, skeleton, cfg.model)
         chat = ChatFormat(tokenizer, **{key: self._options[key] for key in CHAT_KEYS})

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import ding_rlhf
-from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
+from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer, rehearsal
 from ding_rlhf.bonus.agent import Agent
 from ding_rlhf.bonus.config import as_layer, overridden, section_of
 from ding_rlhf.bonus.eval_subject import is_task
@@ -56,7 +56,7 @@ def _training_command(name: str, metavar: str) -> Callable[[Callable[..., Agent]
         @click.option("--resume", is_flag=True, help="Go on from the run folder's latest checkpoint.")
         @click.option("--allow-changes", is_flag=True, help="Resume though the data, reward or evaluation has changed.")
         @nproc_option
-        @click.option("--dry-run", is_flag=True, help="Print the memory and disk needed on --nproc ranks, and stop.")
+        @click.option("--dry-run", is_flag=True, help="Check the run, and print the memory needed on --nproc ranks.")
         @exiting_on_signals()
         @advising_options()
         def command(
@@ -88,9 +88,13 @@ def _training_command(name: str, metavar: str) -> Callable[[Callable[..., Agent]
 
 def _dry_run(agent: Agent, ranks: int, is_main: bool) -> None:
     agent.rehearse()
+    rehearsal.check_edited_order(agent)
     if is_main:
         print_needs(agent.needs(ranks), ranks)
+    # These follow the table, which is of use also where the run is meant for another machine.
     agent.check_fits(ranks)
+    rehearsal.check_folders(agent)
+    rehearsal.reach_servers(agent)
 
 
 def _config(source: str, overrides: tuple[str, ...], schema: type[RunConfig], resume: bool) -> dict[str, Any]:

@@ -47,6 +47,11 @@ class ToolEnv(EpisodeEnv):
     def close(self) -> None:
         self.toolbox.close()
 
+    def check_room(self, chat: ChatFormat, context: int, max_new_tokens: int) -> None:
+        """It also refuses a template whose calls no parser reads."""
+        self._parser_for(chat)
+        super().check_room(chat, context, max_new_tokens)
+
     def _parser_for(self, chat: ChatFormat) -> Parser:
         if self._parser is not None:
             return self._parser

@@ -113,6 +113,30 @@ class ModelSource:
             )
         return model
 
+    def check_weight_files(self) -> None:
+        """Refuse a folder whose weights are missing or cut short. It reads only headers, and downloads nothing."""
+        folder = Path(self.name)
+        if not folder.is_dir() or getattr(self.config, "transformers_weights", None):
+            return
+        names = (
+            "model.safetensors",
+            "model.safetensors.index.json",
+            "pytorch_model.bin",
+            "pytorch_model.bin.index.json",
+        )
+        first = next((name for name in names if (folder / name).is_file()), None)  # in transformers' order
+        if first is None:
+            raise InputError(f"The model '{self.name}' has no weights: no model.safetensors or pytorch_model.bin.")
+        with self._reading("weights"):
+            files = [first]
+            if first.endswith(".json"):
+                files = sorted(set(json.loads((folder / first).read_bytes())["weight_map"].values()))
+            for file in files:
+                if not (folder / file).is_file():
+                    raise InputError(f"The model '{self.name}' lacks {file}, which holds a part of its weights.")
+                if file.endswith(".safetensors"):
+                    _tensor_names(str(folder / file))
+
     def tensor_files(self) -> dict[str, str]:
         """The file that holds each saved tensor."""
         if self.adapter is not None:

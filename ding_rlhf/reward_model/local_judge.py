@@ -84,4 +84,5 @@ def check_judge(source: ModelSource, max_new_tokens: int) -> None:
     """All that can be checked without loading weights."""
     source.tokenizer()
     source.skeleton(AutoModelForCausalLM)
+    source.check_weight_files()
     _room(context_length(source.config), max_new_tokens)
