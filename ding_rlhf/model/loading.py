@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ from ding_rlhf.framework.files import reporting_full_disk
 from ding_rlhf.model.lora import adapter_folder, base_of
 
 UNLIMITED = 2**31  # the context of a model that has no positions
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -114,7 +117,10 @@ class ModelSource:
         return model
 
     def check_weight_files(self) -> None:
-        """Refuse a folder whose weights are missing or cut short. It reads only headers, and downloads nothing."""
+        """Refuse a folder whose weights are partly missing or cut short. It reads only headers, and downloads nothing.
+
+        A folder with no weights at all is left for `load` to refuse: a dry run can plan from its config alone.
+        """
         folder = Path(self.name)
         if not folder.is_dir() or getattr(self.config, "transformers_weights", None):
             return
@@ -126,7 +132,8 @@ class ModelSource:
         )
         first = next((name for name in names if (folder / name).is_file()), None)  # in transformers' order
         if first is None:
-            raise InputError(f"The model '{self.name}' has no weights: no model.safetensors or pytorch_model.bin.")
+            log.warning("'%s' holds a config but no weights, which a run needs.", self.name)
+            return
         with self._reading("weights"):
             files = [first]
             if first.endswith(".json"):

@@ -109,15 +109,20 @@ def test_the_stand_ins_declare_what_the_built_in_steps_do(algorithm, config):
     assert declarations(stand_ins(agent.step_names)) == declarations(agent.middleware)
 
 
-def test_missing_or_cut_weights_are_refused(config, dry_run):
+def test_cut_weights_are_refused_but_a_config_alone_can_be_planned_with(config, dry_run, caplog):
     weights = Path(shutil.copytree(config["model"]["actor"], "copy"), "model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-8])
     assert_refused(dry_run({"model": {"actor": "copy"}}), 2, "Cannot load the weights")
-    weights.unlink()
-    assert_refused(dry_run({"model": {"actor": "copy"}}), 2, "has no weights")
-    assert_refused(dry_run({"reward": [{"judge": "copy", "rubric": "?", "max_new_tokens": 4}]}), 2, "has no weights")
+    assert_refused(
+        dry_run({"reward": [{"judge": "copy", "rubric": "?", "max_new_tokens": 4}]}), 2, "Cannot load the weights"
+    )
     Path("texts.jsonl").write_text('{"text": "hello"}\n')
-    assert_refused(dry_run({"model": {"base": "copy"}}, "sft", {"data": {"train": "texts.jsonl"}}), 2, "has no weights")
+    assert_refused(
+        dry_run({"model": {"base": "copy"}}, "sft", {"data": {"train": "texts.jsonl"}}), 2, "Cannot load the weights"
+    )
+    weights.unlink()
+    assert dry_run({"model": {"actor": "copy"}}).exit_code == 0
+    assert "holds a config but no weights" in caplog.text
 
 
 def test_a_missing_shard_is_refused(config, dry_run):
