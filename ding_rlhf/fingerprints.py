@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import ast
 import contextlib
 import dis
@@ -11,21 +12,29 @@ import hashlib
 import inspect
 import json
 import linecache
+import numbers
+import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from ding_rlhf.data.row_set import RowSet
 from ding_rlhf.user_code import imported_files, is_users_file, module_file
+from ding_rlhf.variable_uses import Access, uses_in
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
 _WEIGHT_BLOCKS, _BLOCK_BYTES = 1024, 2**14  # a larger file of weights is sampled: training moves nearly all of them
 _ABOUT_A_MODEL = ("README.md", "selection.json")
 _SECRET_VARIABLE = re.compile(r"(api_?key|_token|secret|password)$", re.IGNORECASE)  # a new key is no new reward
+_ABOUT_THE_START = {"resume", "allow_changes", "max_iter", "max_epochs"}  # among a script's own settings
+_MONTH = 30 * 24 * 3600
+_LARGEST_ARRAY = 4096  # a larger one is likely a model's output, whose last bits depend on the machine
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,12 @@ def of_model(folder: Path) -> Fingerprint:
     return Fingerprint(digest([(file.name, of_file(file).meaning) for file in files]))
 
 
+def of_model_named(name: str | os.PathLike[str]) -> str:
+    """A local model is known by its files, since every run's is called model/. Any other is known by its name."""
+    folder = Path(name).expanduser()
+    return of_model(folder).meaning if folder.is_dir() else os.fspath(name)
+
+
 def of_code_file(path: Path) -> Fingerprint:
     """Of a Python file and the user's files that it imports, wherever they are moved together."""
     sources = [file.read_bytes() for file in [path, *imported_files(path).values()]]
@@ -114,17 +129,20 @@ def _without_docstrings(tree: ast.AST) -> str:
     return ast.unparse(tree)
 
 
-def _source_of(code: CodeType) -> Any:
-    """A function's own source. Where there is none, as at an interactive prompt, its bytecode serves."""
+def _definitions_of(code: CodeType) -> list[ast.AST]:
+    """A function's syntax tree, if it has a source. Lambdas on one line cannot be told apart, so each is given."""
     linecache.checkcache(code.co_filename)
     with contextlib.suppress(SyntaxError, ValueError):
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
         kinds = ast.Lambda if code.co_name == "<lambda>" else ast.FunctionDef | ast.AsyncFunctionDef
-        found = [
-            node for node in ast.walk(tree) if isinstance(node, kinds) and _first_line(node) == code.co_firstlineno
-        ]
-        if found:
-            return [_without_docstrings(node) for node in found]
+        return [node for node in ast.walk(tree) if isinstance(node, kinds) and _first_line(node) == code.co_firstlineno]
+    return []
+
+
+def _source_of(code: CodeType, definitions: list[ast.AST]) -> Any:
+    """A function's own source. Where there is none, as at an interactive prompt, its bytecode serves."""
+    if definitions:
+        return [_without_docstrings(node) for node in definitions]
     return [(step.opname, step.arg, _constant(step.argval)) for step in _instructions(code)]
 
 
@@ -151,6 +169,15 @@ def _names(functions: Iterable[Any], *operations: str) -> set[str]:
     return {step.argval for code in codes for step in _instructions(code) if step.opname in operations}
 
 
+def _functions_in(variables: Mapping[str, Any]) -> Iterator[Any]:
+    """A module's functions, and the methods of its classes but for their constructors."""
+    for value in list(variables.values()):
+        if isinstance(value, type) and _is_users(value):
+            yield from (item for name, item in vars(value).items() if "init__" not in name)
+        elif isinstance(value, FunctionType) and _is_users(value):
+            yield value
+
+
 def _closure_of(function: FunctionType) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -173,36 +200,85 @@ def _is_ours(definition: Any) -> bool:
     return str(definition.__module__).startswith("ding_rlhf.")
 
 
+def _is_agent(definition: Any) -> bool:
+    return any(base.__module__ == "ding_rlhf.bonus.agent" for base in getattr(definition, "__mro__", ()))
+
+
+def _is_small_array(value: Any) -> bool:
+    """Whether it is a few numbers in NumPy or PyTorch."""
+    kinds = [(base.__module__, base.__name__) for base in type(value).__mro__]
+    if ("torch", "Tensor") in kinds:
+        return bool(value.numel() <= _LARGEST_ARRAY and not value.is_meta and not value.is_sparse)
+    return ("numpy", "ndarray") in kinds and value.size <= _LARGEST_ARRAY
+
+
+def _is_plain_data(value: Any) -> bool:
+    return isinstance(value, list | set | dict) or _is_small_array(value)
+
+
+def _place(value: str | Path, script_folder: Path | None) -> str:
+    """A path in a form that stays when the project moves. A temporary file's name is random, so it does not count."""
+    path = Path(value)
+    if path.parent == Path(tempfile.gettempdir()) and re.fullmatch(r"tmp\w{8}(\.\w+)?", path.name):
+        return "a temporary file"
+    if script_folder and path.is_relative_to(script_folder):
+        return path.relative_to(script_folder).as_posix()
+    return path.name if isinstance(value, Path) else value
+
+
+def _fields_of(value: Any) -> Mapping[str, Any]:
+    """The attributes of one of the user's classes or objects, or of parsed arguments, less methods and properties."""
+    kind = value if isinstance(value, type) else type(value)
+    if not _is_users(kind) and not isinstance(value, argparse.Namespace | SimpleNamespace):
+        return {}
+    own = getattr(value, "__dict__", {})
+    return {name: item for name, item in own.items() if not hasattr(getattr(kind, name, None), "__get__")}
+
+
 # Users keep state in lists and dicts, so each counts as it was when this process first saw it. By id, with the object.
-_first_seen: dict[int, tuple[Any, str]] = {}
+_first_seen: dict[tuple[int, Any], tuple[Any, str]] = {}
 
 
 class _Traits:
-    """Turns an object into plain data. Variables that its own code assigns are state, and are left out."""
+    """Turns an object into plain data. Variables that its own code changes are state, and are left out."""
 
-    def __init__(self) -> None:
+    def __init__(self, script_folder: Path | None = None) -> None:
         self._visited: dict[int, Any] = {}
+        self._script_folder = script_folder  # of the first of the user's functions that the walk meets
 
     def of(self, value: Any) -> Any:
-        if value is None or isinstance(value, str | bytes | int | float | enum.Enum):
+        if isinstance(value, Path) or (isinstance(value, str) and os.path.isabs(value)):
+            return _place(value, self._script_folder)
+        if isinstance(value, float) and abs(value - time.time()) < _MONTH:  # the script's start, or a deadline
+            return "a time"
+        if value is None or isinstance(value, str | bytes | numbers.Number | range | enum.Enum):
             return repr(value)
         if isinstance(value, re.Pattern):
             return [repr(value.pattern), value.flags]
-        if isinstance(value, Path):
-            return value.name
         if isinstance(value, RowSet):
             return value.digest()
         if isinstance(value, tuple | frozenset):
             return self._container(value)
         if isinstance(value, list | set | dict):
-            if id(value) not in _first_seen:
-                _first_seen[id(value)] = value, ""  # it may contain itself
-                _first_seen[id(value)] = value, digest(_Traits()._container(value))
-            return _first_seen[id(value)][1]
+            return self._as_first_seen(value, None, lambda traits: traits._container(value))
+        if _is_small_array(value):
+            return self._as_first_seen(value, None, lambda traits: traits.of(value.tolist()))
+        if isinstance(value, argparse.Namespace | SimpleNamespace):
+            fields = vars(value)
+            return self._as_first_seen(
+                value, None, lambda traits: traits._variables(fields, fields.keys() - _ABOUT_THE_START)
+            )
         if id(value) in self._visited:
             return "again"
         self._visited[id(value)] = value
         return self._code(value)
+
+    def _as_first_seen(self, holder: Any, key: Any, describe: Callable[[_Traits], Any]) -> str:
+        """The digest of a container, or of its item under `key`."""
+        if (id(holder), key) not in _first_seen:
+            _first_seen[id(holder), key] = holder, ""  # it may contain itself
+            _first_seen[id(holder), key] = holder, digest(describe(_Traits(self._script_folder)))
+        return _first_seen[id(holder), key][1]
 
     def _container(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -213,6 +289,22 @@ class _Traits:
     def _variables(self, values: Mapping[str, Any], names: Iterable[str]) -> Any:
         chosen = [name for name in sorted(names) if name in values and not _SECRET_VARIABLE.search(name)]
         return [(name, self.of(values[name])) for name in chosen]
+
+    def _part(self, value: Any, steps: Access, assigned: set[str]) -> Any:
+        """What these keys and attributes lead to. Code that reads `args.weight` does not depend on the rest of `args`.
+
+        `assigned` has the attributes that the code around it sets, which are state.
+        """
+        if not steps:
+            return self.of(value)
+        step, rest = steps[0], steps[1:]
+        if _SECRET_VARIABLE.search(str(step)):
+            return None
+        if isinstance(value, dict) and step in value:
+            return self._as_first_seen(value, step, lambda traits: traits._part(value[step], rest, assigned))
+        if isinstance(step, str) and step in (fields := _fields_of(value)):
+            return None if step in assigned else self._part(fields[step], rest, assigned)
+        return self.of(value)
 
     def _code(self, value: Any) -> Any:
         if isinstance(value, functools.partial):
@@ -225,6 +317,8 @@ class _Traits:
             file = getattr(value, "__file__", None) or ""
             return of_code_file(Path(file)).meaning if file.endswith(".py") and _is_users(value) else value.__name__
         definition = value if isinstance(value, FunctionType | type) else type(value)
+        if _is_agent(definition):  # that is the run itself, and what it holds depends on what it has done so far
+            return definition.__qualname__
         if _is_users(definition):
             return self._function(value) if isinstance(value, FunctionType) else self._class_or_instance(value)
         if not isinstance(value, type) and (wrapped := inspect.getattr_static(value, "__wrapped__", None)):
@@ -235,15 +329,26 @@ class _Traits:
 
     def _function(self, function: FunctionType) -> Any:
         variables, closure = function.__globals__, _closure_of(function)
-        state = _names([function, *list(variables.values())], "STORE_GLOBAL") | _names([function], "STORE_DEREF")
+        if self._script_folder is None and (script := variables.get("__file__")):
+            self._script_folder = Path(script).absolute().parent
+        neighbours = [function, *_functions_in(variables)]
+        state = _names(neighbours, "STORE_GLOBAL") | _names([function], "STORE_DEREF")
+        used = {name: variables[name] for name in _names([function], "LOAD_GLOBAL") & variables.keys()} | closure
+        names = sorted(
+            name for name in used.keys() - state - {"__file__", "__name__"} if not _SECRET_VARIABLE.search(name)
+        )
+        definitions, assigned = _definitions_of(function.__code__), _names(neighbours, "STORE_ATTR")
+        uses = uses_in(definitions)
+        accesses = [access for name in names for access in uses.only_read(name)]
         imported = filter(None, map(module_file, sorted(_names([function], "IMPORT_NAME"))))
         keywords = function.__kwdefaults__ or {}
         return [
-            _source_of(function.__code__),
+            _source_of(function.__code__, definitions),
             self.of(function.__defaults__),
             self._variables(keywords, keywords),
-            self._variables(closure, closure.keys() - state),
-            self._variables(variables, _names([function], "LOAD_GLOBAL") - state - {"__file__", "__name__"}),
+            [(access, self._part(used[str(access[0])], access[1:], assigned)) for access in accesses],
+            # In `history.add(text)`, `history` may be the user's own object, whose code and settings count.
+            [self.of(used[name]) for name in names if (name,) in uses.changed and not _is_plain_data(used[name])],
             [of_code_file(file).meaning for file in imported if file.suffix == ".py" and is_users_file(file)],
         ]
 
@@ -251,11 +356,14 @@ class _Traits:
         kind = value if isinstance(value, type) else type(value)
         members = {name: item for base in kind.__mro__[::-1] if _is_users(base) for name, item in vars(base).items()}
         inherited = [item for base in kind.__mro__ for name, item in vars(base).items() if "init__" not in name]
+        methods = [item for item in inherited if isinstance(item, FunctionType) and _is_users(item)]
+        changed = uses_in(node for method in methods for node in _definitions_of(method.__code__)).changed
+        attributes = {} if value is kind else getattr(value, "__dict__", {})
         state = _names(inherited, "STORE_ATTR")
+        state |= {name for name, item in attributes.items() if ("self", name) in changed and _is_plain_data(item)}
         own = {name for name, item in members.items() if isinstance(item, FunctionType) or not name.startswith("__")}
         used = _names(members.values(), "LOAD_ATTR", "LOAD_METHOD")
-        attributes = {} if value is kind else getattr(value, "__dict__", {})
-        return [self._variables(members, own - state), self._variables(attributes, used - state)]
+        return [self._variables(members, own - state), self._variables(attributes, used - state - _ABOUT_THE_START)]
 
     def _inside_ours(self, value: Any) -> Any:
         """A reward or an env of this package: the user's code that it holds, and the settings that it declares."""

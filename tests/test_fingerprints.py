@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
+import tiny
 from ding_rlhf import fingerprints
 from ding_rlhf.bonus.identity import parts_of
 from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.reward_model import LanguageRewardModel
 from ding_rlhf.user_code import load_object
 
 SCRIPT = """
@@ -82,6 +84,108 @@ def test_the_state_that_a_function_keeps_is_no_change(load):
     before = list(map(fingerprints.of_object, objects))
     assert objects[1]("good") == 7
     assert list(map(fingerprints.of_object, objects)) == before
+
+
+SETTINGS = """
+import argparse, dataclasses
+import numpy as np
+
+
+@dataclasses.dataclass
+class Fields:
+    resume: bool
+    weight: float
+
+
+class Plain:
+    def __init__(self, weight):
+        self.weight = weight
+
+
+class Constants:
+    iterations, weight = 5, 2.0
+
+
+parsed = argparse.Namespace(resume=False, weight=2.0)
+fields, plain, array = Fields(resume=False, weight=2.0), Plain(weight=2.0), np.array([2.0])
+CONFIG = {"iterations": 5, "weight": 2.0}
+
+
+def weighted(settings):
+    return settings.weight
+
+
+objects = [
+    lambda: parsed.weight,
+    lambda: weighted(parsed),
+    lambda: fields.weight,
+    lambda: weighted(fields),
+    lambda: plain.weight,
+    lambda: Constants.weight,
+    lambda: array[0],
+    lambda: CONFIG["weight"],
+    lambda: CONFIG.get("weight"),
+]
+"""
+
+
+def test_of_a_scripts_settings_only_those_that_the_code_reads_count(load):
+    before = list(map(fingerprints.of_object, load(SETTINGS)))
+    longer = SETTINGS.replace("resume=False", "resume=True").replace("5", "9")
+    assert list(map(fingerprints.of_object, load(longer))) == before
+    heavier = map(fingerprints.of_object, load(SETTINGS.replace("2.0", "3.0")))
+    assert [now != then for now, then in zip(heavier, before, strict=True)] == [True] * 9
+
+
+STATEFUL = """
+import tempfile, time
+
+cache, counts, scratch = {}, {"calls": 0, "weight": 2}, tempfile.NamedTemporaryFile()
+SANDBOX, DEADLINE = scratch.name, time.time() + 3600
+
+
+def reward(response):
+    counts["calls"] += time.time() < DEADLINE
+    cache[response] = len(SANDBOX + response)
+    return cache[response] * counts["weight"]
+
+
+class Novelty:
+    def __init__(self):
+        self.seen = set()
+
+    def __call__(self, response):
+        self.seen.add(response)
+        return len(self.seen)
+
+
+objects = [reward, Novelty()]
+"""
+
+
+def test_state_from_calls_before_training_a_temporary_file_and_a_deadline_are_no_change(load):
+    before = list(map(fingerprints.of_object, load(STATEFUL)))
+    objects = load(STATEFUL + "for item in objects:\n    item('a trial')\n")
+    assert list(map(fingerprints.of_object, objects)) == before
+    assert fingerprints.of_object(load(STATEFUL.replace('"weight": 2', '"weight": 3'))[0]) != before[0]
+
+
+def test_a_path_beside_the_script_may_move_with_it(tmp_path):
+    def fingerprint(project, file):
+        (tmp_path / project).mkdir()
+        source = f"import os\nWORDS = os.path.join(os.path.dirname(__file__), {file!r})\nreward = lambda: WORDS\n"
+        (tmp_path / project / "script.py").write_text(source)
+        return fingerprints.of_object(load_object(f"{tmp_path / project / 'script.py'}:reward"))
+
+    assert fingerprint("first", "a/words") == fingerprint("moved", "a/words") != fingerprint("edited", "b/words")
+
+
+def test_a_built_reward_model_is_known_by_its_files_and_not_by_its_folders_name(tmp_path):
+    first, copy, other = (
+        fingerprints.of_object(LanguageRewardModel(tiny.save(tiny.classifier(seed=seed), tmp_path / folder)))
+        for seed, folder in [(1, "reward-1/model"), (1, "kept"), (2, "reward-2/model")]
+    )
+    assert first == copy != other
 
 
 def test_a_function_with_no_source_is_known_by_its_bytecode():

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ding_rlhf.errors import InputError, blaming
+from ding_rlhf.fingerprints import of_model_named
 from ding_rlhf.http_client import HttpClient, RequestError
 from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.reward_model.arguments import answers_in
@@ -78,7 +79,7 @@ class JudgeReward(Reward):
             raise InputError(f"A judge's `args` cannot set `{taken.pop()}`.")
         if max_new_tokens and any(self._args.get(name) for name in _LIMIT_FIELDS):
             raise InputError("A judge's `max_new_tokens` and a limit in its `args` cannot both apply. Drop one.")
-        self.made_of = (self._model, rubric, tuple(scale), max_new_tokens)
+        self.made_of = (self._model if url else of_model_named(model), rubric, tuple(scale), max_new_tokens)
         self._usual_fields: dict[str, Any] = {"temperature": 0}  # `_adapt` changes them; the user's `args` go on top
         if not self._args.get("max_completion_tokens"):
             self._usual_fields["max_tokens"] = max_new_tokens or VERDICT_TOKENS

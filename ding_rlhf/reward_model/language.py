@@ -18,6 +18,7 @@ from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.frozen import frozen
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.errors import InputError, blaming, suggestion
+from ding_rlhf.fingerprints import of_model_named
 from ding_rlhf.model.backoff import Backoff
 from ding_rlhf.model.causal import ComputePath
 from ding_rlhf.model.classifier import Classifier, LastValue, has_added_head, load_scorer
@@ -77,7 +78,8 @@ class LanguageRewardModel(Reward):
         self._budget = (token_budget or tuning(where).token_budget) if self.model.takes_batches else 1
         self._backoff, self._is_whole = Backoff(self.model.packed), sharding.frozen == "whole"
         self._has_cut = False
-        self.made_of = (Path(self.model.name).name, self._label, self._limit)
+        known_as = Path(self.model.name).name if isinstance(model, nn.Module) else of_model_named(model)
+        self.made_of = (known_as, self._label, self._limit)
 
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
         cause = f"the answer does not fit in the {self._limit} tokens that it reads. Lower collect.max_new_tokens"
