@@ -7,21 +7,27 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ding_rlhf.bonus import unused_settings
+from ding_rlhf.bonus.code_words import words_in_code
 from ding_rlhf.bonus.config import merged, section_of
 from ding_rlhf.bonus.env_schema import released_env
-from ding_rlhf.bonus.presets import PARTS
+from ding_rlhf.bonus.presets import PARTS, with_preset
 from ding_rlhf.bonus.rewards import released_part
+from ding_rlhf.bonus.schema import Learn
 from ding_rlhf.bonus.schema_types import as_list
 from ding_rlhf.data.released import released_reading
+from ding_rlhf.errors import InputError
+from ding_rlhf.user_code import load_object
 
 # What format 1 did, for each key that it lacked or whose default has changed since.
 _RL: dict[str, dict[str, Any]] = {"data": {"held_out": 0.0, "overlong": "cut"}, "eval": {"shuffle": False}}
 _SUPERVISED: dict[str, dict[str, Any]] = {"data": {"split_by": "prompt", "overlong": "cut"}, "eval": {"shuffle": False}}
 _DECODING = ("encoding", "quoting")
+_ESTIMATOR_STEPS = ("gae_estimator", "return_estimator", "group_estimator", "advantage_estimator")
 
 
 def migrated(given: Mapping[str, Any], stored: Mapping[str, Any], stage: str) -> dict[str, Any]:
@@ -36,6 +42,9 @@ def migrated(given: Mapping[str, Any], stored: Mapping[str, Any], stage: str) ->
     # The files' encodings are guessed once, as the release did. From then on they are in the stored config.
     guessed = {key: reading.pop(key, None) for key in _DECODING}
     decoding = {key: stored_data.get(key, guessed[key]) for key in _DECODING if key not in data}
+    for key, by_file in decoding.items():
+        if isinstance(by_file, dict) and not all(map(os.path.exists, by_file)):  # the files have moved
+            decoding[key] = guessed[key]
     kept["data"] |= {key: value for key, value in decoding.items() if value is not None}
     given = {key: value for key, value in given.items() if value is not None or key not in kept}
     config = merged(merged(kept, given), {"data": reading})
@@ -52,7 +61,35 @@ def _without_idle_rl_settings(config: dict[str, Any]) -> dict[str, Any]:
         config = config | {"reward": _released_parts(config["reward"])}
     if parts := section_of(config, "eval").get("reward"):
         config = config | {"eval": config["eval"] | {"reward": _released_parts(parts)}}
+    with contextlib.suppress(InputError):  # code that does not load is refused where it is needed
+        config = _without_unread_shaping(config)
     return unused_settings.without_unused_settings(config)
+
+
+def _without_unread_shaping(config: dict[str, Any]) -> dict[str, Any]:
+    """Turn off what changes `rewards`, where the user's code makes the advantages from `scores` alone."""
+    whole = with_preset(config)
+    learn = section_of(whole, "learn")
+    edits = [edit for edit in as_list(whole.get("middleware") or []) if isinstance(edit, dict)]
+    off: dict[str, Any] = {"reward_norm": False, "reward_clip": None}
+    code = [edit.get("use") for edit in edits]
+    if any((edit.get("replace") or edit.get("remove")) in _ESTIMATOR_STEPS for edit in edits):
+        # The penalties are added to an estimator's result, but nothing adds them to a middleware's.
+        off |= {"missing_eos_penalty": 0.0, "overlong_penalty": 0.0}
+        if learn.get("kl_in", "reward") == "reward":
+            off["kl_penalty_weight"] = 0.0
+    elif learn.get("estimator", "gae") in PARTS["estimator"]:
+        return config
+    else:
+        code = [learn["estimator"]]
+    usual = Learn()
+    off = {key: value for key, value in off.items() if learn.get(key, getattr(usual, key)) != value}
+    if not off:
+        return config
+    words = {word for item in code for word in words_in_code(load_object(item) if isinstance(item, str) else item)}
+    if "scores" not in words or "rewards" in words:
+        return config
+    return merged(config, {"learn": off})
 
 
 def _released_parts(parts: Any) -> list[Any]:

@@ -66,6 +66,47 @@ def test_a_reward_key_that_had_no_effect_is_dropped():
     assert yaml.safe_load(config.read_text())["reward"][0]["timeout_score"] is None
 
 
+BY_SCORES = """
+def above_median(batch):
+    return (batch.scores > batch.scores.median()).float()
+
+
+def centred(ctx):
+    batch = ctx.train_data
+    batch.advantages = (batch.scores - batch.scores.mean())[:, None] * batch.mask
+
+
+def summed(batch):
+    return batch.rewards.sum(1) - batch.scores.mean()
+"""
+
+
+@pytest.mark.parametrize(
+    ("estimator", "middleware", "clip", "kl_weight"),
+    [
+        ("own.py:above_median", [], None, 0.04),
+        ("own.py:summed", [], 1.0, 0.04),
+        ("group_normalized", [{"use": "own.py:centred", "replace": "group_estimator"}], None, 0),
+    ],
+)
+def test_shaping_that_the_users_code_never_read_is_turned_off(estimator, middleware, clip, kl_weight):
+    Path("own.py").write_text(BY_SCORES)
+    file = Path("rl/config.yaml")
+    stored = yaml.safe_load(file.read_text()) | {"middleware": middleware}
+    stored["learn"] |= {"estimator": estimator, "reward_clip": 1.0, "kl_in": "reward"}
+    file.write_text(yaml.safe_dump(stored).replace("own.py", str(Path("own.py").absolute())))
+    invoke("train", "rl", "max_iter=3", "--resume")
+    learn = yaml.safe_load(file.read_text())["learn"]
+    assert (learn["reward_clip"], learn["kl_penalty_weight"]) == (clip, kl_weight)
+
+
+def test_a_project_that_has_moved_keeps_its_decoding(tmp_path, monkeypatch):
+    invoke("train", "rl.yaml", "max_iter=3", "--resume")
+    monkeypatch.chdir(shutil.move(Path.cwd(), tmp_path / "moved"))
+    invoke("train", "rl.yaml", "max_iter=4", "--resume")
+    assert runs.lines("rl/metrics.jsonl")[-1]["iter"] == 4
+
+
 def test_another_number_of_rows_is_refused_though_the_release_kept_no_digest():
     Path("prompts.csv").write_bytes(Path("prompts.csv").read_bytes() + b"more :,x\n")
     for options in ([], ["--dry-run"]):
