@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ding_rlhf.bonus import run_folder
+from ding_rlhf.bonus.change_rules import ADDED_STEP
 from ding_rlhf.bonus.config import as_dict
 from ding_rlhf.bonus.config_files import is_template_file
 from ding_rlhf.bonus.edits import prepare_edits
@@ -26,17 +27,17 @@ from ding_rlhf.console import show_log
 from ding_rlhf.data import template_clock
 from ding_rlhf.data.text import read_text
 from ding_rlhf.errors import InputError
+from ding_rlhf.fingerprints import Fingerprint, of_object
 from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline, Task
 from ding_rlhf.framework import task as default_task
 from ding_rlhf.framework.files import refuse_if_locked
-from ding_rlhf.framework.step import owner_of
+from ding_rlhf.framework.step import by_name, flattened, owner_of
 
 if TYPE_CHECKING:
     import torch
 
     from ding_rlhf.bonus.memory import Job, Needs
     from ding_rlhf.data.row_set import RowSet
-    from ding_rlhf.fingerprints import Fingerprint
     from ding_rlhf.policy.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,7 @@ class Agent(ABC):
         self._options: dict[str, Any] = {"precision": precision, "sharding": self._sharding, **chat_options(cfg)}
         self._ctx: Any = OnlineRLContext()
         self._record: RunRecord | None = None  # once the run has taken its folder
+        self._steps_of_config: list[Middleware] = []  # once the list is built
         self._has_begun = self._is_mid_iteration = False
         self.resume_advice: Callable[[Agent], str] = _resume_advice  # the command line puts its own here
 
@@ -91,6 +93,7 @@ class Agent(ABC):
         pipeline = Pipeline(self._built_in_middleware())
         for edit in self._edits:
             edit.apply(pipeline, {name: getattr(self, name) for name in self.part_names})
+        self._steps_of_config = list(flattened(pipeline))
         return pipeline
 
     @abstractmethod
@@ -164,16 +167,25 @@ class Agent(ABC):
     def _made_of(self) -> dict[str, Fingerprint]:
         return parts_of(self.cfg, self._data_sets())
 
+    def _added_steps(self) -> dict[str, Fingerprint]:
+        """The steps that a script has put into `middleware`, which no config key names."""
+        if "middleware" not in vars(self):
+            return {}
+        known = set(map(id, self._steps_of_config))
+        added = [step for step in flattened(self.middleware) if id(step) not in known]
+        return {ADDED_STEP + name: of_object(step) for name, step in by_name(added).items()}
+
     def _trained_rows(self) -> int:
         """The training rows, counted as release 0.2.0 did: only its supervised stages held any out."""
         return len(getattr(self, "train_rows", None) or self._data_sets()["data.train"])
 
     def _make_record(self) -> RunRecord:
+        parts = self._made_of | self._added_steps()
         if self._takes_over:
             run_folder.refuse_if_only_the_model_is_left(self.folder)
             rows = self._trained_rows()
-            return RunRecord.of_resume(self.folder, self.stage, self.cfg, self._made_of, rows, self.allow_changes)
-        return RunRecord.of_new_run(self._made_of, template_clock.now())
+            return RunRecord.of_resume(self.folder, self.stage, self.cfg, parts, rows, self.allow_changes)
+        return RunRecord.of_new_run(parts, template_clock.now())
 
     def check_fits(self, ranks: int) -> None:
         """Refuse a run that cannot fit this machine's memory on so many ranks."""

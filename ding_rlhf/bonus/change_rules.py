@@ -14,14 +14,18 @@ from ding_rlhf.fingerprints import Fingerprint
 
 _FIXED = ("seed", "algorithm", "model.lora")  # a change of starting weights is caught by the checkpoint itself
 _HOW_IT_RUNS = ("workers", "timeout", "start_timeout", "concurrency", "retries", "api_key_env", "trust_remote_code")
+HOW_REWARDS_RUN = tuple(f"{section}.{key}" for section in ("reward", "eval.reward", "env") for key in _HOW_IT_RUNS)
 _NO_BEARING_ON_SCORES = (
-    *(f"{section}.{key}" for section in ("reward", "eval.reward", "env") for key in (*_HOW_IT_RUNS, "name")),
+    *HOW_REWARDS_RUN,
+    *("reward.name", "eval.reward.name"),
     *("eval.freq", "eval.n_prompts", "eval.pass_score", "eval.stop_value"),
     *("collect.n_prompts", "collect.answers_per_question"),
 )
 _ONLY_TRAINING_DATA = ("data.shuffle", "data.ptx")
 _SCORES = ("data", "reward", "eval", "env", "learn.beta", "learn.centring_weight")
 _PROMPTS = ("system_prompt", "chat_template", "chat_template_kwargs", OWN_TEMPLATE)
+
+ADDED_STEP = "the added step "  # and its name: a part for each step that a script puts into `agent.middleware`
 
 
 class Verdict(enum.Enum):
@@ -58,6 +62,12 @@ def judged(
             yield from (_setting(change, cfg) for change in own)
         else:
             yield _content(key, cfg)
+    for key in now:
+        if key.startswith(ADDED_STEP) and before and key not in before:
+            yield JudgedChange(key, f"has {key}, which it lacked")
+    for key in before:
+        if key.startswith(ADDED_STEP) and key not in now:
+            yield JudgedChange(key, f"lacks {key}, which the run's script put into its list")
 
 
 def _setting(change: Change, cfg: Any) -> JudgedChange:
@@ -75,6 +85,8 @@ def _setting(change: Change, cfg: Any) -> JudgedChange:
 def _content(key: str, cfg: Any) -> JudgedChange:
     if key == "algorithm":  # whatever the preset sets is compared as a setting of its own
         return JudgedChange(key, f"has other code in the file of {_named(key, cfg)}")
+    if key.startswith(ADDED_STEP):
+        return JudgedChange(key, f"changes {key}", Verdict.IF_MEANT)
     if key == OWN_TEMPLATE:
         return JudgedChange(key, f"changes {key}", Verdict.IF_MEANT, new_scale=True)
     what = "other rows, or another order of rows," if is_under(key, "data") else "other content"

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ding_rlhf.bonus import migration, run_folder
-from ding_rlhf.bonus.change_rules import JudgedChange, Verdict, judged
+from ding_rlhf.bonus.change_rules import HOW_REWARDS_RUN, JudgedChange, Verdict, judged
 from ding_rlhf.bonus.config import as_dict, section_of
-from ding_rlhf.bonus.config_changes import Change, changes
+from ding_rlhf.bonus.config_changes import Change, changes, is_under
 from ding_rlhf.bonus.identity import Identity
 from ding_rlhf.bonus.presets import with_preset
 from ding_rlhf.bonus.schema import RunConfig
 from ding_rlhf.bonus.stored_config import python_name, storable
+from ding_rlhf.bonus.validation import without_indices
 from ding_rlhf.errors import InputError
 from ding_rlhf.fingerprints import Fingerprint
 from ding_rlhf.resume_error import ResumeError
@@ -28,7 +29,7 @@ _JOB_KEYS = ("seed", "algorithm", "model.actor", "model.base", "data.train", "re
 # A run that differs in only these is the same experiment, carried further or run on another machine.
 _CIRCUMSTANCES = (
     *("max_iter", "max_epochs", "checkpoint", "log", "distributed", "sampler"),
-    *("model.token_budget", "model.gradient_checkpointing"),
+    *("model.token_budget", "model.gradient_checkpointing", *HOW_REWARDS_RUN),
 )
 
 
@@ -101,18 +102,37 @@ def _chosen(given: dict[str, Any], check: Check[_Config], stem: str, allow_chang
         with contextlib.suppress(InputError), migration.quietly():
             cfg = check(as_it_began(given, folder) | {"exp_name": str(folder)})
             found = changed_settings(folder, cfg)
-            if allow_changes or not any(change.is_under(*_JOB_KEYS) for change in found):
+            if allow_changes or all(_is_circumstance(c) or not c.is_under(*_JOB_KEYS) for c in found):
                 differences[folder] = found
     if not differences:
         return check(given)
     same = [folder for folder, found in differences.items() if not found]
-    near = [folder for folder, found in differences.items() if all(c.is_under(*_CIRCUMSTANCES) for c in found)]
+    near = [folder for folder, found in differences.items() if all(map(_is_circumstance, found))]
     if same or len(near) == 1:
         folder = (same or near)[-1]
         return check(as_it_began(given, folder) | {"exp_name": str(folder)})
     lines = [f"  {folder}: this config {'; '.join(map(str, found[:3]))}" for folder, found in differences.items()]
     advice = "Name the one to go on with as exp_name, or leave out resume=True to start a new run."
     raise ResumeError("\n".join(["No run has this very config. The candidates are:", *lines, advice]))
+
+
+def _is_circumstance(change: Change) -> bool:
+    is_about_reading = change.is_under("data.encoding", "data.quoting") and os.sep in change.key  # of one file, by path
+    is_listed = is_under(without_indices(change.key.split(".")), *_CIRCUMSTANCES)
+    return is_listed or is_about_reading or _has_moved(change.old, change.new)
+
+
+def _has_moved(old: Any, new: Any) -> bool:
+    """Whether two paths look like one file of a project that was moved or copied. Its content is compared later."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(a == b or _has_moved(a, b) for a, b in zip(old, new, strict=True))
+    if not (isinstance(old, str) and isinstance(new, str) and os.path.isabs(old) and os.path.isabs(new)):
+        return False
+    before, now, here = Path(old), Path(new), Path.cwd()
+    if now.is_relative_to(here) and not before.is_relative_to(here):
+        place = now.relative_to(here).parts
+        return before.parts[-len(place) :] == place
+    return before.name == now.name and not before.parent.exists()
 
 
 def changed_settings(folder: Path, cfg: RunConfig) -> list[Change]:

@@ -217,6 +217,52 @@ def test_a_resume_with_no_name_takes_the_run_with_that_config(short):
     assert (contents("runs/run-3"), len(list(Path("runs").iterdir()))) == (third, 3)
 
 
+@pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+def test_a_resume_with_no_name_finds_its_run_in_a_moved_project_and_with_a_longer_timeout(carry, short, monkeypatch):
+    Path("first").mkdir()
+    shutil.copy("prompts.jsonl", "first")
+    Path("first/mine.py").write_text("def length(response):\n    return len(response)\n")
+    own = {"exp_name": None, "data": {"train": "prompts.jsonl"}, "reward": [{"function": "mine.py:length"}]}
+    monkeypatch.chdir("first")
+    Path("config.json").write_text(json.dumps(short | own))
+    invoke("train", "config.json")
+    monkeypatch.chdir("..")
+    monkeypatch.chdir(carry("first", "second"))
+    invoke("train", "config.json", "max_iter=2", "reward.0.timeout=600", "--resume")
+    assert [folder.name for folder in Path("runs").iterdir()] == ["run-1"]
+    assert runs.lines("runs/run-1/metrics.jsonl")[-1]["iter"] == 2
+
+
+def test_a_step_that_the_script_adds_is_part_of_the_run(short):
+    def train(iterations, factor):
+        def scale(ctx):
+            ctx.train_data.rewards = ctx.train_data.rewards * factor
+
+        agent = PPOF(cfg=short | {"max_iter": iterations}, resume=True)
+        if factor is not None:
+            agent.middleware.insert_after("reward_estimator", scale)
+        agent.train()
+
+    train(1, factor=2)
+    with pytest.raises(InputError, match="changes the added step scale"):
+        train(2, factor=-1)
+    train(2, factor=2)
+    train(3, factor=None)
+    assert "lacks the added step scale" in runs.lines("run/changes.jsonl")[-1]["change"]
+
+
+def test_a_reward_may_use_its_agent_whatever_that_has_loaded(short):
+    def tokens(response):
+        return len(agent.policy.model.chat.tokenizer.encode(response))
+
+    agent = PPOF(cfg=short | {"reward": tokens})
+    agent.batch_evaluate()
+    agent.train()
+    agent = PPOF(cfg=short | {"reward": tokens, "max_iter": 2}, resume=True)
+    agent.train()
+    assert runs.lines("run/metrics.jsonl")[-1]["iter"] == 2
+
+
 def test_a_run_whose_preset_held_functions_resumes_and_evaluates_from_its_folder(short):
     Path("mine.py").write_text(
         "def estimator(batch):\n    return batch.rewards\n\n\ndef length(response):\n    return len(response)\n\n\n"
