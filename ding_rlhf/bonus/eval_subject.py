@@ -174,6 +174,10 @@ def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
     stand_ins = {"data": {"train": rows}} if rows is not None else {}
     stand_ins |= {"reward": section["reward"]} if section.get("reward") else {}
     whole = with_preset(merged(given, stand_ins))
+    if section_of(whole, "collect").get("top_k") == 1:  # only training refuses greedy decoding
+        whole["collect"] = {key: value for key, value in whole["collect"].items() if key != "top_k"}
+        if section_of(whole, "eval").get("top_k") is None:
+            whole = merged(whole, {"eval": {"top_k": 1}})
     config = as_dict(validate(waiving_secrets(whole, "middleware"), RLConfig))
     config["distributed"] = {"timeout": config["distributed"]["timeout"]}
     for key in ("algorithm", "learn", "middleware", "checkpoint", "log", "max_iter", "max_epochs"):

@@ -107,6 +107,14 @@ def test_a_project_that_has_moved_keeps_its_decoding(tmp_path, monkeypatch):
     assert runs.lines("rl/metrics.jsonl")[-1]["iter"] == 4
 
 
+def test_a_run_that_decoded_greedily_still_evaluates():
+    file = Path("rl/config.yaml")
+    stored = yaml.safe_load(file.read_text())
+    stored["collect"]["top_k"] = 1
+    file.write_text(yaml.safe_dump(stored))
+    assert evaluate("rl").summary["sampling"]["top_k"] == 1
+
+
 def test_another_number_of_rows_is_refused_though_the_release_kept_no_digest():
     Path("prompts.csv").write_bytes(Path("prompts.csv").read_bytes() + b"more :,x\n")
     for options in ([], ["--dry-run"]):
