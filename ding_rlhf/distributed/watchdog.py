@@ -33,7 +33,8 @@ class Watchdog:
         self.meetings = 0  # gathers entered: a rank that exits after fewer than another has left too early
         self._ending = threading.Lock()
         sys.excepthook = self._on_error
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        self._watcher = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._watcher.start()
 
     def _count(self, key: str, more: int = 0) -> int:
         return int(self._store.add(self._prefix + key, more))
@@ -49,7 +50,8 @@ class Watchdog:
 
     def leave(self) -> None:
         """Rank 0 may hold the store, so it goes last."""
-        self._has_left = self._rank != 0
+        if self._rank != 0:
+            self._stop_watching()
         with contextlib.suppress(RuntimeError):
             self._count(f"left/{self._rank}", 1)
             self._store.compare_set(self._prefix + "first left", "", f"{self._rank} {self.meetings}")
@@ -57,7 +59,12 @@ class Watchdog:
             deadline = time.monotonic() + self._timeout
             while self._rank == 0 and self._count("left") < self._size and time.monotonic() < deadline:
                 time.sleep(0.05)
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        """A thread that comes back from the store's C++ while Python shuts down aborts the process, so wait for it."""
         self._has_left = True
+        self._watcher.join(10 * _BEAT)
 
     def _watch(self) -> None:
         neighbour, beats, heard = (self._rank + 1) % self._size, -1, time.monotonic()

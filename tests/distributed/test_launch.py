@@ -119,7 +119,7 @@ def assert_all_ended(within):
     [
         ("raises", 2, "ValueError: planted"),
         ("bug", 1, "KeyError: 'planted'"),
-        ("rank 1 dies", 137, "rank 1 was ended by SIGKILL"),
+        ("rank 1 dies", 75, "rank 1 was ended by SIGKILL"),
         ("rank 0 exits", 1, "rank 0 has exited while the others are still working"),
         ("hangs", 1, "rank 1 has spent 8 s (distributed.timeout) in the reward function 'reward' (at faults.py"),
         ("hangs everywhere", 1, "(distributed.timeout) in the reward function"),
