@@ -60,7 +60,7 @@ class DashboardLogger(ABC):
 
     def _start(self, task: Task, ctx: Context) -> None:
         self._has_failed = self._has_warned = self._has_finished = False
-        earlier = _logged_entries(self._folder / "metrics.jsonl", ctx.iteration)
+        earlier = _logged_entries(self._folder / "metrics.jsonl", ctx.iteration, with_notes=self._samples > 0)
         self._guarded(lambda: self._open(ctx, task.resuming or ctx.iteration > 0, earlier))
 
     def _report(self, ctx: Context) -> None:
@@ -92,7 +92,9 @@ class DashboardLogger(ABC):
             if isinstance(batch, EpisodeBatch) and len(batch) and self._samples
         }
         metrics = _numbers(counters | ctx.metrics)
-        return Entry(iteration=ctx.iteration, metrics=metrics, samples=samples | _notes(metrics))
+        if self._samples:  # 0 asks for no tables at all
+            samples |= _notes(metrics)
+        return Entry(iteration=ctx.iteration, metrics=metrics, samples=samples)
 
     @abstractmethod
     def _open(self, ctx: Context, is_resumed: bool, earlier: Iterable[Entry]) -> None:
@@ -118,12 +120,12 @@ def _notes(metrics: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
     return {"eval/note": [{"evaluation": note}]} if note else {}
 
 
-def _logged_entries(path: Path, last: int) -> Iterator[Entry]:
+def _logged_entries(path: Path, last: int, with_notes: bool) -> Iterator[Entry]:
     with contextlib.suppress(OSError, ValueError, KeyError), path.open("rb") as file:  # a kill may leave half a row
         for row in map(json.loads, file) if last else ():
             if (iteration := row.pop("iter")) > last:
                 return
-            yield Entry(iteration=iteration, metrics=_numbers(row), samples=_notes(row))
+            yield Entry(iteration=iteration, metrics=_numbers(row), samples=_notes(row) if with_notes else {})
 
 
 def _sample_rows(batch: EpisodeBatch, count: int) -> list[dict[str, Any]]:
