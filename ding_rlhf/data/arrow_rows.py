@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
@@ -22,6 +23,7 @@ from ding_rlhf.data.text import Stream, parts_of
 from ding_rlhf.errors import InputError, ResourceError, describe
 
 _BATCH_ROWS = 2**13
+_GATHERED_BYTES = 2**25
 
 
 class _Snapshot:
@@ -112,8 +114,26 @@ def _custom_format(dataset: Any) -> dict[str, Any]:
 
 
 def _batches_of(dataset: Any) -> Iterator[pyarrow.RecordBatch]:
-    for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
-        yield from table.combine_chunks().to_batches()
+    if (order := getattr(dataset, "_indices", None)) is not None and len(dataset):
+        tables = _gathered(dataset.data.table, order.column(0).to_numpy().astype(np.int64))
+    else:
+        tables = dataset.with_format("arrow").iter(_BATCH_ROWS)
+    for table in tables:
+        yield from table.combine_chunks().to_batches(_BATCH_ROWS)
+
+
+def _gathered(table: pyarrow.Table, indices: np.ndarray) -> Iterator[pyarrow.Table]:
+    """The rows of a shuffled or filtered dataset. `datasets` would slice them out one by one, which is slow."""
+    batches = [batch for batch in table.to_batches() if len(batch)]
+    starts = np.cumsum([0, *map(len, batches)])
+    block_rows = max(_GATHERED_BYTES * len(table) // max(table.nbytes, 1), 1)
+    for first in range(0, len(indices), block_rows):
+        block = indices[first : first + block_rows]
+        order = np.argsort(block)
+        of_each_batch = np.split(block[order], np.searchsorted(block[order], starts[1:-1]))
+        places = zip(batches, starts, of_each_batch, strict=False)
+        taken = [batch.take(rows - start) for batch, start, rows in places if len(rows)]
+        yield pyarrow.Table.from_batches(taken).take(np.argsort(order))
 
 
 def _versions(files: list[Path]) -> list[tuple[int, int]]:

@@ -175,3 +175,13 @@ def test_the_digest_is_the_same_in_every_process(tmp_path):
     # Stored runs hold digests, so a change to these would make each of them see other data.
     sources = [ROWS, save(ROWS, tmp_path / "a.csv"), save(ROWS, tmp_path / "a.parquet")]
     assert [digest(source) for source in sources] == ["f56095d6724278f5", "46d690af5ce17a2b", "73a5963604a1820a"]
+
+
+def test_a_shuffled_dataset_has_the_rows_and_the_digest_of_its_flat_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr("ding_rlhf.data.arrow_rows._GATHERED_BYTES", 300)
+    rows = [{"prompt": f"q{n}", "tags": ["a"] * (n % 3), "info": {"level": n or None}} for n in range(50)]
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "saved", num_shards=4)
+    order = [*np.random.RandomState(0).permutation(50)[:40].tolist(), 7, 7]
+    shuffled = PromptSet(datasets.load_from_disk(tmp_path / "saved").select(order))
+    assert [row.columns for row in shuffled] == [rows[index] for index in order]
+    assert shuffled.digest() == PromptSet(datasets.Dataset.from_list([rows[index] for index in order])).digest()
