@@ -32,7 +32,11 @@ def as_dict(value: Any) -> Any:
     """Unlike `model_dump`, this leaves datasets and functions as they are."""
     if isinstance(value, BaseModel):
         return {name: as_dict(item) for name, item in value}
-    return [as_dict(item) for item in value] if isinstance(value, list | tuple) else value
+    if not isinstance(value, list | tuple):
+        return value
+    if value and isinstance(value[0], dict):  # rows of data, of which there may be millions
+        return list(value)
+    return [as_dict(item) for item in value]
 
 
 def section_of(config: Mapping[str, Any], name: str) -> dict[str, Any]:

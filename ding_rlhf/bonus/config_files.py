@@ -19,6 +19,7 @@ from ding_rlhf.tools.server_config import anchored
 from ding_rlhf.user_code import load_file
 
 MAX_DEPTH = 32
+_SCALARS = (str, int, float)
 
 
 class _Loader(yaml.SafeLoader):
@@ -73,6 +74,8 @@ def as_plain(value: Any, depth: int = 0) -> Any:
     """A copy made of plain dicts and lists, so that the caller's own config is never changed."""
     if depth > MAX_DEPTH:
         raise InputError(f"The config is nested more than {MAX_DEPTH} deep, or contains itself.")
+    if isinstance(value, _SCALARS):  # first, since rows of data may hold millions
+        return value
     if isinstance(value, Mapping):
         return {key: as_plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
