@@ -29,10 +29,12 @@ from typing import Any
 import torch
 import transformers
 from device_checks import Checks
-from workloads import JOBS, Job, measure, ratios, set_up
 
 from ding_rlhf.bench import random_models
 from ding_rlhf.distributed.hardware import compute_dtype, default_device
+
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+from workloads import JOBS, Job, measure, ratios, set_up
 
 TIME_LIMIT = 450  # seconds, after the imports
 LARGE = "Llama-3.2-3B"

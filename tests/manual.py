@@ -9,11 +9,11 @@ from markdown_it import MarkdownIt
 from pydantic import BaseModel
 
 from ding_rlhf.bonus import DPO, SFT, RewardTrainer
-from ding_rlhf.bonus.config import as_dict
-from ding_rlhf.bonus.config_files import parse_yaml
-from ding_rlhf.bonus.presets import PRESETS, with_preset
-from ding_rlhf.bonus.schema import RLConfig
-from ding_rlhf.bonus.validation import all_keys
+from ding_rlhf.config.files import parse_yaml
+from ding_rlhf.config.layers import as_dict
+from ding_rlhf.config.presets import PRESETS, with_preset
+from ding_rlhf.config.schema import RLConfig
+from ding_rlhf.config.validation import all_keys
 
 ROOT = Path(__file__).parents[1]
 SCHEMAS = {"train": RLConfig, "sft": SFT.schema, "train-reward": RewardTrainer.schema, "dpo": DPO.schema}
@@ -75,7 +75,7 @@ class Page:
 
 
 page = functools.cache(Page)
-PAGES = [page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]]
+PAGES = [page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]]
 
 
 def named(name):

@@ -6,8 +6,8 @@ import json
 import tiny
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.generation import SamplingParams
-from ding_rlhf.generation.dialogues import PlainDialogues
 from ding_rlhf.generation.draft import StopRules
+from ding_rlhf.generation.local.dialogues import PlainDialogues
 
 
 class Scripted:

@@ -7,12 +7,13 @@ import pytest
 import yaml
 
 from ding_rlhf import redaction
-from ding_rlhf.bonus import DPO, SFT, RewardTrainer, secret_references
-from ding_rlhf.bonus.config import as_layer, overridden
-from ding_rlhf.bonus.schema import RLConfig
-from ding_rlhf.bonus.shown_overrides import without_secrets
-from ding_rlhf.bonus.stored_config import secrets_notice, storable
-from ding_rlhf.bonus.validation import all_keys, validate
+from ding_rlhf.bonus import DPO, SFT, RewardTrainer
+from ding_rlhf.config import secret_references
+from ding_rlhf.config.layers import as_layer, overridden
+from ding_rlhf.config.schema import RLConfig
+from ding_rlhf.config.shown_overrides import without_secrets
+from ding_rlhf.config.stored import secrets_notice, storable
+from ding_rlhf.config.validation import all_keys, validate
 from ding_rlhf.console import show_log
 from ding_rlhf.errors import InputError
 from ding_rlhf.redaction import hide_secrets

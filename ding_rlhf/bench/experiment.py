@@ -14,7 +14,7 @@ from ding_rlhf.bench import random_models
 from ding_rlhf.bench.results import LEARNER, SAMPLER, Run, Speed
 from ding_rlhf.bench.suite_file import Cell, Experiment, is_speed
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.bonus.config import merged
+from ding_rlhf.config.layers import merged
 from ding_rlhf.errors import suggestion
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Context, Task

@@ -33,7 +33,7 @@ def _gae() -> Call:
 
 def _packing() -> Call:
     """16 prompts with a shared start and 4 answers each, cut into micro-batches and packed."""
-    from ding_rlhf.model.packing import pack
+    from ding_rlhf.model.kernels.packing import pack
     from ding_rlhf.model.pairs import Pair, plan
 
     rng = random.Random(0)
@@ -55,8 +55,8 @@ def _sampling() -> Call:
 def _token_choice() -> Call:
     """A token for each of 4 answers, from a vocabulary of 32,000."""
     from ding_rlhf.generation import Request, SamplingParams
-    from ding_rlhf.generation.choice import Chooser
     from ding_rlhf.generation.draft import StopRules, drafts_for
+    from ding_rlhf.generation.local.choice import Chooser
 
     logits = _noise(4, 32_000)
     choose = Chooser(drafts_for(Request([1], 4), StopRules(1)), SamplingParams(), logits.device)

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, computed_field
 
-from ding_rlhf.data.json_text import parse_document
-from ding_rlhf.data.text import read_text
+from ding_rlhf.atomic_files import write_file
+from ding_rlhf.data.readers.json_text import parse_document
+from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError
-from ding_rlhf.framework.files import write_file
 
 FORMAT_VERSION = 1
 CALLS, SAMPLER, LEARNER, REWARD = "calls_per_second", "sampler_tokens_per_second", "learner_tokens_per_second", "reward"

@@ -9,6 +9,7 @@ import logging
 import re
 from pathlib import Path
 
+from ding_rlhf.atomic_files import locked
 from ding_rlhf.bench import history, stamp
 from ding_rlhf.bench.experiment import run_experiment
 from ding_rlhf.bench.isolation import Fault, Interpreter
@@ -17,7 +18,6 @@ from ding_rlhf.bench.micro import time_microbenchmark
 from ding_rlhf.bench.results import Benchmark, Result, Run
 from ding_rlhf.bench.suite_file import Case, Suite
 from ding_rlhf.errors import InputError
-from ding_rlhf.framework.files import locked
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""A suite's file, checked, and its matrices written out. docs/benchmarks.md explains the keys."""
+"""A suite's file, checked, and its matrices written out. docs/guides/benchmarks.md explains the keys."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from ding_rlhf.bench.micro import MICROBENCHMARKS
 from ding_rlhf.bench.random_models import SHAPES
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.bonus.config import as_layer, merged, with_settings
-from ding_rlhf.bonus.config_files import read_mapping
-from ding_rlhf.bonus.schema import RLConfig
-from ding_rlhf.bonus.schema_types import Count, Number, Positive, Section, Text, Whole, as_list
-from ding_rlhf.bonus.stored_config import storable
-from ding_rlhf.bonus.tasks import task_config
-from ding_rlhf.bonus.unused_settings import without_superseded_settings
-from ding_rlhf.bonus.validation import validate
+from ding_rlhf.config.files import read_mapping
+from ding_rlhf.config.layers import as_layer, merged, with_settings
+from ding_rlhf.config.schema import RLConfig
+from ding_rlhf.config.schema_types import Count, Number, Positive, Section, Text, Whole, as_list
+from ding_rlhf.config.stored import storable
+from ding_rlhf.config.unused_settings import without_superseded_settings
+from ding_rlhf.config.validation import validate
 from ding_rlhf.errors import InputError, blaming, suggestion
+from ding_rlhf.tasks.finding import task_config
 
 SMOKE_ITERATIONS, SMOKE_ROUNDS = 2, 3
 _ENDLESS = 10**9  # iterations, where only the clock is to end a run

@@ -11,27 +11,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ding_rlhf.bonus import run_folder
-from ding_rlhf.bonus.change_rules import ADDED_STEP
-from ding_rlhf.bonus.config import as_dict
-from ding_rlhf.bonus.config_files import is_template_file
+from ding_rlhf.atomic_files import refuse_if_locked
 from ding_rlhf.bonus.edits import prepare_edits
-from ding_rlhf.bonus.identity import moment_of, parts_of
 from ding_rlhf.bonus.publishing import about_run
-from ding_rlhf.bonus.run_log import keeping_log, log_progress
-from ding_rlhf.bonus.run_record import RunRecord
-from ding_rlhf.bonus.schema import ModelOptions, RunConfig
-from ding_rlhf.bonus.sharding import resolve_sharding
-from ding_rlhf.bonus.stored_config import secrets_notice
+from ding_rlhf.config.files import is_template_file
+from ding_rlhf.config.layers import as_dict
+from ding_rlhf.config.schema import ModelOptions, RunConfig
+from ding_rlhf.config.sharding import resolve_sharding
+from ding_rlhf.config.stored import secrets_notice
 from ding_rlhf.console import show_log
-from ding_rlhf.data import template_clock
-from ding_rlhf.data.text import read_text
+from ding_rlhf.data.chat import template_clock
+from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError
-from ding_rlhf.fingerprints import Fingerprint, of_object
 from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline, Task
 from ding_rlhf.framework import task as default_task
-from ding_rlhf.framework.files import refuse_if_locked
 from ding_rlhf.framework.step import by_name, flattened, owner_of
+from ding_rlhf.run import folder as run_folder
+from ding_rlhf.run.change_rules import ADDED_STEP
+from ding_rlhf.run.fingerprints import Fingerprint, of_object
+from ding_rlhf.run.identity import moment_of, parts_of
+from ding_rlhf.run.log import keeping_log, log_progress
+from ding_rlhf.run.record import RunRecord
 
 if TYPE_CHECKING:
     import torch
@@ -149,7 +149,7 @@ class Agent(ABC):
             self._ranks().on_main(self._rehearse_resume)
 
     def _rehearse_resume(self) -> None:
-        from ding_rlhf.policy.checkpoint import Checkpoint
+        from ding_rlhf.run.checkpoint import Checkpoint
 
         checkpoint = Checkpoint.latest_in(self.folder / "ckpt") if self._takes_over else None
         if checkpoint is None:
@@ -267,7 +267,7 @@ class Agent(ABC):
             self._ranks().on_main(lambda: record.write(self.folder, self.stage, config, ctx.iteration))
         is_rate_chosen = is_first_start and any(change.key == "learn.learning_rate" for change in record.changes)
         if ctx.iteration and ctx.last_iteration and not is_rate_chosen and self._ranks().is_main():
-            from ding_rlhf.bonus.rate_jump import rate_jump
+            from ding_rlhf.run.rate_jump import rate_jump
 
             if warning := rate_jump(self.folder, self.cfg.learn, ctx.iteration, ctx.last_iteration):
                 log.warning("%s", warning)

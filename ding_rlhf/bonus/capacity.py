@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import torch
 
-from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError
 

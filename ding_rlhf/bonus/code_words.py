@@ -68,6 +68,6 @@ def _referred_to(function: Any, words: set[str]) -> list[Any]:
 def _is_followed(value: Any) -> bool:
     module = str(value.__module__)
     if module.startswith("ding_rlhf."):
-        return module.startswith("ding_rlhf.middleware.")
+        return module.startswith(("ding_rlhf.middleware.", "ding_rlhf.monitoring."))
     file = getattr(inspect.getmodule(value), "__file__", None) or ""
     return module.partition(".")[0] not in sys.stdlib_module_names and "site-packages" not in file

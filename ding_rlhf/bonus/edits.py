@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ding_rlhf.bonus.code_words import words_in_code
-from ding_rlhf.bonus.schema import MiddlewareEdit, RLConfig
+from ding_rlhf.config.schema import MiddlewareEdit, RLConfig
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.framework import Middleware, Pipeline, declare
 from ding_rlhf.framework.step import name_of

@@ -9,8 +9,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.bonus.env_schema import Episodes
-from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.config.env_schema import Episodes
+from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.data import PromptSet
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.tools import Toolbox

@@ -13,24 +13,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.bonus import run_folder
-from ding_rlhf.bonus.change_rules import judged
-from ding_rlhf.bonus.config import as_dict, section_of
-from ding_rlhf.bonus.config_changes import changes, is_under
+from ding_rlhf.atomic_files import locked, writable
 from ding_rlhf.bonus.envs import opened
-from ding_rlhf.bonus.eval_schema import Evaluation, eval_sampling
-from ding_rlhf.bonus.eval_subject import Subject, find_subject, run_of, with_changes
-from ding_rlhf.bonus.identity import moment_of, parts_of
+from ding_rlhf.bonus.eval_target import Subject, find_subject, run_of, with_changes
 from ding_rlhf.bonus.ppof import PPOF
-from ding_rlhf.bonus.stored_config import storable
-from ding_rlhf.bonus.trained_rows import CountTrained, trained_counter
-from ding_rlhf.bonus.validation import validate
-from ding_rlhf.data import PromptSet, template_clock
+from ding_rlhf.config.eval_schema import Evaluation, eval_sampling
+from ding_rlhf.config.layers import as_dict, section_of
+from ding_rlhf.config.stored import storable
+from ding_rlhf.config.validation import validate
+from ding_rlhf.data import PromptSet
+from ding_rlhf.data.chat import template_clock
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.errors import InputError, RunError
 from ding_rlhf.evaluation import paired_difference
-from ding_rlhf.evaluation.files import read_samples, write_report
-from ding_rlhf.framework.files import locked, writable
+from ding_rlhf.run import folder as run_folder
+from ding_rlhf.run.change_rules import judged
+from ding_rlhf.run.config_changes import changes, is_under
+from ding_rlhf.run.eval_files import read_samples, write_report
+from ding_rlhf.run.identity import moment_of, parts_of
+from ding_rlhf.run.trained_rows import CountTrained, trained_counter
 
 if TYPE_CHECKING:
     from ding_rlhf.envs import ChatEnv
@@ -291,10 +292,10 @@ class _Evaluation(PPOF):
 
     def _measure(self, progress: Path) -> EvalReport:
         from ding_rlhf.generation import SamplingParams
-        from ding_rlhf.middleware.eval_progress import answer_in_parts
-        from ding_rlhf.middleware.eval_report import write_evaluation
         from ding_rlhf.middleware.evaluator import answer_and_score, eval_metrics, prompt_metrics
         from ding_rlhf.middleware.reward import finish_evaluation
+        from ding_rlhf.run.eval_progress import answer_in_parts
+        from ding_rlhf.run.eval_report import write_evaluation
 
         section, params = self.cfg.eval, SamplingParams(**eval_sampling(self.cfg))
         sampler, env, reward = self._sampler(progress), self.eval_env, self.eval_reward
@@ -327,11 +328,11 @@ class _Evaluation(PPOF):
         from ding_rlhf.bonus.served import server_pool, server_sampler
         from ding_rlhf.distributed.hardware import cast_parameters
         from ding_rlhf.distributed.randomness import seed_everything
+        from ding_rlhf.generation.sync.served import ServedSampler
         from ding_rlhf.model import LanguageVAC
-        from ding_rlhf.policy.checkpoint import Checkpoint
-        from ding_rlhf.policy.export import export_checkpoint
         from ding_rlhf.policy.sampler import PolicySampler
-        from ding_rlhf.policy.served import ServedSampler
+        from ding_rlhf.run.checkpoint import Checkpoint
+        from ding_rlhf.run.export import export_checkpoint
 
         seed_everything(self.cfg.seed)
         servers = self.cfg.sampler

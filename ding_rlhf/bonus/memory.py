@@ -1,4 +1,4 @@
-"""What a run will need, computed from its models' configs. docs/scaling.md gives the formula in words."""
+"""What a run will need, computed from its models' configs. docs/guides/scaling.md gives the formula in words."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ding_rlhf.bonus.capacity import refuse_large_batches, refuse_large_models
-from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.zero_settings import bucket_size
 from ding_rlhf.model.shape import Shape

@@ -12,19 +12,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
-from ding_rlhf.bonus.config import as_dict, as_layer, merged
-from ding_rlhf.bonus.data_schema import HELD_OUT_BESIDE_EVAL
 from ding_rlhf.bonus.envs import EnvMaker, opened
-from ding_rlhf.bonus.eval_schema import eval_options
-from ding_rlhf.bonus.presets import load_parts, with_lora_rate, with_preset
-from ding_rlhf.bonus.resuming import run_config
 from ding_rlhf.bonus.rewards import bound_concurrency, build_reward, check_reward_models, load_functions
 from ding_rlhf.bonus.rl_inputs import adopted, model_section, split_prompts
-from ding_rlhf.bonus.schema import Learn, RLConfig
 from ding_rlhf.bonus.step_names import rl_step_names
-from ding_rlhf.bonus.tasks import task_config
-from ding_rlhf.bonus.unused_settings import refuse_unused_settings, without_superseded_settings
-from ding_rlhf.bonus.validation import validate
+from ding_rlhf.config.data_schema import HELD_OUT_BESIDE_EVAL
+from ding_rlhf.config.eval_schema import eval_options
+from ding_rlhf.config.layers import as_dict, as_layer, merged
+from ding_rlhf.config.presets import load_parts, with_lora_rate, with_preset
+from ding_rlhf.config.schema import Learn, RLConfig
+from ding_rlhf.config.unused_settings import refuse_unused_settings, without_superseded_settings
+from ding_rlhf.config.validation import validate
 from ding_rlhf.console import show_log
 from ding_rlhf.data import ChatFormat, PromptSet
 from ding_rlhf.data.row_set import RowSet, check_reading_acts
@@ -32,6 +30,8 @@ from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Middleware
 from ding_rlhf.reward_model import WeightedReward
+from ding_rlhf.run.resuming import run_config
+from ding_rlhf.tasks.finding import task_config
 
 if TYPE_CHECKING:
     import torch
@@ -261,7 +261,7 @@ class PPOF(Agent):
 
     def _trained_policy(self) -> LanguagePolicy:
         """With `resume`, the latest checkpoint's weights serve even before `train` is called."""
-        from ding_rlhf.policy.checkpoint import Checkpoint
+        from ding_rlhf.run.checkpoint import Checkpoint
 
         if self.resume and not self._has_begun and not self.policy.engine.steps:
             Checkpoint.find(self.folder).restore(self.policy)

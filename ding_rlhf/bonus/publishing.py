@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.bonus.config import as_dict
-from ding_rlhf.bonus.stored_config import storable
+from ding_rlhf.config.layers import as_dict
+from ding_rlhf.config.stored import storable
 from ding_rlhf.framework import Middleware
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ _BOOKKEEPING = ("exp_name", "log", "checkpoint")  # they do not bear on the weig
 
 
 def loggers(agent: Agent) -> Iterator[Middleware]:
-    from ding_rlhf.middleware.tensorboard_logger import online_logger
-    from ding_rlhf.middleware.wandb_logger import wandb_online_logger
+    from ding_rlhf.monitoring.tensorboard_logger import online_logger
+    from ding_rlhf.monitoring.wandb_logger import wandb_online_logger
 
     section = agent.cfg.log
     samples = getattr(section, "samples", 0)

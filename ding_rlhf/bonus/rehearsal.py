@@ -9,13 +9,13 @@ from pathlib import Path
 
 from ding_rlhf.bonus.agent import Agent
 from ding_rlhf.bonus.edits import Edit
-from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.bonus.step_names import stand_ins
+from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.errors import InputError, ResourceError, blaming
 from ding_rlhf.framework import OnlineRLContext, Pipeline
 from ding_rlhf.framework.order import check_order
 from ding_rlhf.framework.step import by_name, flattened
-from ding_rlhf.http_client import HttpClient
+from ding_rlhf.net.client import HttpClient
 
 _REACH_SECONDS = 10.0
 

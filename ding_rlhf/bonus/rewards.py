@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ding_rlhf import reward_model
-from ding_rlhf.bonus.config_files import is_rubric_file
-from ding_rlhf.bonus.reward_schema import CONNECTION_KEYS, RewardPart
-from ding_rlhf.bonus.schema import RLConfig
-from ding_rlhf.data.text import read_text
+from ding_rlhf.config.files import is_rubric_file
+from ding_rlhf.config.reward_schema import CONNECTION_KEYS, RewardPart
+from ding_rlhf.config.schema import RLConfig
+from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.reward_model import FunctionReward, Reward, WeightedReward
 from ding_rlhf.user_code import load_object

@@ -10,9 +10,9 @@ from ding_rlhf import policy as losses
 from ding_rlhf import rl_utils
 from ding_rlhf.bonus.edits import placeholder, uses_critic
 from ding_rlhf.bonus.envs import max_turns
-from ding_rlhf.bonus.eval_schema import eval_options
 from ding_rlhf.bonus.publishing import loggers
-from ding_rlhf.bonus.schema import GROUP_ESTIMATORS, RLConfig
+from ding_rlhf.config.eval_schema import eval_options
+from ding_rlhf.config.schema import GROUP_ESTIMATORS, RLConfig
 from ding_rlhf.framework import Middleware
 from ding_rlhf.policy import LanguagePolicy, Objective, ReferenceText
 

@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM
 
 from ding_rlhf.bonus.edits import uses_critic
 from ding_rlhf.bonus.envs import max_turns
-from ding_rlhf.bonus.eval_schema import eval_sampling
 from ding_rlhf.bonus.memory import Job
 from ding_rlhf.bonus.model_checks import (
     check_model_options,
@@ -21,8 +20,9 @@ from ding_rlhf.bonus.model_checks import (
     refuse_unused_template_settings,
 )
 from ding_rlhf.bonus.rewards import local_models
-from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.bonus.served import check_servers, server_pool
+from ding_rlhf.config.eval_schema import eval_sampling
+from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.data.messages import Rendered
 from ding_rlhf.distributed import Sharding

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ding_rlhf.bonus.agent import chat_options
-from ding_rlhf.bonus.sampler_schema import Servers
-from ding_rlhf.bonus.schema import RLConfig
+from ding_rlhf.config.sampler_schema import Servers
+from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.generation import Completion, Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
-from ding_rlhf.policy.served import check_can_push
+from ding_rlhf.generation.sync.served import check_can_push
 
 
 class _DividedSampler(ServerSampler):

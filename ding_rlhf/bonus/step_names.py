@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ding_rlhf.bonus.schema import GROUP_ESTIMATORS, RLConfig
+from ding_rlhf.config.schema import GROUP_ESTIMATORS, RLConfig
 from ding_rlhf.framework import Middleware, declare
 from ding_rlhf.framework.step import Serial
 

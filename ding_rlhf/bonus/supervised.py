@@ -11,19 +11,19 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
-from ding_rlhf.bonus.config import as_layer, merged
-from ding_rlhf.bonus.presets import with_lora_rate
 from ding_rlhf.bonus.publishing import loggers
-from ding_rlhf.bonus.resuming import run_config
 from ding_rlhf.bonus.step_names import supervised_step_names
-from ding_rlhf.bonus.supervised_schema import DPOConfig, RewardConfig, SFTConfig
-from ding_rlhf.bonus.validation import validate
+from ding_rlhf.config.layers import as_layer, merged
+from ding_rlhf.config.presets import with_lora_rate
+from ding_rlhf.config.supervised_schema import DPOConfig, RewardConfig, SFTConfig
+from ding_rlhf.config.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, split_by_prompt
-from ding_rlhf.data.overlong import keeps, refuse_if_none_fits
+from ding_rlhf.data.chat.overlong import keeps, refuse_if_none_fits
+from ding_rlhf.data.chat.training_ids import demonstration_fits, exchanges_fit, preference_fits
 from ding_rlhf.data.row_set import RowSet, check_reading_acts
-from ding_rlhf.data.training_ids import demonstration_fits, exchanges_fit, preference_fits
 from ding_rlhf.errors import blaming
 from ding_rlhf.framework import Middleware
+from ding_rlhf.run.resuming import run_config
 
 if TYPE_CHECKING:
     import torch

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ding_rlhf.bonus.chat_subject import ChatSubject, find_chat_subject
+from ding_rlhf.chat.target import ChatSubject, find_chat_subject
 from ding_rlhf.cli.quiet import quietly
 from ding_rlhf.cli.results import inert
 from ding_rlhf.data.messages import check_text
 from ding_rlhf.errors import InputError
 
 if TYPE_CHECKING:
-    from ding_rlhf.bonus.conversation import Conversation
+    from ding_rlhf.chat.session import Conversation
 
 _RESET = "/reset"
 
@@ -34,7 +34,7 @@ def chat(source: Path, overrides: tuple[str, ...], compare: bool, is_text: bool 
     """
     subject = find_chat_subject(source, overrides)
     start = subject.start if compare else None
-    from ding_rlhf.bonus.conversation import conversations
+    from ding_rlhf.chat.session import conversations
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

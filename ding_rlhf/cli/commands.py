@@ -11,11 +11,7 @@ import click
 import ding_rlhf
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer, rehearsal
 from ding_rlhf.bonus.agent import Agent
-from ding_rlhf.bonus.config import as_layer, overridden, section_of
-from ding_rlhf.bonus.eval_subject import is_task
-from ding_rlhf.bonus.schema import RLConfig, RunConfig
-from ding_rlhf.bonus.tasks import task_config
-from ding_rlhf.bonus.unused_settings import without_superseded_settings
+from ding_rlhf.bonus.eval_target import is_task
 from ding_rlhf.cli.bench import bench
 from ding_rlhf.cli.chat import chat
 from ding_rlhf.cli.data import data
@@ -27,7 +23,11 @@ from ding_rlhf.cli.results import print_needs, print_outcome
 from ding_rlhf.cli.serve import serve_reward
 from ding_rlhf.cli.stopping import advising_options, exiting_on_signals, refuse_run_of_another_command, train_resumably
 from ding_rlhf.cli.tasks import init, tasks
+from ding_rlhf.config.layers import as_layer, overridden, section_of
+from ding_rlhf.config.schema import RLConfig, RunConfig
+from ding_rlhf.config.unused_settings import without_superseded_settings
 from ding_rlhf.errors import InputError
+from ding_rlhf.tasks.finding import task_config
 
 _TRAINING_HELP = (
     "A config is a YAML, JSON or Python file. KEY=VALUE overrides any of its keys, as in max_iter=10 "
@@ -162,8 +162,8 @@ def export(source: Path, folder: Path, trust_remote_code: bool) -> None:
 
     Given a run, it takes the latest checkpoint. FOLDER must be new or empty.
     """
-    from ding_rlhf.policy.checkpoint import Checkpoint
-    from ding_rlhf.policy.export import export_checkpoint
+    from ding_rlhf.run.checkpoint import Checkpoint
+    from ding_rlhf.run.export import export_checkpoint
 
     checkpoint = Checkpoint.find(source)
     export_checkpoint(checkpoint, folder, trust_remote_code)

@@ -22,11 +22,11 @@ from ding_rlhf.data import (
     encode_demonstration,
     encode_preference,
 )
-from ding_rlhf.data.layouts import LAYOUTS
+from ding_rlhf.data.layouts.columns import LAYOUTS
+from ding_rlhf.data.layouts.survey import kind_of_source
 from ding_rlhf.data.messages import Messages
-from ding_rlhf.data.reading import Reading
+from ding_rlhf.data.readers.reading import Reading
 from ding_rlhf.data.row_set import RowSet, check_reading_acts
-from ding_rlhf.data.survey import kind_of_source
 from ding_rlhf.errors import InputError, blaming
 
 _SETS: dict[str, Any] = {kind.kind: kind for kind in (PromptSet, DemonstrationSet, PreferenceSet)}

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ding_rlhf.bonus.run_folder import stage_of
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.evaluation.ranking import ranking_verdicts
-from ding_rlhf.evaluation.selection import UNTRAINED, Selection
+from ding_rlhf.run.folder import stage_of
+from ding_rlhf.run.selection import UNTRAINED, Selection
 
 if TYPE_CHECKING:
     from ding_rlhf.bonus.memory import Needs

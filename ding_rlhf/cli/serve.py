@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 @click.option("--trust-remote-code", is_flag=True, help="Run the model's own code, if it brings any.")
 def serve_reward(model: str, label: str | None, host: str, port: int, api_key_env: str | None, **options: Any) -> None:
     """Serve a reward model, for `reward: [{url: ...}]`."""
-    from ding_rlhf.endpoints import is_loopback, read_key
+    from ding_rlhf.net.endpoints import is_loopback, read_key
     from ding_rlhf.reward_model.server import RewardServer
 
     key = read_key(api_key_env) if api_key_env else None

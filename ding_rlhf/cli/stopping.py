@@ -12,15 +12,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
-from ding_rlhf.bonus.config import as_dict
-from ding_rlhf.bonus.run_folder import stage_of
-from ding_rlhf.bonus.shown_overrides import without_secrets
-from ding_rlhf.bonus.stored_config import secrets_notice
+from ding_rlhf.config.layers import as_dict
+from ding_rlhf.config.shown_overrides import without_secrets
+from ding_rlhf.config.stored import secrets_notice
 from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE, end_every_rank
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Interrupted
 from ding_rlhf.framework.signals import handling_signals
 from ding_rlhf.resume_error import ResumeError
+from ding_rlhf.run.folder import stage_of
 
 
 @contextlib.contextmanager

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import click
 
-from ding_rlhf.bonus.task_copy import copy_task
-from ding_rlhf.bonus.task_summary import summarise_task
-from ding_rlhf.bonus.tasks import task_names
 from ding_rlhf.cli.results import inert
 from ding_rlhf.errors import InputError
 from ding_rlhf.extras import REQUIREMENTS, install_command
+from ding_rlhf.tasks.copying import copy_task
+from ding_rlhf.tasks.finding import task_names
+from ding_rlhf.tasks.summary import summarise_task
 
 
 @click.command()

@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ding_rlhf.data.json_rows import parse_json
+from ding_rlhf.data.layouts.turns import text_or_turns
 from ding_rlhf.data.messages import Messages, check_text, kind_of
-from ding_rlhf.data.table import check_limits, plain_name
-from ding_rlhf.data.turns import text_or_turns
+from ding_rlhf.data.readers.json_rows import parse_json
+from ding_rlhf.data.readers.table import check_limits, plain_name
 from ding_rlhf.errors import InputError, suggestion
 
 _SPELLED_TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")

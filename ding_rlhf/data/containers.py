@@ -12,14 +12,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.data.csv_rows import is_csv_header, read_csv, starts_with_tsv_header
-from ding_rlhf.data.digests import digest_of_bytes
-from ding_rlhf.data.json_rows import first_line_value, read_json
-from ding_rlhf.data.lines import first_line, read_plain_text
-from ding_rlhf.data.reading import Reading
-from ding_rlhf.data.snapshot import Bytes, chunks, copied, snapshot
-from ding_rlhf.data.table import HELD_OUT, MAX_NESTING, Spans, Table
-from ding_rlhf.data.text import Stream, decoded, opened
+from ding_rlhf.data.readers.csv_rows import is_csv_header, read_csv, starts_with_tsv_header
+from ding_rlhf.data.readers.digests import digest_of_bytes
+from ding_rlhf.data.readers.json_rows import first_line_value, read_json
+from ding_rlhf.data.readers.lines import first_line, read_plain_text
+from ding_rlhf.data.readers.reading import Reading
+from ding_rlhf.data.readers.snapshot import Bytes, chunks, copied, snapshot
+from ding_rlhf.data.readers.table import HELD_OUT, MAX_NESTING, Spans, Table
+from ding_rlhf.data.readers.text import Stream, decoded, opened
 from ding_rlhf.errors import InputError, ResourceError, describe
 from ding_rlhf.user_code import load_object, raised_at
 
@@ -158,7 +158,7 @@ def read_file(path: Path, known: Collection[str], held_out: bool, reading: Readi
     """The rows of one file, from a private copy of it."""
     with opened(path) as file:
         if is_parquet(path, file):
-            from ding_rlhf.data.arrow_rows import read_parquet
+            from ding_rlhf.data.readers.arrow_rows import read_parquet
 
             return read_parquet(path, file)
         if file.peek(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -226,7 +226,7 @@ def _in_memory(name: str, rows: Any, held_out: bool) -> Table:
     if not (hasattr(rows, "__getitem__") and hasattr(rows, "__len__")) or isinstance(rows, str | bytes):
         raise InputError(f"Data must be a file, a dataset or a list of rows, but got a {type(rows).__name__}.")
     if hasattr(rows, "with_format") and hasattr(rows, "cache_files"):
-        from ding_rlhf.data.arrow_rows import read_dataset
+        from ding_rlhf.data.readers.arrow_rows import read_dataset
 
         return read_dataset(name, rows)
     if isinstance(rows, list | tuple):

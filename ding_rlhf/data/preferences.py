@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ding_rlhf.data.cells import Cells
-from ding_rlhf.data.layouts import Layout, Turns, with_tools
+from ding_rlhf.data.layouts.columns import Layout, Turns, with_tools
 from ding_rlhf.data.messages import Messages, as_messages
 from ding_rlhf.data.row_set import RowSet, UnusableRow
 

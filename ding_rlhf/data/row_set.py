@@ -17,12 +17,12 @@ import numpy as np
 
 from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.containers import read_tables
-from ding_rlhf.data.digests import digest_of_bytes, digest_of_rows
-from ding_rlhf.data.layouts import LAYOUTS, PROMPT_COLUMNS, Layout, recognise
-from ding_rlhf.data.media import refuse_media_columns
+from ding_rlhf.data.layouts.columns import LAYOUTS, PROMPT_COLUMNS, Layout, recognise
 from ding_rlhf.data.messages import kind_of
-from ding_rlhf.data.reading import Encoding, Quoting, Reading, by_pattern, fits
-from ding_rlhf.data.table import Table, check_limits, plain_name
+from ding_rlhf.data.readers.digests import digest_of_bytes, digest_of_rows
+from ding_rlhf.data.readers.media import refuse_media_columns
+from ding_rlhf.data.readers.reading import Encoding, Quoting, Reading, by_pattern, fits
+from ding_rlhf.data.readers.table import Table, check_limits, plain_name
 from ding_rlhf.errors import InputError, suggestion
 
 log = logging.getLogger(__name__)

@@ -12,11 +12,17 @@ import torch
 from torch import Tensor
 
 from ding_rlhf.data.batch import EpisodeBatch, FinishReason, length_mask, pad
-from ding_rlhf.data.chat import ChatFormat, well_over
+from ding_rlhf.data.chat.format import ChatFormat, well_over
+from ding_rlhf.data.chat.overlong import (
+    Overlong,
+    check_rule,
+    latest_turns,
+    refuse_if_none_fits,
+    warn_if_most_are_skipped,
+)
 from ding_rlhf.data.held_out import Split, TrainedPrompts
 from ding_rlhf.data.messages import Messages
 from ding_rlhf.data.order import row_at
-from ding_rlhf.data.overlong import Overlong, check_rule, latest_turns, refuse_if_none_fits, warn_if_most_are_skipped
 from ding_rlhf.data.prompts import PromptRow, PromptSet
 from ding_rlhf.data.sample import sample_order
 from ding_rlhf.distributed.randomness import stable_key

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ding_rlhf.data.batch import EpisodeBatch, pad
-from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.messages import Messages, Rendered, as_messages
 from ding_rlhf.data.prompts import PromptRow, PromptSet
 from ding_rlhf.distributed import ranks

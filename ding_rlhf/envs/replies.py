@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.messages import Messages, keeping_tools, said
 from ding_rlhf.data.tool_turns import with_results_as_user
 from ding_rlhf.errors import InputError

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ding_rlhf.data.batch import FinishReason
-from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.messages import Messages, as_messages, said
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.envs.episodes import Episode

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.messages import Messages, WithTools, as_messages
 from ding_rlhf.data.prompts import PromptRow
 from ding_rlhf.data.tool_turns import HOW_TO_CALL, PROBE_NAME

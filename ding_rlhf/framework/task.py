@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from ding_rlhf.atomic_files import locked
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework.context import Context
-from ding_rlhf.framework.files import locked
 from ding_rlhf.framework.order import check_order
 from ding_rlhf.framework.step import Middleware, Serial, by_name, flattened, owner_of, suspended, timed
 

@@ -1,6 +1,6 @@
 """Samplers, behind one protocol."""
 
-from ding_rlhf.generation.local import LocalSampler
+from ding_rlhf.generation.local.sampler import LocalSampler
 from ding_rlhf.generation.protocol import Completion, Request, Sampler, SamplingParams
 from ding_rlhf.generation.samples import Samples
 

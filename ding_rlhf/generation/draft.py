@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ding_rlhf.data.batch import FinishReason
-from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError, RunError
 from ding_rlhf.generation.protocol import Completion, Request

@@ -11,7 +11,7 @@ from ding_rlhf.errors import InputError
 from ding_rlhf.framework import OnlineRLContext, Task
 from ding_rlhf.generation import Sampler, SamplingParams
 from ding_rlhf.middleware.control import stop_together
-from ding_rlhf.middleware.symptoms import repetition
+from ding_rlhf.monitoring.symptoms import repetition
 from ding_rlhf.policy import LanguagePolicy
 
 

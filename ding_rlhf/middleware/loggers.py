@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ding_rlhf.atomic_files import reporting_full_disk
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError
-from ding_rlhf.evaluation.files import write_json
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, Task, declare
-from ding_rlhf.framework.files import reporting_full_disk
-from ding_rlhf.middleware.eval_report import write_evaluation
-from ding_rlhf.middleware.records import json_line, rollouts
+from ding_rlhf.run.eval_files import write_json
+from ding_rlhf.run.eval_report import write_evaluation
+from ding_rlhf.run.records import json_line, rollouts
 
 log = logging.getLogger(__name__)
 

@@ -3,14 +3,14 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
+from ding_rlhf.atomic_files import write_file
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed import ranks
 from ding_rlhf.envs import ChatEnv
-from ding_rlhf.framework.files import write_file
-from ding_rlhf.middleware.records import json_line, rollouts
 from ding_rlhf.middleware.reward import add_scores
 from ding_rlhf.policy import LanguagePolicy
 from ding_rlhf.reward_model import WeightedReward
+from ding_rlhf.run.records import json_line, rollouts
 
 
 def write_rollouts(

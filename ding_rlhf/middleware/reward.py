@@ -10,7 +10,7 @@ import torch
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.errors import InputError, ResourceError, RunError
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
-from ding_rlhf.middleware import symptoms
+from ding_rlhf.monitoring import symptoms
 from ding_rlhf.reward_model import WeightedReward, as_reward
 from ding_rlhf.reward_model.base import SERVER_FAULTS
 from ding_rlhf.rl_utils import RunningMoments

@@ -8,20 +8,19 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf import fingerprints
-from ding_rlhf.data import template_clock
+from ding_rlhf.atomic_files import recover, remove_folder
+from ding_rlhf.data.chat import template_clock
 from ding_rlhf.distributed import ranks
 from ding_rlhf.distributed.randomness import random_state, set_random_state
 from ding_rlhf.errors import InputError
-from ding_rlhf.evaluation.selection import Selection
 from ding_rlhf.framework import Context, Task
-from ding_rlhf.framework.files import recover, remove_folder
-from ding_rlhf.middleware.best_model import BestModel
 from ding_rlhf.middleware.stopping import advising_on_error, saving_at_signal
-from ding_rlhf.policy import plain_state
-from ding_rlhf.policy.checkpoint import Checkpoint, trained_rows
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.resume_error import ResumeError
+from ding_rlhf.run import fingerprints, plain_state
+from ding_rlhf.run.best_model import BestModel
+from ding_rlhf.run.checkpoint import Checkpoint, trained_rows
+from ding_rlhf.run.selection import Selection
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ding_rlhf.atomic_files import DiskFullError, reporting_full_disk
 from ding_rlhf.distributed import ranks
 from ding_rlhf.framework import Context, Interrupted, Task
-from ding_rlhf.framework.files import DiskFullError, reporting_full_disk
 from ding_rlhf.framework.signals import handling_signals, outlive_readers
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ding_rlhf.data.chat.overlong import Overlong, check_rule, keeps, warn_if_most_are_skipped
 from ding_rlhf.data.held_out import TrainedPrompts
 from ding_rlhf.data.order import shuffled
-from ding_rlhf.data.overlong import Overlong, check_rule, keeps, warn_if_most_are_skipped
 from ding_rlhf.data.sample import sample_order
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.evaluation.labels import training_note

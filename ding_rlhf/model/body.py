@@ -13,12 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ding_rlhf.data.batch import length_mask, pad
-from ding_rlhf.model.attention import PackedAttention
-from ding_rlhf.model.hook import Attend, Scoring, attending
-from ding_rlhf.model.layers import lean_layers
-from ding_rlhf.model.packing import PackedRow, pack
+from ding_rlhf.model.kernels.attention import PackedAttention
+from ding_rlhf.model.kernels.hook import Attend, Scoring, attending
+from ding_rlhf.model.kernels.layers import lean_layers
+from ding_rlhf.model.kernels.packing import PackedRow, pack
+from ding_rlhf.model.kernels.varlen import VarlenAttention
 from ding_rlhf.model.pairs import Pair
-from ding_rlhf.model.varlen import VarlenAttention
 
 # Each answer attends to a copy of its prompt's keys. Past this many for a token, backward makes them again.
 _MOST_KEY_COPIES = 8

@@ -18,7 +18,7 @@ from ding_rlhf.model.body import (
     padded_states,
     recomputing,
 )
-from ding_rlhf.model.head import OutputHead, Scored, TokenLoss, score_logits
+from ding_rlhf.model.kernels.head import OutputHead, Scored, TokenLoss, score_logits
 from ding_rlhf.model.loading import ModelSource, context_length, ready, stop_ids_of
 from ding_rlhf.model.lora import LoRA, add_adapters, lora_for
 from ding_rlhf.model.pairs import Pair, answer_tokens

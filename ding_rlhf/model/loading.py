@@ -19,9 +19,9 @@ from transformers.activations import NewGELUActivation
 from transformers.utils import cached_file
 from transformers.utils import logging as hf_logging
 
+from ding_rlhf.atomic_files import reporting_full_disk
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.errors import InputError, ResourceError, RunError, describe
-from ding_rlhf.framework.files import reporting_full_disk
 from ding_rlhf.model.lora import adapter_folder, base_of
 
 UNLIMITED = 2**31  # the context of a model that has no positions

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ding_rlhf.data.pairs import shared_length
+from ding_rlhf.data.layouts.pairs import shared_length
 from ding_rlhf.distributed import ranks
 
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from ding_rlhf.distributed.hardware import has_flash_attention
 from ding_rlhf.errors import describe
-from ding_rlhf.model.attention import PackedAttention
 from ding_rlhf.model.body import Kernels, attention_calls, packed_states, padded_states
-from ding_rlhf.model.head import OutputHead
+from ding_rlhf.model.kernels.attention import PackedAttention
+from ding_rlhf.model.kernels.head import OutputHead
+from ding_rlhf.model.kernels.packing import pack
+from ding_rlhf.model.kernels.varlen import VarlenAttention
 from ding_rlhf.model.loading import context_length
-from ding_rlhf.model.packing import pack
 from ding_rlhf.model.pairs import Pair
-from ding_rlhf.model.varlen import VarlenAttention
 
 log = logging.getLogger(__name__)
 _IDS = 64  # the probe's tokens come from the start of the vocabulary

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
-from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.errors import InputError

@@ -6,12 +6,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.errors import InputError, suggestion
 from ding_rlhf.model.causal import CausalLM, ComputePath, Network
-from ding_rlhf.model.head import TokenLoss
+from ding_rlhf.model.kernels.head import TokenLoss
 from ding_rlhf.model.loading import ModelSource, loading_dtype
 from ding_rlhf.model.lora import LoRA, lora_for
 from ding_rlhf.model.pairs import Pair

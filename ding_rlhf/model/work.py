@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from ding_rlhf.distributed.hardware import synchronize, tuning
+from ding_rlhf.model.kernels.products import product
 from ding_rlhf.model.pairs import Pair, stem_length
-from ding_rlhf.model.products import product
 
 Phase = Literal["sampling", "learning", "scoring"]
 _RETIME_SECONDS = 20

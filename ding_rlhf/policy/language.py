@@ -18,15 +18,15 @@ from ding_rlhf.distributed.frozen import frozen
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import Sampler, SamplingParams
 from ding_rlhf.generation.servers import ServerPool
+from ding_rlhf.generation.sync.served import ServedSampler
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.lora import as_at_start
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.sampling_masks import SamplingMasks
+from ding_rlhf.model.saving import describe_generation, describe_model
 from ding_rlhf.model.vac import LanguageVAC
 from ding_rlhf.policy.learner import Learner
-from ding_rlhf.policy.model_folder import describe_generation, describe_model
 from ding_rlhf.policy.sampler import PolicySampler
-from ding_rlhf.policy.served import ServedSampler
 
 log = logging.getLogger(__name__)
 

@@ -18,10 +18,10 @@ from ding_rlhf.distributed.engine import SLOTS, AdamW, Engine, ReplicatedEngine
 from ding_rlhf.errors import InputError, RunError
 from ding_rlhf.model.lora import is_trained_adapter
 from ding_rlhf.model.pairs import Groups, Pair
+from ding_rlhf.model.saving import write_trained
 from ding_rlhf.model.work import phase
 from ding_rlhf.policy.micro_batches import MicroBatches
-from ding_rlhf.policy.model_card import ModelCard
-from ding_rlhf.policy.model_folder import write_trained
+from ding_rlhf.run.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 8  # in a row

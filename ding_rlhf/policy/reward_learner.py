@@ -3,9 +3,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from ding_rlhf.distributed.engine import AdamW
+from ding_rlhf.model.saving import describe_model
 from ding_rlhf.model.scorer import LanguageScorer
 from ding_rlhf.policy.learner import Learner
-from ding_rlhf.policy.model_folder import describe_model
 
 # It starts at zero. At the body's rate, a short run would rank well but leave the scores far too close together.
 NEW_HEAD_RATE_FACTOR = 10

@@ -10,13 +10,13 @@ import torch
 from ding_rlhf.distributed import ranks, shards
 from ding_rlhf.distributed.hardware import cast_parameters
 from ding_rlhf.errors import InputError
-from ding_rlhf.generation.local import LocalSampler
+from ding_rlhf.generation.local.sampler import LocalSampler
 from ding_rlhf.generation.protocol import Completion, DetachedSampler, Dialogues, Request, SamplingParams
+from ding_rlhf.generation.sync.copied import CopiedWeights
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.probe import objection
 from ding_rlhf.model.vac import LanguageVAC
-from ding_rlhf.policy.copied import CopiedWeights
 
 log = logging.getLogger(__name__)
 

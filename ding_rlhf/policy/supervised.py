@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from ding_rlhf.data import Demonstration, Preference, encode_demonstration, encode_preference, end_of_turn_ids
-from ding_rlhf.data.overlong import Overlong, row_with_latest_turns
+from ding_rlhf.data.chat.overlong import Overlong, row_with_latest_turns
+from ding_rlhf.data.chat.training_ids import demonstration_fits
 from ding_rlhf.data.split import content_key, generic_prompts, prompt_key
-from ding_rlhf.data.training_ids import demonstration_fits
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.ranking import ranking_intervals
 from ding_rlhf.model.pairs import Pair, whole_sequences

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from ding_rlhf.bonus.config_files import read_mapping
-from ding_rlhf.evaluation.files import read_samples
+from ding_rlhf.config.files import read_mapping
 from ding_rlhf.report.run import Run
 from ding_rlhf.report.shorten import as_messages, embedded, rounded, spread
+from ding_rlhf.run.eval_files import read_samples
 
 _MOST = 200
 

@@ -12,9 +12,9 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 import ding_rlhf
+from ding_rlhf.atomic_files import DiskFullError, write_file
 from ding_rlhf.diagnosis import diagnose
 from ding_rlhf.errors import InputError
-from ding_rlhf.framework.files import DiskFullError, write_file
 from ding_rlhf.report import charts, settings, shorten, summary, timing
 from ding_rlhf.report.answers import logged_answers
 from ding_rlhf.report.before_after import before_after

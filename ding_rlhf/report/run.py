@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.bonus.config_files import read_mapping
-from ding_rlhf.bonus.run_folder import likely_run, stage_of
+from ding_rlhf.config.files import read_mapping
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.redaction import hide_secrets, with_secrets_hidden
 from ding_rlhf.report.log_file import LogFile
 from ding_rlhf.report.shorten import is_number, listed
+from ding_rlhf.run.folder import likely_run, stage_of
 
 
 @dataclass(frozen=True)

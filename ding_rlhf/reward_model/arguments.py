@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.data.chat import as_messages
+from ding_rlhf.data.chat.format import as_messages
 from ding_rlhf.data.prompts import Messages
 from ding_rlhf.errors import InputError, suggestion
 

@@ -8,8 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ding_rlhf.errors import InputError, blaming
-from ding_rlhf.fingerprints import of_model_named
-from ding_rlhf.http_client import HttpClient, RequestError
+from ding_rlhf.net.client import HttpClient, RequestError
 from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.reward_model.arguments import answers_in
 from ding_rlhf.reward_model.base import (
@@ -23,6 +22,7 @@ from ding_rlhf.reward_model.base import (
 )
 from ding_rlhf.reward_model.rubric import Rubric, VerdictError
 from ding_rlhf.reward_model.served import scoring_error
+from ding_rlhf.run.fingerprints import of_model_named
 
 if TYPE_CHECKING:
     from ding_rlhf.data.batch import EpisodeBatch

@@ -11,20 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from ding_rlhf.data.batch import EpisodeBatch
-from ding_rlhf.data.chat import ChatFormat
-from ding_rlhf.data.overlong import latest_turns
+from ding_rlhf.data.chat.format import ChatFormat
+from ding_rlhf.data.chat.overlong import latest_turns
 from ding_rlhf.data.prompts import Messages
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.frozen import frozen
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.errors import InputError, blaming, suggestion
-from ding_rlhf.fingerprints import of_model_named
 from ding_rlhf.model.backoff import Backoff
 from ding_rlhf.model.causal import ComputePath
 from ding_rlhf.model.classifier import Classifier, LastValue, has_added_head, load_scorer
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.pairs import Pair, run_in_parts, whole_sequences
 from ding_rlhf.reward_model.base import ANSWER_CUT, Reward, Scores, ScoringError, without_failures
+from ding_rlhf.run.fingerprints import of_model_named
 
 log = logging.getLogger(__name__)
 

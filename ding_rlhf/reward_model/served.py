@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.data.messages import Rendered
 from ding_rlhf.errors import blaming
-from ding_rlhf.http_client import HttpClient, RequestError
+from ding_rlhf.net.client import HttpClient, RequestError
 from ding_rlhf.reward_model.arguments import Answer, answers_in
 from ding_rlhf.reward_model.base import (
     ANSWER_CUT,

@@ -10,8 +10,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.data.json_text import parse_document
 from ding_rlhf.data.messages import Messages, WithTools, check_prompt, check_text
+from ding_rlhf.data.readers.json_text import parse_document
 from ding_rlhf.errors import InputError, describe
 
 if TYPE_CHECKING:

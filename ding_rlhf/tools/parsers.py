@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ding_rlhf.data.table import check_limits
+from ding_rlhf.data.readers.table import check_limits
 from ding_rlhf.errors import InputError, describe, suggestion
 from ding_rlhf.tools.calls import ToolCall
 from ding_rlhf.user_code import load_object

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.data.json_text import each_key_once, parse_document
 from ding_rlhf.data.messages import kind_of
-from ding_rlhf.data.text import read_text
+from ding_rlhf.data.readers.json_text import each_key_once, parse_document
+from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.redaction import with_secrets_hidden
 

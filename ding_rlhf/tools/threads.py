@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ding_rlhf.errors import describe
-from ding_rlhf.event_loop import event_loop
+from ding_rlhf.net.event_loop import event_loop
 from ding_rlhf.tools.strays import end_at_exit
 from ding_rlhf.user_code import raised_at
 

@@ -11,13 +11,14 @@ from rollout_files import FILES, PROMPTS, answers, bench, contents, details, sum
 import launching
 import runs
 import tiny
+from ding_rlhf.atomic_files import locked
 from ding_rlhf.bench.rollout import timing
 from ding_rlhf.bench.rollout.batch import Measurement
 from ding_rlhf.bench.rollout.job import Job
 from ding_rlhf.bench.rollout.summary import summarise
-from ding_rlhf.bonus import PPOF, tasks
-from ding_rlhf.framework.files import locked
+from ding_rlhf.bonus import PPOF
 from ding_rlhf.generation import LocalSampler
+from ding_rlhf.tasks import finding as tasks
 
 
 @pytest.fixture
@@ -91,7 +92,7 @@ def test_the_answers_are_those_of_a_first_training_iteration(extra, config):
 
 
 def test_the_manuals_example_runs(config, models):
-    page = (Path(__file__).parents[2] / "docs/rollout-benchmark.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/rollout-benchmark.md").read_text()
     Path("config.yaml").write_text(page.split("```yaml")[1].split("```")[0])
     bench(f"model.actor={models['actor']}")
     assert [row["min_response_tokens"] > 16 for row in table(FILES[0], "runs/speed")] == [True, True]

@@ -173,7 +173,7 @@ def test_a_suite_that_is_killed_keeps_what_it_had_and_leaves_no_process(write_su
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "code", "verdict"), [("same", 0, "passed"), ("sign", 1, "failed after 1 retry")])
 def test_the_projects_suite_fails_on_a_sign_error_in_the_advantage(kind, code, verdict, tmp_path):
-    script = runpy.run_path(str(ROOT / "scripts/check_suite.py"))
+    script = runpy.run_path(str(ROOT / "benchmarks/check_suite.py"))
     script["plant"](kind, tmp_path)
     assert script["run"](tmp_path, ["learn[algorithm=ppo]", "learn[algorithm=grpo]"]) == code
     assert [each.verdict for each in read_result(tmp_path / "results").benchmarks] == [verdict] * 2

@@ -11,8 +11,8 @@ import tiny
 from ding_rlhf import InputError, rl_utils
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.bonus.config import merged
-from ding_rlhf.bonus.presets import PRESETS
+from ding_rlhf.config.layers import merged
+from ding_rlhf.config.presets import PRESETS
 
 GROUP, LIMIT = 4, 10
 

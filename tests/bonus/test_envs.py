@@ -9,7 +9,7 @@ import launching
 import runs
 import tiny
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.bonus.presets import PRESETS
+from ding_rlhf.config.presets import PRESETS
 from ding_rlhf.envs import MultiTurnEnv, Step
 from ding_rlhf.errors import InputError
 

@@ -19,8 +19,8 @@ import runs
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf.bonus import PPOF, compare, evaluate
-from ding_rlhf.bonus.config import merged
 from ding_rlhf.cli import main
+from ding_rlhf.config.layers import merged
 from ding_rlhf.envs import MultiTurnEnv, Step
 from ding_rlhf.model.causal import CausalLM
 from serving import completion, serving
@@ -173,7 +173,7 @@ def test_a_copied_run_stands_for_its_latest_weights_whatever_the_files_times(con
 
 
 def test_the_manuals_example_runs(config, models):
-    page = (Path(__file__).parents[2] / "docs/evaluation.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/evaluation.md").read_text()
     text, code = (re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)[0] for language in ("yaml", "python"))
     Path("config.yaml").write_text(text.replace("distilbert/distilgpt2", models["actor"]))
     Path("prompts.jsonl").rename("test.jsonl")

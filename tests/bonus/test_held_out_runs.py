@@ -9,7 +9,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer, evaluate
-from ding_rlhf.bonus.config import merged
+from ding_rlhf.config.layers import merged
 from ding_rlhf.data import PromptSet, hold_out
 from ding_rlhf.envs import ChatEnv, MultiTurnEnv, Step
 from ding_rlhf.generation import LocalSampler, SamplingParams

@@ -12,12 +12,12 @@ import yaml
 import runs
 import tiny
 from ding_rlhf import InputError
+from ding_rlhf.atomic_files import locked
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.bonus.config import merged
-from ding_rlhf.data.chat import DEFAULT_TEMPLATE
+from ding_rlhf.config.layers import merged
+from ding_rlhf.data.chat.format import DEFAULT_TEMPLATE
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.framework import task
-from ding_rlhf.framework.files import locked
 from ding_rlhf.model import LanguageVAC
 
 ESTIMATOR = """

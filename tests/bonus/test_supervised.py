@@ -13,8 +13,8 @@ import runs
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
-from ding_rlhf.bonus.config import merged
 from ding_rlhf.cli import main
+from ding_rlhf.config.layers import merged
 from ding_rlhf.generation import Request, SamplingParams
 from ding_rlhf.reward_model import LanguageRewardModel
 from ding_rlhf.rl_utils import preference

@@ -12,10 +12,10 @@ from click.testing import CliRunner
 
 import tiny
 from ding_rlhf.bonus import PPOF, SFT
-from ding_rlhf.bonus.config import merged
-from ding_rlhf.bonus.presets import PRESETS
 from ding_rlhf.bonus.step_names import stand_ins
 from ding_rlhf.cli import main
+from ding_rlhf.config.layers import merged
+from ding_rlhf.config.presets import PRESETS
 from ding_rlhf.framework.step import by_name, flattened, owner_of
 from ding_rlhf.model.loading import ModelSource
 

@@ -7,8 +7,8 @@ import yaml
 from click.testing import CliRunner
 
 import runs
-from ding_rlhf.bonus.config import merged
 from ding_rlhf.cli import main
+from ding_rlhf.config.layers import merged
 
 # Kills the process in an iteration, in the middle of a save, and in the middle of replacing best/.
 KILLER = """

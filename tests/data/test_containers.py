@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ding_rlhf.data import PromptSet, row_set
-from ding_rlhf.data.csv_rows import read_csv
-from ding_rlhf.data.json_rows import read_json
-from ding_rlhf.data.lines import read_plain_text
-from ding_rlhf.data.snapshot import CHUNK
-from ding_rlhf.data.table import MAX_NESTING, MAX_ROW_BYTES
+from ding_rlhf.data.readers.csv_rows import read_csv
+from ding_rlhf.data.readers.json_rows import read_json
+from ding_rlhf.data.readers.lines import read_plain_text
+from ding_rlhf.data.readers.snapshot import CHUNK
+from ding_rlhf.data.readers.table import MAX_NESTING, MAX_ROW_BYTES
 from ding_rlhf.errors import InputError
 
 ROWS = [

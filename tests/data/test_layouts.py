@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ding_rlhf.data import DemonstrationSet, PreferenceSet, PromptSet, row_set, split_by_prompt
+from ding_rlhf.data.layouts.pairs import split_texts
 from ding_rlhf.data.messages import Rendered, said
-from ding_rlhf.data.pairs import split_texts
 from ding_rlhf.errors import InputError
 
 Q, A, B = said("user", "q"), said("assistant", "a"), said("assistant", "b")

@@ -5,8 +5,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet
+from ding_rlhf.data.chat.overlong import latest_turns
 from ding_rlhf.data.messages import Rendered, said
-from ding_rlhf.data.overlong import latest_turns
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.generation import LocalSampler, SamplingParams
 from ding_rlhf.model import LanguageScorer, LanguageVAC

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 import runs
 import tiny
-from ding_rlhf.data.token_texts import TokenTexts
-from ding_rlhf.middleware.records import json_line, rollouts
+from ding_rlhf.data.chat.token_texts import TokenTexts
+from ding_rlhf.run.records import json_line, rollouts
 
 TEXTS = st.text("ab \n“é語本🙂", max_size=60)
 

@@ -10,7 +10,7 @@ import pytest
 import launching
 import runs
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.policy.checkpoint import Checkpoint
+from ding_rlhf.run.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.ranks
 TRAIN = ["-m", "ding_rlhf", "train"]

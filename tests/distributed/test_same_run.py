@@ -11,8 +11,8 @@ import transformers
 import launching
 import runs
 import tiny
-from ding_rlhf.bonus.config import merged
-from ding_rlhf.policy.checkpoint import Checkpoint
+from ding_rlhf.config.layers import merged
+from ding_rlhf.run.checkpoint import Checkpoint
 from ding_rlhf.user_code import load_object
 
 pytestmark = pytest.mark.ranks

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 import runs
 import tiny
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.bonus.config import as_layer
-from ding_rlhf.bonus.presets import with_preset
-from ding_rlhf.bonus.schema import RLConfig
-from ding_rlhf.bonus.supervised_schema import RewardConfig
-from ding_rlhf.bonus.tasks import task_config
-from ding_rlhf.bonus.validation import validate
+from ding_rlhf.config.layers import as_layer
+from ding_rlhf.config.presets import with_preset
+from ding_rlhf.config.schema import RLConfig
+from ding_rlhf.config.supervised_schema import RewardConfig
+from ding_rlhf.config.validation import validate
+from ding_rlhf.tasks.finding import task_config
 from ding_rlhf.user_code import load_object
 
 correct = load_object(f"{task_config('gsm8k').parent}/reward.py:correct")

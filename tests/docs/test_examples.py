@@ -21,10 +21,10 @@ import manual
 import runs
 import tiny
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.bonus.config import as_layer, merged
-from ding_rlhf.bonus.config_files import parse_yaml
-from ding_rlhf.bonus.schema import RLConfig
 from ding_rlhf.cli import main
+from ding_rlhf.config.files import parse_yaml
+from ding_rlhf.config.layers import as_layer, merged
+from ding_rlhf.config.schema import RLConfig
 
 SHORTER = {r"max_step=\d+": "max_step=2", r'"max_new_tokens": \d+': '"max_new_tokens": 4'}
 # Metrics that show that a page's file took part.
@@ -55,7 +55,7 @@ def workplace(hub, config):
     for folder in [*hub.iterdir(), manual.ROOT / "dizoo"]:
         Path(folder.name).symlink_to(folder)
     Path("prompts.jsonl").write_text("\n".join(json.dumps(row | {"importance": 2}) for row in tiny.ROWS))
-    Path("preferences.jsonl").write_text(manual.named("recipe.md").in_language("jsonl")[0].text)
+    Path("preferences.jsonl").write_text(manual.named("tutorial.md").in_language("jsonl")[0].text)
     config |= {"model": {"actor": "distilbert/distilgpt2"}}
     Path("config.yaml").write_text(yaml.safe_dump(config))
     return config
@@ -112,7 +112,7 @@ def invoke(*arguments):
 
 
 def test_the_tutorial_leads_to_a_model_that_chats(workplace):
-    tutorial, results = manual.named("recipe.md"), {}
+    tutorial, results = manual.named("tutorial.md"), {}
     write_files(tutorial)
     for line in (line for block in tutorial.in_language("sh") for line in block.text.splitlines()):
         _, command, *rest = shlex.split(line, comments=True)

@@ -14,12 +14,12 @@ import pytest
 import manual
 from ding_rlhf import InputError, middleware
 from ding_rlhf.bench.suite_file import SuiteFile
-from ding_rlhf.bonus.chat_subject import ChatSettings
-from ding_rlhf.bonus.config import merged
-from ding_rlhf.bonus.config_files import parse_yaml
-from ding_rlhf.bonus.presets import PARTS, PRESETS, with_preset
-from ding_rlhf.bonus.validation import all_keys, validate
+from ding_rlhf.chat.target import ChatSettings
 from ding_rlhf.cli import main
+from ding_rlhf.config.files import parse_yaml
+from ding_rlhf.config.layers import merged
+from ding_rlhf.config.presets import PARTS, PRESETS, with_preset
+from ding_rlhf.config.validation import all_keys, validate
 
 SECTIONS = {name for schema in manual.SCHEMAS.values() for name in schema.model_fields}
 FILE = re.compile(r".*\.(py|json|jsonl|yaml|safetensors|gguf|html|md|txt)$")
@@ -161,7 +161,7 @@ def test_each_kind_of_fault_is_found(text, tmp_path):
 
 def test_every_page_is_in_the_readmes_table():
     linked = {link.partition("#")[0] for link in manual.named("README.md").links}
-    assert [str(page) for page in manual.PAGES[1:] if f"docs/{page}" not in linked] == []
+    assert [str(page) for page in manual.PAGES[1:] if str(page.path.relative_to(manual.ROOT)) not in linked] == []
 
 
 def test_our_side_of_the_tables_for_other_trainers_is_true():

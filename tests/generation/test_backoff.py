@@ -7,8 +7,8 @@ import torch
 from generation.test_dialogues import PARAMS, REQUESTS, assert_same_turns, converse, sampler
 
 from ding_rlhf import ResourceError
-from ding_rlhf.generation.decode import decode_in_graphs, decode_shared
-from ding_rlhf.generation.plain import decode_by_generate, decode_without_cache
+from ding_rlhf.generation.local.decode import decode_in_graphs, decode_shared
+from ding_rlhf.generation.local.plain import decode_by_generate, decode_without_cache
 
 LOOPS = [decode_shared, decode_in_graphs, decode_by_generate, decode_without_cache]
 

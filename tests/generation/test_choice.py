@@ -3,8 +3,8 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from ding_rlhf.generation import SamplingParams
-from ding_rlhf.generation.choice import BLOCK, Chooser, gumbel_noise
 from ding_rlhf.generation.draft import Draft, StopRules
+from ding_rlhf.generation.local.choice import BLOCK, Chooser, gumbel_noise
 
 DRAWS = 6000
 

@@ -11,8 +11,9 @@ import torch
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf.distributed import hardware
-from ding_rlhf.generation import LocalSampler, SamplingParams, cache, probe, steps
-from ding_rlhf.generation.decode import decode_in_graphs, decode_shared
+from ding_rlhf.generation import LocalSampler, SamplingParams
+from ding_rlhf.generation.local import cache, probe, steps
+from ding_rlhf.generation.local.decode import decode_in_graphs, decode_shared
 from ding_rlhf.generation.protocol import Request
 
 PARAMS = SamplingParams(max_new_tokens=7, stop_ids=range(3, 9))

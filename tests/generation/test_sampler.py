@@ -9,9 +9,9 @@ from ding_rlhf import InputError
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.distributed import hardware
 from ding_rlhf.generation import LocalSampler
-from ding_rlhf.generation.decode import decode_shared
 from ding_rlhf.generation.draft import StopRules
-from ding_rlhf.generation.plain import decode_by_generate, decode_without_cache
+from ding_rlhf.generation.local.decode import decode_shared
+from ding_rlhf.generation.local.plain import decode_by_generate, decode_without_cache
 
 PROMPTS = [row["prompt"] for row in tiny.ROWS]
 

@@ -9,8 +9,8 @@ import tiny
 from ding_rlhf.errors import InputError, ResourceError
 from ding_rlhf.generation import LocalSampler, Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
-from ding_rlhf.http_client import HttpClient
 from ding_rlhf.model import work
+from ding_rlhf.net.client import HttpClient
 from stand_ins import stand_in
 
 REQUESTS = [Request([5, 6, 7], 2, key=1), Request([9], 2, key=2)]

@@ -9,7 +9,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.bonus.config import merged
+from ding_rlhf.config.layers import merged
 from ding_rlhf.envs import ChatEnv, MultiTurnEnv, Step
 from ding_rlhf.framework import OnlineRLContext, Task
 from ding_rlhf.model import LanguageVAC, LoRA

@@ -14,7 +14,7 @@ from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.framework import declare
-from ding_rlhf.policy import checkpoint
+from ding_rlhf.run import checkpoint
 
 
 def train(folder, iterations, resume=False, extra=(), policy=None, freq=2):

@@ -9,8 +9,8 @@ import runs
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf.distributed import hardware
-from ding_rlhf.generation.decode import decode_shared
-from ding_rlhf.generation.probe import choose_loop
+from ding_rlhf.generation.local.decode import decode_shared
+from ding_rlhf.generation.local.probe import choose_loop
 from ding_rlhf.middleware import multistep_trainer
 from ding_rlhf.model import LanguageVAC, Pair
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ding_rlhf.distributed import hardware
-from ding_rlhf.model.head import OutputHead, score_logits
+from ding_rlhf.model.kernels.head import OutputHead, score_logits
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.sampling_masks import SamplingMasks, decode_masks, encode_masks
 

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 import runs
 import tiny
 from ding_rlhf.distributed import engine
-from ding_rlhf.model import LanguageVAC, Pair, body, layers, probe, products, varlen
-from ding_rlhf.model.attention import PackedAttention
+from ding_rlhf.model import LanguageVAC, Pair, body, probe
 from ding_rlhf.model.body import Kernels
-from ding_rlhf.model.hook import Scoring
-from ding_rlhf.model.packing import pack
+from ding_rlhf.model.kernels import layers, products, varlen
+from ding_rlhf.model.kernels.attention import PackedAttention
+from ding_rlhf.model.kernels.hook import Scoring
+from ding_rlhf.model.kernels.packing import pack
 
 PAIRS = [Pair([5, 6, 7, 0, 9], [11, 12, 13, 0]), Pair([3], [4]), Pair([5, 6, 7, 0, 9], [20, 21, 5])]
 KERNELS = [("strips", torch.float32), ("turned", torch.float32), ("widened", torch.bfloat16), ("stock", torch.bfloat16)]

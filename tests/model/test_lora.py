@@ -10,9 +10,9 @@ import runs
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
-from ding_rlhf.bonus.config import merged
 from ding_rlhf.cli import main
-from ding_rlhf.policy.checkpoint import Checkpoint
+from ding_rlhf.config.layers import merged
+from ding_rlhf.run.checkpoint import Checkpoint
 
 IDS = torch.tensor([[4, 5, 6, 7]])
 PAIRS = [{"prompt": f"q{n}:", "chosen": "good", "rejected": "bad"} for n in range(4)]

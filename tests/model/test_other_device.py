@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 import tiny
 from ding_rlhf.distributed import hardware
 from ding_rlhf.generation import SamplingParams
-from ding_rlhf.generation.decode import Decoder
 from ding_rlhf.generation.draft import Draft, StopRules
-from ding_rlhf.generation.slots import Seat
+from ding_rlhf.generation.local.decode import Decoder
+from ding_rlhf.generation.local.slots import Seat
 from ding_rlhf.model import LanguageVAC, Pair
 from ding_rlhf.model.body import Kernels
 

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ding_rlhf.model import attention, packing
-from ding_rlhf.model.hook import Scoring
+from ding_rlhf.model.kernels import attention, packing
+from ding_rlhf.model.kernels.hook import Scoring
 from ding_rlhf.model.pairs import Pair, plan
 
 

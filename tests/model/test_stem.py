@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import tiny
 from ding_rlhf.generation import LocalSampler
 from ding_rlhf.model import LanguageVAC, Pair
-from ding_rlhf.model.packing import pack
+from ding_rlhf.model.kernels.packing import pack
 from ding_rlhf.model.pairs import micro_batch_size, plan
 
 STEM = list(range(3, 23))

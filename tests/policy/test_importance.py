@@ -10,8 +10,9 @@ import runs
 import tiny
 from ding_rlhf.data import EpisodeBatch
 from ding_rlhf.middleware import multistep_trainer
-from ding_rlhf.policy import Objective, Tokens, plain_state, reinforce_loss
+from ding_rlhf.policy import Objective, Tokens, reinforce_loss
 from ding_rlhf.policy.update import accumulate_objective
+from ding_rlhf.run import plain_state
 
 
 @given(st.integers(0, 10**6), st.sampled_from([Objective().policy_loss, reinforce_loss]))

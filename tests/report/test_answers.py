@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from made_up_runs import answers_of, data_of, metrics, rollout, words_of, write
 
 import tiny
-from ding_rlhf.middleware.records import json_line
 from ding_rlhf.report import write_report
 from ding_rlhf.report.answers import glanced, parsed
 from ding_rlhf.report.log_file import LogFile, Place
 from ding_rlhf.report.shorten import spread
+from ding_rlhf.run.records import json_line
 
 TEXTS = st.text() | st.just('", "reward": 7, "reward_parts": ')
 

@@ -9,8 +9,8 @@ import tiny
 from ding_rlhf.diagnosis import diagnose
 from ding_rlhf.framework import OnlineRLContext, Task
 from ding_rlhf.middleware import health_check, online_logger
-from ding_rlhf.policy.model_card import ModelCard
 from ding_rlhf.report import write_report
+from ding_rlhf.run.model_card import ModelCard
 
 RANKING = {"accuracy": 0.36, "accuracy/low": 0.2, "accuracy/high": 0.55, "length/accuracy": 0.82}
 RANKING |= {"length/advantage": 0.46, "length/advantage/low": 0.2, "length/advantage/high": 0.7}

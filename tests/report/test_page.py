@@ -15,9 +15,9 @@ import runs
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
+from ding_rlhf.atomic_files import locked
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.cli import main
-from ding_rlhf.framework.files import locked
 from ding_rlhf.report import write_report
 from ding_rlhf.report.charts import unbeaten
 
@@ -102,7 +102,7 @@ def test_a_run_that_has_only_started_gets_a_page(tmp_path):
 
 
 def test_a_run_of_the_first_release_gets_its_token_texts_from_its_checkpoint(tmp_path):
-    folder = Path(__file__).parents[1] / "faults/release_0_1_0/run"
+    folder = Path(__file__).parents[1] / "run/release_0_1_0/run"
     page, logged = write_report(folder, output=tmp_path / "page.html"), runs.lines(folder / "rollouts.jsonl")
     assert curves(page, "reward/mean")[0]["x"] == [1, 2]
     texts = {answer["line"]: [token[0] for token in answer["parts"][0]["tokens"]] for answer in answers_of(page)}

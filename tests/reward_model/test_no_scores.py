@@ -10,8 +10,9 @@ import runs
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
-from ding_rlhf.bonus import PPOF, env_schema, rewards
+from ding_rlhf.bonus import PPOF, rewards
 from ding_rlhf.cli import main
+from ding_rlhf.config import env_schema
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.reward_model import FunctionReward, JudgeReward
 from serving import completion, serving

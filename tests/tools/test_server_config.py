@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ding_rlhf.bonus.stored_config import storable
+from ding_rlhf.config.stored import storable
 from ding_rlhf.errors import InputError
 from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.tools.server_config import read_servers

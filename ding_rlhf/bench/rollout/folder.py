@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ding_rlhf.atomic_files import writable, write_file
 from ding_rlhf.bench.rollout.batch import Batch, Measurement
 from ding_rlhf.bench.rollout.summary import summarise
 from ding_rlhf.bench.rollout.tables import HEADERS, lines_of
-from ding_rlhf.bonus.stored_config import storable
+from ding_rlhf.config.stored import storable
 from ding_rlhf.errors import InputError, describe
-from ding_rlhf.framework.files import writable, write_file
 
 FORMAT_VERSION = 1  # of the summary and the journal
 SUMMARY, JOURNAL = "rollout_summary.json", "rollout_batches.jsonl"

@@ -13,20 +13,20 @@ import numpy as np
 from pydantic import field_validator, model_validator
 
 import ding_rlhf
-from ding_rlhf import fingerprints
 from ding_rlhf.bonus.agent import chat_options
-from ding_rlhf.bonus.config import as_dict, as_layer, overridden
 from ding_rlhf.bonus.envs import EnvMaker
-from ding_rlhf.bonus.eval_subject import is_task
-from ding_rlhf.bonus.identity import parts_of
-from ding_rlhf.bonus.presets import with_preset
-from ding_rlhf.bonus.schema import RLConfig
-from ding_rlhf.bonus.secret_references import waiving_secrets
-from ding_rlhf.bonus.stored_config import storable
-from ding_rlhf.bonus.tasks import task_config
-from ding_rlhf.bonus.validation import validate
+from ding_rlhf.bonus.eval_target import is_task
+from ding_rlhf.config.layers import as_dict, as_layer, overridden
+from ding_rlhf.config.presets import with_preset
+from ding_rlhf.config.schema import RLConfig
+from ding_rlhf.config.secret_references import waiving_secrets
+from ding_rlhf.config.stored import storable
+from ding_rlhf.config.validation import validate
 from ding_rlhf.data import PromptSet
 from ding_rlhf.errors import blaming
+from ding_rlhf.run import fingerprints
+from ding_rlhf.run.identity import parts_of
+from ding_rlhf.tasks.finding import task_config
 
 if TYPE_CHECKING:
     from ding_rlhf.envs import ChatEnv

@@ -9,13 +9,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ding_rlhf.atomic_files import locked
 from ding_rlhf.bench.rollout.batch import Batch, Measurement
 from ding_rlhf.bench.rollout.folder import Folder, refuse_to_overwrite, unfinished
 from ding_rlhf.bench.rollout.job import Job
-from ding_rlhf.bonus import run_folder
 from ding_rlhf.bonus.envs import opened
 from ding_rlhf.errors import InputError, ResourceError, RunError, blaming
-from ding_rlhf.framework.files import locked
+from ding_rlhf.run import folder as run_folder
 
 log = logging.getLogger(__name__)
 _DEAD_BATCHES = 3  # in a row without any answer: an outage, which must not use up the prompts

@@ -13,8 +13,8 @@ from ding_rlhf.data.messages import Messages
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.envs.chat import Draw
 from ding_rlhf.generation import Completion, LocalSampler, Request, SamplingParams
+from ding_rlhf.generation.local.watch import Token
 from ding_rlhf.generation.protocol import Dialogues, DialogueSampler
-from ding_rlhf.generation.watch import Token
 
 if TYPE_CHECKING:
     from ding_rlhf.generation.servers import ServerSampler

@@ -16,7 +16,7 @@ from ding_rlhf.errors import InputError, suggestion
 from ding_rlhf.generation.protocol import SamplingParams
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.generation.servers.weights import Weights
-from ding_rlhf.http_client import HttpClient, RequestError
+from ding_rlhf.net.client import HttpClient, RequestError
 
 log = logging.getLogger(__name__)
 _LEAST_LOG_PROB, _MOST_LOG_PROB = -1000, 1e-3  # vLLM writes -9999 for a token that had no chance

@@ -11,7 +11,7 @@ from ding_rlhf.generation.protocol import SamplingParams
 from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.generation.servers.weights import Weights
-from ding_rlhf.http_client import NoServerError, RequestError
+from ding_rlhf.net.client import NoServerError, RequestError
 
 _POLL = 0.02  # seconds between looks at a model that is loading
 _EMPTY_GRAMMAR = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})

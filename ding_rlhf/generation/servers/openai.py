@@ -8,7 +8,7 @@ from ding_rlhf.generation.protocol import SamplingParams
 from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.generation.servers.weights import Weights
-from ding_rlhf.http_client import NoRouteError
+from ding_rlhf.net.client import NoRouteError
 
 
 class OpenAI(Dialect):

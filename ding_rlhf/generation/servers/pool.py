@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ding_rlhf.errors import InputError, ResourceError, RunError, suggestion
-from ding_rlhf.event_loop import event_loop
 from ding_rlhf.generation.protocol import SamplingParams
 from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
 from ding_rlhf.generation.servers.llama_cpp import LlamaCpp
@@ -25,7 +24,8 @@ from ding_rlhf.generation.servers.openai import OpenAI
 from ding_rlhf.generation.servers.server import Server, Wanted, sentence
 from ding_rlhf.generation.servers.sglang import SGLang
 from ding_rlhf.generation.servers.vllm import VLLM
-from ding_rlhf.http_client import HttpClient, RequestError
+from ding_rlhf.net.client import HttpClient, RequestError
+from ding_rlhf.net.event_loop import event_loop
 
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")

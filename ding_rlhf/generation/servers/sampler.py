@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ding_rlhf.data.batch import FinishReason
-from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.generation.limits import check_fits, check_ids
 from ding_rlhf.generation.protocol import Completion, Request, SamplingParams
 from ding_rlhf.generation.servers.dialogues import ServerDialogues

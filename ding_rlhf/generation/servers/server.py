@@ -19,7 +19,7 @@ from ding_rlhf.generation.servers.weights import (
     must_differ,
     resembles_other,
 )
-from ding_rlhf.http_client import RequestError
+from ding_rlhf.net.client import RequestError
 from ding_rlhf.redaction import hide_secrets
 
 log = logging.getLogger(__name__)

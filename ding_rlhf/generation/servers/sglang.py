@@ -5,7 +5,7 @@ from typing import Any
 from ding_rlhf.generation.protocol import SamplingParams
 from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
 from ding_rlhf.generation.servers.weights import Weights
-from ding_rlhf.http_client import RequestError
+from ding_rlhf.net.client import RequestError
 
 
 class SGLang(Dialect):

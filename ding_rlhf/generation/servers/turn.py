@@ -15,7 +15,7 @@ from ding_rlhf.generation.protocol import Completion, SamplingParams
 from ding_rlhf.generation.servers.dialect import Ask, Reply
 from ding_rlhf.generation.servers.pool import ServerPool, Trip
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
-from ding_rlhf.http_client import RequestError
+from ding_rlhf.net.client import RequestError
 
 _MOST_STALLS = 8
 

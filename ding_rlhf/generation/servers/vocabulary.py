@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from transformers import GenerationConfig
 
-from ding_rlhf.data.chat import ChatFormat
+from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.model.loading import ModelSource, quietly, stop_ids_of
 
 _PROBE_TOKENS = 6  # shorter than a block of vLLM's prefix cache, so no probe is answered from it

@@ -1,0 +1,1 @@
+"""Talking to a trained model, beside the one that it started from."""

@@ -1,0 +1,156 @@
+"""Config files as nested dicts, with their relative paths made absolute and their secrets filled in."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ding_rlhf.config.secret_references import filled_in
+from ding_rlhf.data.containers import is_hub_id
+from ding_rlhf.data.readers.json_text import each_key_once, parse_document
+from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.errors import InputError, describe
+from ding_rlhf.tools.server_config import anchored
+from ding_rlhf.user_code import load_file
+
+MAX_DEPTH = 32
+_SCALARS = (str, int, float)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        each_key_once([(key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<"])
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-5 as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def parse_yaml(text: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        for mark in filter(None, (error.context_mark, error.problem_mark)):
+            mark.buffer = None  # the message would quote the line, which may hold a secret
+        raise
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    return resolve_paths(read_mapping(path), path.resolve().parent)
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"The config file {path} does not exist.")
+    if path.suffix == ".py":
+        content = getattr(load_file(path), "main_config", None)
+        if content is None:
+            raise InputError(f"{path} must define main_config.")
+    elif path.suffix.lower() == ".json":
+        content = parse_document(read_text(path), str(path), object_pairs_hook=each_key_once)
+    else:
+        text = read_text(path)
+        try:
+            content = parse_yaml(text)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
+            cause = describe(error).replace('in "<unicode string>", ', "at ")
+            raise InputError(f"{path} is not valid YAML ({cause}).") from error
+    if not isinstance(content, Mapping):
+        raise InputError(f"{path} {'is empty' if content is None else 'must hold keys and values'}.")
+    return as_plain(content)
+
+
+def as_plain(value: Any, depth: int = 0) -> Any:
+    """A copy made of plain dicts and lists, so that the caller's own config is never changed."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"The config is nested more than {MAX_DEPTH} deep, or contains itself.")
+    if isinstance(value, _SCALARS):  # first, since rows of data may hold millions
+        return value
+    if isinstance(value, Mapping):
+        return {key: as_plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_plain(item, depth + 1) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _absolute(value: str, base: Path) -> str:
+    return os.path.abspath(base / os.path.expanduser(value))
+
+
+def _model(value: str, base: Path) -> str:
+    is_folder = (base / value).exists() or value.startswith((".", "~")) or value.count("/") > 1
+    return _absolute(value, base) if is_folder and value not in ("", "shared") else value
+
+
+def _data(value: str, base: Path) -> str:
+    return value if not value or is_hub_id(value, base) else _absolute(value, base)
+
+
+def _code(value: str, base: Path) -> str:
+    file, _, name = value.rpartition(":")
+    return f"{_absolute(file, base)}:{name}" if file.endswith(".py") else value
+
+
+def _template(value: str, base: Path) -> str:
+    return _absolute(value, base) if is_template_file(value) else value
+
+
+def is_template_file(value: str) -> bool:
+    return "{{" not in value and "{%" not in value
+
+
+def _rubric(value: str, base: Path) -> str:
+    return _absolute(value, base) if is_rubric_file(value) else value
+
+
+def is_rubric_file(value: str) -> bool:
+    return value.lower().endswith((".txt", ".md")) and "\n" not in value
+
+
+_PATHS: dict[str, Callable[[str, Path], str]] = {
+    **dict.fromkeys(["model.actor", "model.base", "model.critic", "reward.model", "eval.reward.model"], _model),
+    **dict.fromkeys(["data.train", "data.eval", "data.ptx"], _data),
+    **dict.fromkeys(["reward.function", "eval.reward.function", "middleware.use"], _code),
+    **dict.fromkeys(["algorithm", "learn.estimator", "learn.loss", "learn.aggregation"], _code),
+    **dict.fromkeys(["reward.judge", "eval.reward.judge"], _model),
+    **dict.fromkeys(["reward.rubric", "eval.reward.rubric"], _rubric),
+    **dict.fromkeys(["env.use", "env.tools", "env.parser", "env.call_reward"], _code),
+    "env.mcp": _absolute,
+    "sampler.weights": _absolute,
+    "chat_template": _template,
+    "distributed.deepspeed_config": _absolute,
+}
+
+
+def resolve_paths(config: Any, base: Path) -> Any:
+    """Return a copy with its paths made absolute from `base`, and its references to secrets filled in.
+
+    A reference whose variable is not set stays, since a later layer may replace it. `validate` refuses it.
+    """
+    return _resolved(filled_in(config), base, "")
+
+
+def _resolved(value: Any, base: Path, key: str) -> Any:
+    if isinstance(value, str) and key in _PATHS:
+        return _PATHS[key](value, base)
+    if isinstance(value, str) and key.startswith("env.paths."):
+        return _absolute(value, base)
+    if key == "env.mcp":
+        return anchored(value, base)
+    if isinstance(value, list):
+        return [_resolved(item, base, key) for item in value]
+    if isinstance(value, dict) and key not in _PATHS:
+        found = {name: _resolved(item, base, f"{key}.{name}" if key else str(name)) for name, item in value.items()}
+        is_served = value.get("url") and "judge" in value  # its name is then the server's for it, not a path here
+        return found | {"judge": value["judge"]} if is_served else found
+    return value

@@ -1,0 +1,122 @@
+"""A nested dict checked against a schema, with messages that name the key."""
+
+from __future__ import annotations
+
+import difflib
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ding_rlhf.config.secret_references import require_variables
+from ding_rlhf.config.stored import storable
+from ding_rlhf.errors import InputError
+from ding_rlhf.redaction import hide_secrets, with_secrets_hidden
+
+_Schema = TypeVar("_Schema", bound=BaseModel)
+
+# Keys of DI-engine and others that have no namesake here.
+_RENAMED = {
+    **dict.fromkeys(("lr", "learn.lr"), "Use learn.learning_rate."),
+    "n_sample": "Use collect.n_prompts and collect.answers_per_question.",
+    "lr_scheduler": "Use learn.lr_schedule.",
+    "value_norm": "Use learn.reward_norm.",
+    "deterministic_eval": "Use eval.temperature: 0.",
+    "cuda": "A GPU is used if one is visible; CUDA_VISIBLE_DEVICES chooses it.",
+    "type": "Use algorithm.",
+    "chat_data": "Use data.train.",
+} | dict.fromkeys(("on_policy", "action_space", "unroll_len", "ppo_param_init"), "It has no meaning here: remove it.")
+
+
+def _leaves(annotation: Any) -> list[Any]:
+    """The types in an annotation, without its lists, unions and constraints."""
+    parts = typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Annotated:
+        parts = parts[:1]
+    return [leaf for part in parts for leaf in _leaves(part)] if parts else [annotation]
+
+
+def _section(annotation: Any) -> type[BaseModel] | None:
+    return next((leaf for leaf in _leaves(annotation) if isinstance(leaf, type) and issubclass(leaf, BaseModel)), None)
+
+
+def all_keys(schema: type[BaseModel]) -> Iterator[tuple[str, Any]]:
+    """Each dotted key with its field, sections included."""
+    for name, field in schema.model_fields.items():
+        yield name, field
+        if section := _section(field.annotation):
+            yield from ((f"{name}.{key}", inner) for key, inner in all_keys(section))
+
+
+def without_indices(path: Sequence[str | int]) -> str:
+    return ".".join(part for part in map(str, path) if not part.isdigit())
+
+
+def takes_only_text(schema: type[BaseModel], path: Sequence[str]) -> bool:
+    field = dict(all_keys(schema)).get(without_indices(path))
+    return (
+        field is not None and not _has_list(field.annotation) and set(_leaves(field.annotation)) - {type(None)} == {str}
+    )
+
+
+def _has_list(annotation: Any) -> bool:
+    return typing.get_origin(annotation) is list or any(map(_has_list, typing.get_args(annotation)))
+
+
+def nest_flat_keys(given: Mapping[str, Any], schema: type[BaseModel]) -> dict[str, Any]:
+    """DI-engine keeps `learning_rate` and its like at the top. They move to their section."""
+    nested, known = dict(given), dict(all_keys(schema))
+    for key in given.keys() - known.keys():
+        for section in ("learn", "collect"):
+            inner = nested.get(section) or {}
+            if f"{section}.{key}" in known and isinstance(inner, Mapping):
+                if key in inner and inner[key] != given[key]:
+                    raise InputError(f"The config sets both '{key}' and '{section}.{key}'. Keep the second.")
+                nested[section] = {**inner, key: nested.pop(key)}
+    return nested
+
+
+def validate(given: Mapping[str, Any], schema: type[_Schema]) -> _Schema:
+    """Check a config whose layers are put together. From here on, the log and errors hide its secrets."""
+    storable(given)
+    require_variables(given)
+    try:
+        return schema.model_validate(given)
+    except ValidationError as error:
+        # A misspelt key explains the missing one that it was meant to be, so it comes first.
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        explanations = dict.fromkeys(_explain(fault, schema) for fault in faults[:8])
+        raise InputError(hide_secrets("\n".join(explanations))) from None
+
+
+def _explain(fault: Any, schema: type[BaseModel]) -> str:
+    path, known = list(fault["loc"]), dict(all_keys(schema))
+    if fault["type"] in ("extra_forbidden", "invalid_key"):
+        return f"Unknown config key '{'.'.join(map(str, path))}'. {_advice(without_indices(path), list(known))}"
+    while path and without_indices(path) not in known:  # pydantic adds the names of a union's members
+        path.pop()
+    key = ".".join(map(str, path))
+    if fault["type"] == "missing" and list(fault["loc"]) == path:
+        inner = [name for name, field in known.items() if name.startswith(f"{key}.") and field.is_required()]
+        return f"The config needs '{inner[0] if inner else key}'."
+    cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if fault["type"] == "model_type":
+        cause = "it should be a section of keys and values"
+    value = hide_secrets(repr(with_secrets_hidden(fault["input"], tuple(path))))  # before it is cut
+    shown = "" if isinstance(fault["input"], Mapping) else f" {value:.60}"
+    return f"Bad value{shown} for '{key}': {cause}." if key else f"In the config, {cause}."
+
+
+def _advice(key: str, known: list[str]) -> str:
+    if key in _RENAMED:
+        return _RENAMED[key]
+    section, _, name = key.rpartition(".")
+    siblings = {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == section}
+    if key in known:
+        return f"In a file, write it nested: {section}: {{{name}: ...}}."
+    elsewhere = [other for other in known if other.rpartition(".")[2] == name]
+    near = [siblings[match] for match in difflib.get_close_matches(name, siblings, n=1)]
+    # By their shared prefix alone, any two keys of one section would pass for near.
+    guess = elsewhere or near or ([] if section in known else difflib.get_close_matches(key, known, n=1))
+    return f"Did you mean '{guess[0]}'?" if guess else f"The keys there are: {', '.join(siblings)}."

@@ -1,0 +1,1 @@
+"""Rows to conversations: what the columns of a row mean."""

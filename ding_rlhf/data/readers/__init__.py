@@ -1,0 +1,1 @@
+"""Bytes to rows: one reader for each file format."""

@@ -1,6 +1,0 @@
-"""Reads signs of trouble from a run's metrics."""
-
-from ding_rlhf.diagnosis.monitor import Finding, Monitor, diagnose
-from ding_rlhf.diagnosis.signs import WarningName
-
-__all__ = ["Finding", "Monitor", "WarningName", "diagnose"]

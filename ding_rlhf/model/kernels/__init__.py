@@ -1,0 +1,1 @@
+"""Packed attention, the chunked output head and lean layers, for stock Hugging Face models."""

@@ -1,0 +1,1 @@
+"""Progress, dashboards, and signs of trouble."""

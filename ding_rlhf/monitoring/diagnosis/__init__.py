@@ -1,0 +1,1 @@
+"""Signs of trouble in a run's metrics. Nothing here imports torch."""

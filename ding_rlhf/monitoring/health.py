@@ -1,0 +1,34 @@
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection
+from typing import Any, get_args
+
+from ding_rlhf.diagnosis import Monitor, WarningName
+from ding_rlhf.distributed import ranks
+from ding_rlhf.errors import InputError, suggestion
+from ding_rlhf.framework import Context, Middleware, declare
+
+log = logging.getLogger(__name__)
+
+
+def health_check(patience: int = 3, ignore: Collection[str] = ()) -> Middleware:
+    """Warns of each sign of trouble in `ctx.metrics`, with the evidence and the setting to try.
+
+    A sign that one iteration can show must last `patience` iterations. Trends take longer.
+    """
+    for name in {ignore} if isinstance(ignore, str) else ignore:
+        if name not in get_args(WarningName):
+            raise InputError(f"There is no warning named '{name}'. {suggestion(name, get_args(WarningName))}")
+    monitor = Monitor(patience, ignore)
+
+    def report(ctx: Context) -> None:
+        for found in monitor.add({**ctx.metrics, "iter": ctx.iteration}):
+            if ranks.is_main():
+                heading = f"{found.title} ({found.name}, since iteration {found.since})"
+                log.warning("%s. %s %s", heading, found.seen, found.remedy)
+
+    listeners = {"report": report, "new_scale": lambda ctx: monitor.begin_new_scale()}
+    step: Any = declare(name="health_check", on=listeners)(lambda ctx: None)
+    step.state_dict, step.load_state_dict = monitor.state_dict, monitor.load_state_dict
+    return step

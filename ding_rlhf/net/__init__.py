@@ -1,0 +1,1 @@
+"""HTTP requests with retries, and checks of endpoints."""

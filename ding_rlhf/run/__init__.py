@@ -1,0 +1,1 @@
+"""The run folder: its files, identity, checkpoints, exports and model card."""

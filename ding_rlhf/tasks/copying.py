@@ -1,0 +1,109 @@
+"""A task's files, copied to be edited."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ding_rlhf.config.files import parse_yaml, read_mapping, resolve_paths
+from ding_rlhf.config.schema_types import as_list
+from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.errors import InputError
+from ding_rlhf.tasks.finding import task_folder
+
+_CONFIG = Path("config.yaml")
+_STARTER = '''"""Your own part of the reward. config.yaml adds it to the task's other parts."""
+
+
+def bonus(prompt, response):
+    """Returns a number; or a dict of numbers with "score"; or None where it does not apply.
+
+    Ask for what you need by name: prompt, response, messages, finish_reason, is_eval, or any column of the data.
+    """
+    # As it stands it adds nothing. To discourage long answers, try: return -len(response) / 1000
+    return 0.0
+'''
+
+
+@dataclass(frozen=True)
+class TaskCopy:
+    files: list[Path]
+    reward: str  # "file.py:name", within the folder
+
+
+def copy_task(name: str, folder: Path) -> TaskCopy:
+    """Writes every file or none. A task with no reward function of its own gets one that adds 0."""
+    source = task_folder(name)
+    config = read_mapping(source / _CONFIG)
+    _check_self_contained(name, config, source, folder)
+    files = {path.relative_to(source): path.read_bytes() for path in _files_of(source)}
+    parts = list(as_list(config.get("reward")) or [])
+    functions = (str(part.get("function")) for part in parts if isinstance(part, dict))
+    reward = next((function for function in functions if Path(function.rpartition(":")[0]) in files), None)
+    if reward is None:
+        file = Path("reward.py")
+        while file in files:
+            file = Path(f"my_{file}")
+        reward, files[file] = f"{file}:bonus", _STARTER.encode()
+        files[_CONFIG] = _with_reward(read_text(source / _CONFIG), config, parts, reward).encode()
+    _write_new({folder / path: content for path, content in files.items()}, folder)
+    for path in files:
+        if os.access(source / path, os.X_OK):
+            (folder / path).chmod((folder / path).stat().st_mode | 0o100)
+    return TaskCopy(sorted(files), reward)
+
+
+def _files_of(source: Path) -> Iterator[Path]:
+    for path in source.rglob("*"):
+        is_hidden = any(part.startswith((".", "__pycache__")) for part in path.relative_to(source).parts)
+        if path.is_file() and not is_hidden and path != source / "__init__.py":
+            yield path
+
+
+def _check_self_contained(name: str, config: Any, source: Path, folder: Path) -> None:
+    def check(here: Any, there: Any) -> None:
+        if isinstance(here, dict):
+            here, there = list(here.values()), list(there.values())
+        if isinstance(here, list):
+            for pair in zip(here, there, strict=True):
+                check(*pair)
+        elif here != there and os.path.isabs(str(here)) and not Path(os.path.normpath(here)).is_relative_to(source):
+            raise InputError(f"The task '{name}' uses {here}, outside its folder, so a copy would not find it.")
+
+    check(resolve_paths(config, source), resolve_paths(config, folder.absolute()))
+
+
+def _with_reward(text: str, config: dict[str, Any], parts: list[Any], reward: str) -> str:
+    """One more line under `reward:` keeps the comments. A config in any other style is written anew."""
+    wanted = config | {"reward": [*parts, {"function": reward}]}
+    line = f'- {{function: "{reward}"}}  # yours to edit; the parts are summed\n'
+    text = text.replace("\r\n", "\n").rstrip("\n") + "\n"
+    edited = re.sub(r"^reward:.*\n( *)-.*\n(?:[ -].*\n)*", lambda found: found[0] + found[1] + line, text, flags=re.M)
+    with contextlib.suppress(yaml.YAMLError):
+        if parse_yaml(edited) == wanted:
+            return edited
+    comments = "".join(re.findall(r"^#.*\n", text, flags=re.M))
+    return comments + yaml.safe_dump(wanted, sort_keys=False, allow_unicode=True)
+
+
+def _write_new(files: dict[Path, bytes], folder: Path) -> None:
+    if taken := sorted(path for path in files if os.path.lexists(path)):
+        raise InputError(f"{taken[0]} already exists, so nothing was written. Give another folder.")
+    try:
+        with contextlib.ExitStack() as undo:
+            for path, content in files.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("xb") as file:
+                    undo.callback(path.unlink)
+                    file.write(content)
+            undo.pop_all()
+    except OSError as error:
+        cause = "a file is in the way" if isinstance(error, FileExistsError | NotADirectoryError) else error.strerror
+        raise InputError(f"Cannot write to {folder}: {cause}.") from error

@@ -1,0 +1,286 @@
+import gc
+import os
+import random
+import statistics
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from ding_rlhf.bonus import PPOF, compare, evaluate
+from ding_rlhf.config.layers import merged
+from ding_rlhf.envs import MultiTurnEnv, Step
+from ding_rlhf.errors import InputError
+from ding_rlhf.generation import Request, SamplingParams
+from ding_rlhf.generation.servers import ServerPool, ServerSampler
+from ding_rlhf.generation.servers.weights import resembles_other
+from ding_rlhf.model.lora import LoRA
+from ding_rlhf.net.client import HttpClient
+from launching import train_each
+from runs import lines, make_policy
+from stand_ins import stand_in
+
+REQUESTS = [Request([5, 6, 7], 2, key=1), Request([9], 2, key=2)]
+SHORT = SamplingParams(max_new_tokens=3)
+KINDS = [("vllm", True), ("vllm", False), ("sglang", True)]  # and whether the server keeps a label for its weights
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(HttpClient, "backoff", lambda self, failures: 0.01)
+
+
+def served_policy(folder, kind, *servers, **options):
+    policy = make_policy("gpt2", None)
+    policy.sample_on(ServerPool(kind, [server.url for server in servers], **options), folder)
+    return policy
+
+
+@torch.no_grad()
+def update(policy, size=0.01):
+    """As a first step of Adam does."""
+    generator = torch.Generator().manual_seed(policy.engine.steps)
+    for weight in policy.model.actor.parameters():
+        weight += (size * torch.randn(weight.shape, generator=generator).sign()) * weight.requires_grad
+    policy.engine.steps += 1
+
+
+def assert_from_the_learner(policy, groups):
+    for request, group in zip(REQUESTS, groups, strict=True):
+        for answer in group:
+            expected = tiny.stock_log_probs(policy.model.actor.hf, request.prompt_ids, answer.ids)
+            assert answer.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def sample(policy):
+    assert_from_the_learner(policy, policy.sampler.complete(REQUESTS, SHORT))
+
+
+def on(server, kind, **section):
+    return {"sampler": {"server": kind, "urls": server.url, **section}}
+
+
+def test_weights_are_pushed_only_when_they_have_moved_and_then_cleared_away(models, tmp_path):
+    for left in ("ding-rlhf-0123abcd-1-step-0.gguf", ".ding-rlhf-0123abcd.lock", "mine.gguf"):  # by a killed run
+        (tmp_path / left).touch()
+    with stand_in("vllm", models["actor"]) as server:
+        policy = served_policy(tmp_path, "vllm", server)
+        sample(policy)
+        sample(policy)
+        assert len(server.loads) == 1
+        update(policy)
+        policy.engine.steps = 0  # as when a checkpoint is loaded
+        sample(policy)
+        assert len(server.loads) == 2
+        other = served_policy(tmp_path, "vllm", server)
+        assert [str(path) for path in tmp_path.glob("ding*")] == server.loads[1:]
+    del policy, other
+    gc.collect()
+    assert os.listdir(tmp_path) == ["mine.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "size"), [("vllm", torch.float32, 1e-5), ("sglang", torch.bfloat16, 1e-4)], ids=["fp32", "bf16"]
+)
+def test_a_server_that_is_one_small_update_behind_is_refused(models, tmp_path, kind, dtype, size):
+    with stand_in(kind, models["actor"], dtype=dtype) as server:
+        policy = served_policy(tmp_path, kind, server, retries=0)
+        for _ in range(2):
+            policy.sampler.complete(REQUESTS, SHORT)
+            update(policy, size)
+        server.ignores_loads, server.requests = True, []  # but it takes the new label
+        with pytest.raises(InputError, match="still serves older weights"):
+            policy.sampler.complete(REQUESTS, SHORT)
+        assert not server.requests
+
+
+def test_noise_does_not_pass_for_older_weights():
+    draw = random.Random(0)
+    scales = [draw.lognormvariate(-4, 2) for _ in range(16)]
+    noisy = [tuple(draw.gauss(-1, scale) for scale in scales) for _ in range(5000)]
+    assert not any(resembles_other(a, b, [c]) for a, b, c in zip(noisy, noisy[1:], noisy[2:], strict=False))
+    assert resembles_other(noisy[0], tuple(value + 1 for value in noisy[0]), noisy[1:2])
+
+
+def test_a_server_that_keeps_another_model_is_refused(tmp_path):
+    with stand_in("vllm", tiny.save(tiny.lm("gpt2", seed=5, spread=0.6), tmp_path / "other")) as server:
+        server.ignores_loads = True
+        with pytest.raises(InputError, match="serves another model"):
+            sample(served_policy(tmp_path, "vllm", server, retries=0))
+
+
+@pytest.mark.parametrize(("kind", "labels"), KINDS)
+def test_no_answer_comes_from_a_server_that_restarted_unseen(models, tmp_path, kind, labels):
+    with stand_in(kind, models["actor"], labels=labels) as server:
+        policy = served_policy(tmp_path, kind, server, concurrency=2, model=server.name)  # SGLang renames its model
+        update(policy, 1e-3)
+        server.before_answer = lambda body: len(server.requests) == 4 and server.forget()
+        sample(policy)
+        assert len(server.loads) >= 2
+        server.forget()
+        sample(policy)
+        assert len(server.loads) >= 3
+
+
+def test_a_server_is_taken_back_only_with_the_right_weights(models, tmp_path):
+    with stand_in("sglang", models["actor"]) as first, stand_in("sglang", models["actor"]) as second:
+        policy = served_policy(tmp_path, "sglang", first, second, concurrency=1)
+        second.stop()
+        update(policy)
+        sample(policy)
+        second.ignores_loads = True
+        second.start()
+        while len(second.loads) < 2:
+            sample(policy)
+        assert not second.requests
+        second.ignores_loads = False
+        while not second.requests:
+            sample(policy)
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_weights_that_a_run_left_on_a_server_are_named(models, tmp_path, kind, caplog):
+    with stand_in(kind, models["actor"]) as server:
+        ServerSampler(ServerPool(kind, server.url), models["actor"]).connect()
+        assert "an earlier run" not in caplog.text
+        sample(served_policy(tmp_path, kind, server))
+        ServerSampler(ServerPool(kind, server.url), models["actor"]).connect()
+        assert "holds weights that an earlier run gave it" in caplog.text
+
+
+def test_lora_is_pushed_merged(models, tmp_path):
+    from ding_rlhf.model import LanguageVAC
+    from ding_rlhf.policy import LanguagePolicy
+
+    policy = LanguagePolicy(LanguageVAC(models["actor"], None, precision="fp32", lora=LoRA(rank=2)))
+    with stand_in("sglang", models["actor"]) as server:
+        policy.sample_on(ServerPool("sglang", server.url), tmp_path)
+        update(policy, 0.05)
+        sample(policy)
+
+
+def test_a_push_waits_for_the_batch_on_the_other_thread_which_never_goes_back(models, tmp_path):
+    with stand_in("vllm", models["actor"]) as server, ThreadPoolExecutor(2) as threads:
+        policy = served_policy(tmp_path, "vllm", server)
+        detached, captured, capture = policy.sampler.detached(), threading.Event(), policy.sampler.capture
+        detached.capture(0)
+        expected = policy.sampler.complete(REQUESTS, SHORT)
+        with detached.latest() as (sampler, version):
+            update(policy)
+            policy.sampler.capture = lambda version: (capture(version), captured.set())
+            evaluation = threads.submit(sample, policy)
+            captured.wait()
+            assert (sampler.complete(REQUESTS, SHORT), version, len(server.loads)) == (expected, 0, 1)
+        evaluation.result()
+        with detached.latest() as (sampler, version):
+            assert (version, len(server.loads)) == (1, 2)
+            server.fail("slow", 4)
+            server.before_answer = lambda body: detached.interrupt()
+            with pytest.raises(CancelledError):
+                sampler.complete(REQUESTS, SHORT)
+
+
+@pytest.mark.parametrize("kind", ["vllm", pytest.param("sglang", marks=pytest.mark.slow)])
+def test_a_run_trains_evaluates_and_resumes_through_a_server(config, kind):
+    """At the evaluation's temperature vLLM gives no log-probs that serve, so the KL there is from the learner's."""
+    config = merged(config, {"max_iter": 1, "eval": {"temperature": 0.5, "max_rows": 2}, "collect": {"n_prompts": 2}})
+    with stand_in(kind, config["model"]["actor"]) as server:
+        config |= on(server, kind, weights="served")
+        server.fail(503)
+        PPOF(cfg=config).train()
+        server.forget()
+        PPOF(cfg=config | {"max_iter": 2}, resume=True).train()
+        assert len(server.requests) >= 2 * 4 + 3 * 2
+    before, *rows = lines("run/metrics.jsonl")
+    assert [row["sampler/retries"] for row in (before, *rows)] == [1, 0, 0]
+    assert abs(before["eval/kl/mean"]) < 1e-4
+    for row in rows:
+        assert row["policy/sampler_gap"] < 1e-4
+        assert row["sampler/push_seconds"] > 0
+        assert row["tokens/per_second/sampling"] > 0
+        assert abs(row["eval/kl/mean"]) > 0
+
+
+class Echo:
+    def step(self, action):
+        return Step("ok", reward=len(action))
+
+
+@pytest.mark.slow
+def test_episodes_and_overlap_go_through_a_server(config):
+    config = merged(config, {"max_iter": 4, "collect": {"n_prompts": 2, "max_new_tokens": 3}, "eval": {"max_rows": 1}})
+    del config["data"], config["reward"]
+    with stand_in("sglang", config["model"]["actor"]) as server:
+        config |= on(server, "sglang", weights="served") | {"overlap": 1}
+        PPOF(cfg=config, env=MultiTurnEnv(tiny.ROWS, Echo, max_turns=2)).train()
+        assert len(server.requests) >= 4 * 4 * 2
+    steps = [int(path.rpartition("-")[2]) for path in server.loads]
+    rows = lines("run/metrics.jsonl")[1:]
+    assert steps == sorted(set(steps))
+    assert all(row["policy/sampler_gap"] < 1e-4 for row in rows if row["policy/lag"] == 0)
+    assert statistics.fmean(row["env/turns/mean"] for row in rows) == 2
+
+
+@pytest.mark.ranks
+def test_sharded_ranks_train_through_a_server(config, tmp_path):
+    Path("game.py").write_text(
+        "from ding_rlhf.envs import Step\n"
+        "class Echo:\n    def step(self, action):\n        return Step('ok', reward=len(action))\n"
+    )
+    with stand_in("vllm", config["model"]["actor"]) as server:
+        config |= on(server, "vllm", weights="served") | {"max_iter": 2, "eval": {"freq": 2, "max_rows": 2}}
+        turns = {"env": {"use": "game.py:Echo", "max_turns": 2}, "model": {"lora": {"rank": 2}}}
+        jobs = {"single": {"distributed": {"zero_stage": 2}}, "turns": {"distributed": {"zero_stage": 3}, **turns}}
+        train_each([merged(config, {"exp_name": name, **job}) for name, job in jobs.items()], tmp_path)
+    assert len(server.loads) == 2 * 3
+    for name in jobs:
+        assert max(row["policy/sampler_gap"] for row in lines(f"{name}/metrics.jsonl")[1:]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("section", "named"),
+    [
+        ({"server": "openai", "weights": "served"}, "only for evaluation and benchmarks"),
+        ({"server": "vllm"}, "needs sampler.weights"),
+        ({"server": "vllm", "weights": "prompts.jsonl/served"}, "Cannot write the servers' weights"),
+        ({"server": "vllm", "weights": "served", "api_key_env": "NOT_SET_HERE"}, "NOT_SET_HERE"),
+        ({"server": "vllm", "weights": "served", "api_key_env": ["A", "B"]}, "one for each"),
+    ],
+)
+def test_a_section_that_cannot_train_is_refused(config, section, named):
+    with pytest.raises(InputError, match=named):
+        PPOF(cfg=config | {"sampler": {"urls": "http://localhost:1", **section}}).train()
+
+
+@pytest.mark.parametrize(
+    ("options", "temperature", "named"),
+    [({"dev_mode": False}, 1.0, "VLLM_SERVER_DEV_MODE=1"), ({}, 0.5, "--logprobs-mode processed_logprobs")],
+)
+def test_a_vllm_that_lacks_an_option_is_named(models, tmp_path, options, temperature, named):
+    with stand_in("vllm", models["actor"], **options) as server:
+        policy = served_policy(tmp_path, "vllm", server)
+        policy.sampling = SamplingParams(3, temperature)
+        with pytest.raises(InputError, match=named):
+            policy.sampler.complete(REQUESTS, policy.sampling)
+
+
+def test_evaluation_asks_the_served_model_or_pushes_its_own(config, tmp_path):
+    config["eval"] = {"temperature": 0, "max_rows": 3}
+    other = merged(config, {"model": {"actor": tiny.save(tiny.lm("gpt2", seed=3), tmp_path / "other")}})
+
+    def answers(source, changes=None):
+        return [sample["output"] for sample in evaluate(source, changes).samples]
+
+    with stand_in("openai", config["model"]["actor"]) as plain, stand_in("vllm", config["model"]["actor"]) as server:
+        expected = answers(config)
+        assert answers(config, on(plain, "openai")) == answers(config, on(server, "vllm")) == expected
+        assert answers(other, on(server, "vllm", weights="served")) == answers(other) != expected
+        assert len(plain.requests) == 3
+        with pytest.raises(InputError, match="Both would be answered"):
+            compare(config, other, on(server, "vllm"))
+        for first in ({"timeout": 5}, {"weights": "served"}):
+            with pytest.raises(InputError, match="Both would be answered"):
+                compare(merged(config, on(server, "vllm", **first)), merged(other, on(server, "vllm")))
