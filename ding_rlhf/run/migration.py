@@ -19,8 +19,8 @@ from ding_rlhf.config.layers import merged, section_of
 from ding_rlhf.config.presets import PARTS, with_preset
 from ding_rlhf.config.schema import Learn
 from ding_rlhf.config.schema_types import as_list
-from ding_rlhf.data.readers.released import released_reading
 from ding_rlhf.errors import InputError
+from ding_rlhf.run.released_data import released_reading
 from ding_rlhf.user_code import load_object
 
 # What format 1 did, for each key that it lacked or whose default has changed since.

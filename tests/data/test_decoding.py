@@ -119,7 +119,7 @@ def test_the_data_command_takes_both_settings(tmp_path):
 
 
 def test_a_stored_run_gets_the_settings_that_read_its_files_as_before(tmp_path):
-    from ding_rlhf.data.readers.released import released_reading
+    from ding_rlhf.run.released_data import released_reading
 
     folder = tmp_path / "data"
     written(folder / "1.txt", "naïve")
@@ -138,7 +138,7 @@ def test_a_stored_run_gets_the_settings_that_read_its_files_as_before(tmp_path):
 
 
 def test_a_stored_run_keeps_the_split_that_it_fell_back_to(tmp_path):
-    from ding_rlhf.data.readers.released import released_reading
+    from ding_rlhf.run.released_data import released_reading
 
     file = written(tmp_path / "files" / "train.jsonl", json.dumps({"prompt": "q"}))
     datasets.DatasetDict(train=datasets.Dataset.from_list([{"prompt": "r"}])).save_to_disk(tmp_path / "saved")
