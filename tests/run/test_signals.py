@@ -17,7 +17,7 @@ from ding_rlhf.framework import Interrupted, signals
 from ding_rlhf.run import checkpoint
 
 SIGINT, SIGTERM = signal.SIGINT, signal.SIGTERM
-SERVER = str(Path(launching.__file__).parent / "tools/server.py")
+SERVER = str(Path(__file__).parents[1] / "tools/server.py")
 
 
 @pytest.fixture(autouse=True)

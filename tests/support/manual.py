@@ -15,7 +15,7 @@ from ding_rlhf.config.presets import PRESETS, with_preset
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.config.validation import all_keys
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SCHEMAS = {"train": RLConfig, "sft": SFT.schema, "train-reward": RewardTrainer.schema, "dpo": DPO.schema}
 OTHER_TRAINERS = ("TRL", "verl", "DI-engine")  # a table's first column under such a title is not about our keys
 

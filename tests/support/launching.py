@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-WORKER = str(Path(__file__).parent / "distributed/worker.py")
+WORKER = str(Path(__file__).parents[1] / "distributed/worker.py")
 COMMAND = [sys.executable, "-m", "ding_rlhf"]
 
 
