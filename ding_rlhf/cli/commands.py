@@ -21,7 +21,7 @@ from ding_rlhf.cli.launch import launch, nproc_option
 from ding_rlhf.cli.report import report
 from ding_rlhf.cli.results import print_needs, print_outcome
 from ding_rlhf.cli.serve import serve_reward
-from ding_rlhf.cli.stopping import advising_options, exiting_on_signals, refuse_run_of_another_command, train_resumably
+from ding_rlhf.cli.stopping import exiting_on_signals, refuse_run_of_another_command, train_resumably
 from ding_rlhf.cli.tasks import init, tasks
 from ding_rlhf.config.layers import as_layer, overridden, section_of
 from ding_rlhf.config.schema import RLConfig, RunConfig
@@ -58,7 +58,6 @@ def _training_command(name: str, metavar: str) -> Callable[[Callable[..., Agent]
         @nproc_option
         @click.option("--dry-run", is_flag=True, help="Check the run, and print the memory needed on --nproc ranks.")
         @exiting_on_signals()
-        @advising_options()
         def command(
             source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool, nproc: int | None, dry_run: bool
         ) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from ding_rlhf.advice import on_command_line
 from ding_rlhf.console import show_log
 from ding_rlhf.distributed.watchdog import Watchdog
 from ding_rlhf.failures import failure_of
@@ -20,6 +21,7 @@ class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # in the order of use, not of the alphabet
 
+    @on_command_line()
     def invoke(self, ctx: click.Context) -> Any:
         show_log()
         try:

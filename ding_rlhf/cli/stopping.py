@@ -19,7 +19,6 @@ from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE, end_every_rank
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Interrupted
 from ding_rlhf.framework.signals import handling_signals
-from ding_rlhf.resume_error import ResumeError
 from ding_rlhf.run.folder import stage_of
 
 
@@ -42,15 +41,6 @@ def exiting_on_signals() -> Iterator[None]:
                 raise
             number = received[0] if received else signal.SIGINT
             end_every_rank(f"Stopped by {number.name}.", 128 + number)
-
-
-@contextlib.contextmanager
-def advising_options() -> Iterator[None]:
-    """A refusal that advises a Python argument advises the command's option instead."""
-    try:
-        yield
-    except ResumeError as error:
-        raise error.for_command_line() from error
 
 
 def refuse_run_of_another_command(command: str, source: str) -> None:

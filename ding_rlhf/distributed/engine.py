@@ -13,6 +13,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
+from ding_rlhf import defaults
 from ding_rlhf.distributed import ranks
 from ding_rlhf.distributed.gradients import summing_into
 from ding_rlhf.distributed.hardware import cast_parameters
@@ -45,10 +46,10 @@ def fuses(device: torch.device) -> bool:
 
 @dataclass(frozen=True)
 class AdamW:
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: tuple[float, float] = defaults.ADAM_BETAS
     eps: float = 1e-8
     weight_decay: float = 0.0
-    grad_norm: float | None = 1.0  # of all gradients together
+    grad_norm: float | None = defaults.GRAD_NORM  # of all gradients together
 
     def build(self, weights: Mapping[str, Tensor], group_of: Callable[[str], str]) -> torch.optim.AdamW:
         groups: dict[str, list[Tensor]] = {}

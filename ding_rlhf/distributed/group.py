@@ -14,11 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ding_rlhf import defaults
+from ding_rlhf.advice import advice
 from ding_rlhf.distributed.randomness import random_state, set_random_state
 from ding_rlhf.distributed.watchdog import Watchdog
 from ding_rlhf.errors import InputError
 
-DEFAULT_TIMEOUT = 1800.0
 _GRACE = 15.0  # a rank that is stuck must give up before those that wait for it, since it knows the cause
 
 
@@ -45,7 +46,7 @@ def alone() -> Iterator[None]:
         _is_alone.reset(token)
 
 
-def join(timeout: float = DEFAULT_TIMEOUT) -> Group:
+def join(timeout: float = defaults.DISTRIBUTED_TIMEOUT) -> Group:
     """The first call connects. `timeout` is how long, in seconds, a rank may keep the others waiting."""
     global _joined
     if _is_alone.get():
@@ -73,7 +74,8 @@ def _connect(size: int, patience: datetime.timedelta) -> None:
     from accelerate import PartialState
 
     if missing := [name for name in ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
-        raise InputError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Launch with torchrun, or with --nproc.")
+        launcher = advice(python="torchrun", command_line="torchrun, or with --nproc")
+        raise InputError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Launch with {launcher}.")
     on_gpu = torch.cuda.is_available()
     if on_gpu and int(os.environ["LOCAL_RANK"]) >= torch.cuda.device_count():
         raise InputError(f"There are more ranks on this node than its {torch.cuda.device_count()} GPUs.")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
+from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch, FinishReason, length_mask, pad
 from ding_rlhf.data.chat.format import ChatFormat, well_over
 from ding_rlhf.data.chat.overlong import (
@@ -74,7 +75,7 @@ class ChatEnv:
         seed: int | None = None,
         shuffle: bool = True,
         max_prompt_tokens: int | None = None,
-        overlong: Overlong = "drop_turns",
+        overlong: Overlong = defaults.OVERLONG,
         max_epochs: int | None = None,
     ) -> None:
         check_rule(overlong)

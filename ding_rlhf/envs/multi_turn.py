@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch, pad
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.messages import Messages, Rendered, as_messages
@@ -36,9 +37,9 @@ class EpisodeEnv(ChatEnv):
         self,
         data: Any,
         *,
-        max_turns: int = 4,
-        max_observation_tokens: int = 512,
-        concurrency: int = 1024,
+        max_turns: int = defaults.MAX_TURNS,
+        max_observation_tokens: int = defaults.MAX_OBSERVATION_TOKENS,
+        concurrency: int = defaults.ENV_CONCURRENCY,
         **prompt_rules: Any,
     ) -> None:
         if min(max_turns, max_observation_tokens, concurrency) < 1:
@@ -113,7 +114,9 @@ class MultiTurnEnv(EpisodeEnv):
 
     rows_are_tasks = True
 
-    def __init__(self, data: Any, env: Callable[[], Env], *, timeout: float = 30.0, **options: Any) -> None:
+    def __init__(
+        self, data: Any, env: Callable[[], Env], *, timeout: float = defaults.ENV_TIMEOUT, **options: Any
+    ) -> None:
         if not callable(env):
             raise InputError("Each episode needs an env of its own, so pass the env's class and not an instance.")
         super().__init__(data, **options)

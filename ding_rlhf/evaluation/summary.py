@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ding_rlhf import defaults
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.statistics import best_at_k, pass_at_k, student_interval, wilson_interval
 
@@ -27,7 +28,7 @@ def source_name(value: Any) -> str:
     return "default" if value is None or value == "" else str(value)
 
 
-def summarize(samples: Samples, pass_score: float = 1.0) -> dict[str, Any]:
+def summarize(samples: Samples, pass_score: float = defaults.PASS_SCORE) -> dict[str, Any]:
     """mean@N, pass@k and best@k with their intervals, "overall" and for each of the "data_sources"."""
 
     def summary(groups: list[list[float | None]]) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def summarize(samples: Samples, pass_score: float = 1.0) -> dict[str, Any]:
     return {"pass_score": pass_score, **_by_source(_scores_by_prompt(samples), summary)}
 
 
-def paired_difference(first: Samples, second: Samples, pass_score: float = 1.0) -> dict[str, Any]:
+def paired_difference(first: Samples, second: Samples, pass_score: float = defaults.PASS_SCORE) -> dict[str, Any]:
     """Second less first, prompt by prompt, so that what makes a prompt hard for both drops out of the interval."""
     before, after = _scores_by_prompt(first), _scores_by_prompt(second)
     pairs = {prompt: (scores, after[prompt]) for prompt, scores in before.items() if prompt in after}

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ding_rlhf import defaults
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.errors import InputError
@@ -15,7 +16,7 @@ from ding_rlhf.errors import InputError
 class SamplingParams:
     """The defaults sample from the model's own distribution. Nothing comes from its generation config but stop ids."""
 
-    max_new_tokens: int = 64
+    max_new_tokens: int = defaults.MAX_NEW_TOKENS
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all

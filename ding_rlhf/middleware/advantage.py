@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
@@ -14,7 +15,9 @@ from ding_rlhf.policy import LanguagePolicy
 from ding_rlhf.rl_utils import gae, group_normalized
 
 
-def gae_estimator(policy: LanguagePolicy, discount_factor: float = 1.0, gae_lambda: float = 0.95) -> Middleware:
+def gae_estimator(
+    policy: LanguagePolicy, discount_factor: float = 1.0, gae_lambda: float = defaults.GAE_LAMBDA
+) -> Middleware:
     if policy.model.critic is None:
         raise InputError("gae_estimator needs a critic, but the model has none.")
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.envs.chat import ChatEnv, Draw, room_for_prompt
 from ding_rlhf.errors import InputError
@@ -31,7 +32,12 @@ class ChatCollector:
     writes = ("train_data",)
 
     def __init__(
-        self, policy: LanguagePolicy, env: ChatEnv, n_prompts: int = 32, answers_per_question: int = 1, **sampling: Any
+        self,
+        policy: LanguagePolicy,
+        env: ChatEnv,
+        n_prompts: int = defaults.N_PROMPTS,
+        answers_per_question: int = 1,
+        **sampling: Any,
     ) -> None:
         if n_prompts < 1 or answers_per_question < 1:
             raise InputError("n_prompts and answers_per_question must be 1 or more.")

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
+from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
 from ding_rlhf.framework.step import Serial, by_name, suspended
@@ -15,7 +16,9 @@ from ding_rlhf.middleware.reward import score_metrics
 from ding_rlhf.rl_utils import group_centred, overlong_shaping
 
 
-def dynamic_sampling(*steps: Middleware, n_prompts: int, max_rounds: int = 4) -> Middleware:
+def dynamic_sampling(
+    *steps: Middleware, n_prompts: int, max_rounds: int = defaults.DYNAMIC_SAMPLING_ROUNDS
+) -> Middleware:
     """Repeats `steps`, which collect and score, until `n_prompts` groups have answers of unequal score.
 
     Only those are trained on, or as many as `max_rounds` gave. The metrics describe all that was sampled.

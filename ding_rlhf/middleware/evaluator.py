@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.data.prompts import PromptRow
 from ding_rlhf.distributed.randomness import random_state_kept
@@ -101,7 +102,7 @@ def interaction_evaluator(
     policy: LanguagePolicy,
     env: ChatEnv,
     reward: Any,
-    eval_freq: int = 10,
+    eval_freq: int = defaults.EVAL_FREQ,
     n_samples: int = 1,
     max_rows: int | None = None,
     shuffle: bool = True,

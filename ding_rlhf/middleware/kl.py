@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
@@ -10,9 +11,9 @@ from ding_rlhf.rl_utils.kl import KLEstimator
 
 def kl_penalty(
     policy: LanguagePolicy,
-    weight: float = 0.05,
+    weight: float = defaults.KL_WEIGHT,
     target: float | None = None,
-    horizon: int = 10_000,
+    horizon: int = defaults.KL_HORIZON,
     estimator: KLEstimator = "k1",
 ) -> Middleware:
     """Takes `weight` times the KL from the reference off each token's reward.

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ding_rlhf import defaults
 from ding_rlhf.atomic_files import reporting_full_disk
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError
@@ -114,7 +115,7 @@ def rollout_logger(folder: str | Path, tokenizer: Any = None) -> Middleware:
     return _JsonLines("rollout_logger", Path(folder) / "rollouts.jsonl", records)
 
 
-def eval_logger(folder: str | Path, pass_score: float = 1.0) -> Middleware:
+def eval_logger(folder: str | Path, pass_score: float = defaults.PASS_SCORE) -> Middleware:
     """Writes the latest evaluation to eval/, and keeps the answers from before training there."""
     target = Path(folder) / "eval"
 

@@ -8,6 +8,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from ding_rlhf import defaults
+from ding_rlhf.advice import option
 from ding_rlhf.atomic_files import recover, remove_folder
 from ding_rlhf.data.chat import template_clock
 from ding_rlhf.distributed import ranks
@@ -16,7 +18,6 @@ from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Context, Task
 from ding_rlhf.middleware.stopping import advising_on_error, saving_at_signal
 from ding_rlhf.policy.learner import Learner
-from ding_rlhf.resume_error import ResumeError
 from ding_rlhf.run import fingerprints, plain_state
 from ding_rlhf.run.best_model import BestModel
 from ding_rlhf.run.checkpoint import Checkpoint, trained_rows
@@ -42,8 +43,8 @@ class CkptSaver:
         self,
         policy: Learner,
         save_dir: str | Path,
-        train_freq: int = 10,
-        keep: int = 2,
+        train_freq: int = defaults.CHECKPOINT_FREQ,
+        keep: int = defaults.CHECKPOINTS_KEPT,
         resume: bool = False,
         allow_changes: bool = False,
     ) -> None:
@@ -139,9 +140,9 @@ class CkptSaver:
             if rows_before and rows and rows_before != rows:
                 changed.append(f"the training data has gone from {rows_before} rows to {rows}")
         if changed and not self._allow_changes:
-            raise ResumeError(
+            raise InputError(
                 f"Since the run in {self._folder} was saved, {' and '.join(changed)}. Undo that, or, if it is meant, "
-                "add allow_changes=True."
+                f"add {option('allow_changes')}."
             )
         for change in changed:
             log.warning("Since the run was saved, %s.", change)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ding_rlhf import defaults
 from ding_rlhf.data.chat.overlong import Overlong, check_rule, keeps, warn_if_most_are_skipped
 from ding_rlhf.data.held_out import TrainedPrompts
 from ding_rlhf.data.order import shuffled
@@ -41,9 +42,9 @@ def _examples(
 def example_fetcher(
     loss: SupervisedLoss,
     rows: Any,
-    batch_size: int = 8,
+    batch_size: int = defaults.SUPERVISED_BATCH_SIZE,
     shuffle: bool = True,
-    overlong: Overlong = "drop_turns",
+    overlong: Overlong = defaults.OVERLONG,
     seed: int = 0,
 ) -> Middleware:
     """Puts the next `batch_size` rows in `ctx.train_data`, as `Example`s. An epoch's last batch may be smaller."""
@@ -110,9 +111,9 @@ def supervised_trainer(loss: SupervisedLoss, schedule: Schedule = "constant", wa
 def supervised_evaluator(
     loss: SupervisedLoss,
     rows: Any,
-    eval_freq: int = 100,
+    eval_freq: int = defaults.SUPERVISED_EVAL_FREQ,
     max_rows: int | None = None,
-    overlong: Overlong = "drop_turns",
+    overlong: Overlong = defaults.OVERLONG,
     shuffle: bool = True,
     check_overlap: bool = True,
 ) -> Middleware:

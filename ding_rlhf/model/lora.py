@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ding_rlhf import defaults
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.extras import require_extra
 
@@ -27,8 +28,8 @@ _PEFT_PREFIX = "base_model.model."
 
 @dataclass(frozen=True)
 class LoRA:
-    rank: int = 16
-    alpha: float = 32.0
+    rank: int = defaults.LORA_RANK
+    alpha: float = defaults.LORA_ALPHA
     target_modules: Sequence[str] | None = None  # by default, every linear layer but the output's
     start: Path | None = None  # an adapter to go on from, whose own settings then hold
 

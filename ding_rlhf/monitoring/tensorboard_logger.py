@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ding_rlhf import defaults
 from ding_rlhf.extras import require_extra
 from ding_rlhf.framework import Context, Middleware
 from ding_rlhf.monitoring.dashboard import DashboardLogger, Entry
@@ -17,7 +18,7 @@ _SUFFIX = ".ding_rlhf"  # other programs' event files in the folder are left alo
 _HEADER, _FOOTER = struct.Struct("<Q4x"), 4  # of a record: its length and a checksum; and a checksum
 
 
-def online_logger(folder: str | Path, *, samples: int = 8, sample_freq: int = 10) -> Middleware:
+def online_logger(folder: str | Path, *, samples: int = defaults.LOGGED_SAMPLES, sample_freq: int = 10) -> Middleware:
     """Writes `ctx.metrics` for TensorBoard, to tensorboard/ in `folder`.
 
     It adds the text of `samples` answers from each evaluation, and from training every `sample_freq` iterations.

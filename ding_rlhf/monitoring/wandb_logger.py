@@ -21,6 +21,7 @@ from typing import Any, Literal
 
 import psutil
 
+from ding_rlhf import defaults
 from ding_rlhf.extras import require_extra
 from ding_rlhf.framework import Context, Middleware
 from ding_rlhf.monitoring.dashboard import DashboardLogger, Entry, LoggerError
@@ -42,9 +43,9 @@ def wandb_online_logger(
     tags: Sequence[str] | None = None,
     mode: Literal["online", "offline"] | None = None,
     config: Mapping[str, Any] | None = None,
-    samples: int = 8,
+    samples: int = defaults.LOGGED_SAMPLES,
     sample_freq: int = 10,
-    timeout: float = 60.0,
+    timeout: float = defaults.WANDB_TIMEOUT,
 ) -> Middleware:
     """Logs `ctx.metrics` and `config` to Weights & Biases, with its files in wandb/ in `folder`. Sets `ctx.wandb_url`.
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed.engine import AdamW
 from ding_rlhf.distributed.frozen import frozen
@@ -39,12 +40,12 @@ class LanguagePolicy(Learner):
     def __init__(
         self,
         model: LanguageVAC,
-        learning_rate: float = 1e-5,
+        learning_rate: float = defaults.LEARNING_RATE,
         *,
         critic_learning_rate: float | None = None,
         weight_decay: float = 0.0,
-        betas: tuple[float, float] = (0.9, 0.999),
-        grad_norm: float | None = 1.0,
+        betas: tuple[float, float] = defaults.ADAM_BETAS,
+        grad_norm: float | None = defaults.GRAD_NORM,
         reference: bool = True,
         check_sampler: bool = True,  # False leaves that to the first request, for training that makes none
     ) -> None:

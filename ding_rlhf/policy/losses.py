@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from ding_rlhf import defaults
 from ding_rlhf.rl_utils import ppo_policy_loss
 from ding_rlhf.rl_utils.ppo import importance_ratio
 
@@ -52,12 +53,14 @@ def whole_answers(loss: _F) -> _F:
     return loss
 
 
-def clipped_loss(clip_ratio: float = 0.2, clip_ratio_high: float | None = None) -> PolicyLoss:
+def clipped_loss(clip_ratio: float = defaults.CLIP_RATIO, clip_ratio_high: float | None = None) -> PolicyLoss:
     """PPO's. A wider upper bound is DAPO's clip-higher."""
     return lambda t: ppo_policy_loss(t.log_probs, t.old_log_probs, t.advantages, clip_ratio, clip_ratio_high)
 
 
-def sequence_clipped_loss(clip_ratio: float = 3e-4, clip_ratio_high: float | None = 4e-4) -> PolicyLoss:
+def sequence_clipped_loss(
+    clip_ratio: float = defaults.SEQUENCE_CLIP_RATIO, clip_ratio_high: float | None = defaults.SEQUENCE_CLIP_RATIO_HIGH
+) -> PolicyLoss:
     """GSPO (Zheng et al. 2025): PPO's loss on each answer's geometric mean ratio."""
 
     @whole_answers

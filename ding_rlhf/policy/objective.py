@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ding_rlhf import defaults
 from ding_rlhf.errors import InputError
 from ding_rlhf.policy.losses import Aggregation, PolicyLoss, Tokens, clipped_loss, token_mean
 from ding_rlhf.rl_utils import truncated_importance
@@ -19,9 +20,11 @@ class Objective:
     entropy_weight: float = 0.0
     kl_weight: float = 0.0  # of the KL from the reference, as a term of the loss
     kl_estimator: KLEstimator = "k3"
-    value_weight: float = 0.5
-    value_clip: float | None = 0.2
-    importance_cap: float | None = 2.0  # of the weight that corrects for a sampler apart from the learner
+    value_weight: float = defaults.VALUE_WEIGHT
+    value_clip: float | None = defaults.VALUE_CLIP
+    importance_cap: float | None = (
+        defaults.IMPORTANCE_CAP
+    )  # of the weight that corrects for a sampler apart from the learner
 
     @property
     def needs_whole_answers(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ding_rlhf import defaults
 from ding_rlhf.data.prompts import PromptSet
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
@@ -18,7 +19,14 @@ from ding_rlhf.policy.language import LanguagePolicy
 class ReferenceText:
     """Each step draws `batch_size` rows of the `text` column, and a random stretch of any over `max_tokens`."""
 
-    def __init__(self, data: Any, weight: float, batch_size: int = 8, max_tokens: int = 512, seed: int = 0) -> None:
+    def __init__(
+        self,
+        data: Any,
+        weight: float,
+        batch_size: int = defaults.PTX_BATCH_SIZE,
+        max_tokens: int = defaults.PTX_MAX_TOKENS,
+        seed: int = 0,
+    ) -> None:
         self._texts = data if isinstance(data, PromptSet) else PromptSet(data, "text")
         self._weight, self._batch_size, self._max_tokens, self._seed = weight, batch_size, max_tokens, seed
 

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ding_rlhf import defaults
 from ding_rlhf.distributed.engine import AdamW
 from ding_rlhf.model.saving import describe_model
 from ding_rlhf.model.scorer import LanguageScorer
@@ -20,11 +21,11 @@ class RewardLearner(Learner):
     def __init__(
         self,
         model: LanguageScorer,
-        learning_rate: float = 3e-5,
+        learning_rate: float = defaults.REWARD_MODEL_LEARNING_RATE,
         *,
         weight_decay: float = 0.0,
-        betas: tuple[float, float] = (0.9, 0.999),
-        grad_norm: float | None = 1.0,
+        betas: tuple[float, float] = defaults.ADAM_BETAS,
+        grad_norm: float | None = defaults.GRAD_NORM,
     ) -> None:
         adam = AdamW(betas=betas, weight_decay=weight_decay, grad_norm=grad_norm)
         super().__init__(model, {"scorer": learning_rate, "new head": learning_rate * NEW_HEAD_RATE_FACTOR}, adam)

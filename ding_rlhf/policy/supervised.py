@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ding_rlhf import defaults
 from ding_rlhf.data import Demonstration, Preference, encode_demonstration, encode_preference, end_of_turn_ids
 from ding_rlhf.data.chat.overlong import Overlong, row_with_latest_turns
 from ding_rlhf.data.chat.training_ids import demonstration_fits
@@ -222,7 +223,7 @@ class RewardLoss(_RankingLoss):
 class DPOLoss(_RankingLoss, _OnPolicy):
     """Rafailov et al. 2023: an answer's score is `beta` times its log-ratio to the reference."""
 
-    def __init__(self, learner: LanguagePolicy, max_tokens: int | None = None, beta: float = 0.1) -> None:
+    def __init__(self, learner: LanguagePolicy, max_tokens: int | None = None, beta: float = defaults.DPO_BETA) -> None:
         super().__init__(learner, max_tokens)
         self.beta = beta
 

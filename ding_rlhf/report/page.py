@@ -12,6 +12,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 import ding_rlhf
+from ding_rlhf.advice import advice
 from ding_rlhf.atomic_files import DiskFullError, write_file
 from ding_rlhf.diagnosis import diagnose
 from ding_rlhf.errors import InputError
@@ -37,8 +38,9 @@ def write_report(*runs: str | os.PathLike[str], output: str | os.PathLike[str] |
     except DiskFullError:
         raise
     except OSError as error:
+        argument = advice(python="the `output` argument", command_line="--output")
         raise InputError(
-            f"Cannot write {path}: {error.strerror or error}. Choose another place with --output."
+            f"Cannot write {path}: {error.strerror or error}. Choose another place with {argument}."
         ) from error
     return path
 

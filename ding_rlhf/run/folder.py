@@ -16,11 +16,11 @@ from typing import Any
 import yaml
 
 import ding_rlhf
+from ding_rlhf.advice import option
 from ding_rlhf.atomic_files import writable, write_file
 from ding_rlhf.config.files import parse_yaml
 from ding_rlhf.config.stored import storable
 from ding_rlhf.errors import InputError, describe
-from ding_rlhf.resume_error import ResumeError
 from ding_rlhf.run.change_rules import JudgedChange
 
 FORMAT_VERSION = 2
@@ -72,7 +72,9 @@ def refuse_to_overwrite(folder: Path, resume: bool) -> None:
     if held and not ours:
         raise InputError(f"{folder} already holds {held[0]}, which a run would overwrite. Choose another exp_name.")
     if held and not resume:
-        raise ResumeError(f"{folder} already holds a run. Go on with it by resume=True, or choose another exp_name.")
+        raise InputError(
+            f"{folder} already holds a run. Go on with it by {option('resume')}, or choose another exp_name."
+        )
 
 
 def refuse_if_only_the_model_is_left(folder: Path) -> None:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ding_rlhf.advice import option
 from ding_rlhf.config.layers import as_dict, section_of
 from ding_rlhf.config.presets import with_preset
 from ding_rlhf.config.schema import RunConfig
 from ding_rlhf.config.stored import python_name, storable
 from ding_rlhf.config.validation import without_indices
 from ding_rlhf.errors import InputError
-from ding_rlhf.resume_error import ResumeError
 from ding_rlhf.run import folder as run_folder
 from ding_rlhf.run import migration
 from ding_rlhf.run.change_rules import HOW_REWARDS_RUN, JudgedChange, Verdict, judged
@@ -41,13 +41,15 @@ def run_config(given: dict[str, Any], check: Check[_Config], stem: str, resume: 
     """
     if not resume:
         if allow_changes:
-            raise ResumeError("allow_changes=True is for a run that goes on. Add resume=True, or leave it out.")
+            raise InputError(
+                f"{option('allow_changes')} is for a run that goes on. Add {option('resume')}, or leave it out."
+            )
         return check(given)
     given = with_objects_of_preset(given)
     if place := _left_in_python(given):
-        raise ResumeError(
+        raise InputError(
             f"The run's {place} was given from Python, so its folder does not hold it. Resume from the script or the "
-            "config file that began the run, with resume=True."
+            f"config file that began the run, with {option('resume')}."
         )
     if isinstance(name := given.get("exp_name"), str | os.PathLike) and name:
         return check(as_it_began(given, Path(name).expanduser()))
@@ -113,8 +115,8 @@ def _chosen(given: dict[str, Any], check: Check[_Config], stem: str, allow_chang
         folder = (same or near)[-1]
         return check(as_it_began(given, folder) | {"exp_name": str(folder)})
     lines = [f"  {folder}: this config {'; '.join(map(str, found[:3]))}" for folder, found in differences.items()]
-    advice = "Name the one to go on with as exp_name, or leave out resume=True to start a new run."
-    raise ResumeError("\n".join(["No run has this very config. The candidates are:", *lines, advice]))
+    advice = f"Name the one to go on with as exp_name, or leave out {option('resume')} to start a new run."
+    raise InputError("\n".join(["No run has this very config. The candidates are:", *lines, advice]))
 
 
 def _is_circumstance(change: Change) -> bool:
@@ -171,5 +173,5 @@ def check_resume(
         raise InputError(f"The run in {folder} {'; it '.join(refused)}. Undo the change, or choose another exp_name.")
     if (doubtful := [change.text for change in found if change.verdict is Verdict.IF_MEANT]) and not allow_changes:
         lines = [f"The run in {folder} would not go on as it began. This resume", *(f"  {text}" for text in doubtful)]
-        raise ResumeError("\n".join([*lines, "Undo that, or, if it is meant, add allow_changes=True."]))
+        raise InputError("\n".join([*lines, f"Undo that, or, if it is meant, add {option('allow_changes')}."]))
     return found

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ding_rlhf import defaults
 from ding_rlhf.errors import InputError, suggestion
 from ding_rlhf.extras import require_extra
 from ding_rlhf.redaction import hide_secrets
@@ -37,8 +38,8 @@ class Toolbox:
         functions: Sequence[Callable[..., Any] | str] = (),
         mcp: Any = None,
         *,
-        timeout: float = 30.0,
-        start_timeout: float = 60.0,
+        timeout: float = defaults.ENV_TIMEOUT,
+        start_timeout: float = defaults.MCP_START_TIMEOUT,
         variables: Mapping[str, str] | None = None,
     ) -> None:
         self._functions = [function_tool(function) for function in functions]

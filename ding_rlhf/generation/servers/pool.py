@@ -16,6 +16,7 @@ from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ding_rlhf import defaults
 from ding_rlhf.errors import InputError, ResourceError, RunError, suggestion
 from ding_rlhf.generation.protocol import SamplingParams
 from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
@@ -73,11 +74,11 @@ class ServerPool:
         *,
         api_key_env: str | Sequence[str | None] | None = None,
         model: str | None = None,
-        concurrency: int = 64,
-        retries: int = 4,
-        timeout: float = 600.0,
-        patience: float = 300.0,
-        tolerance: float = 0.2,
+        concurrency: int = defaults.SERVER_CONCURRENCY,
+        retries: int = defaults.SERVER_RETRIES,
+        timeout: float = defaults.SERVER_TIMEOUT,
+        patience: float = defaults.SERVER_PATIENCE,
+        tolerance: float = defaults.SERVER_TOLERANCE,
     ) -> None:
         if server not in DIALECTS:
             raise InputError(f"Unknown server '{server}'. {suggestion(server, DIALECTS)}")

@@ -1,0 +1,61 @@
+"""Default values that a config key and a Python argument share. It imports nothing, so every layer can read it.
+
+Neutral values (None, False, a weight of 0, a temperature of 1) are written in place. A test holds those together too.
+"""
+
+from typing import Final
+
+# Sampling
+N_PROMPTS: Final = 32
+MAX_NEW_TOKENS: Final = 64
+
+# The optimizer
+LEARNING_RATE: Final = 1e-5
+REWARD_MODEL_LEARNING_RATE: Final = 5e-5
+ADAM_BETAS: Final = (0.9, 0.999)
+GRAD_NORM: Final = 1.0
+LORA_RANK: Final = 16
+LORA_ALPHA: Final = 32.0
+
+# RL losses and advantages
+CLIP_RATIO: Final = 0.2
+SEQUENCE_CLIP_RATIO: Final = 3e-4  # GSPO's
+SEQUENCE_CLIP_RATIO_HIGH: Final = 4e-4
+IMPORTANCE_CAP: Final = 2.0
+VALUE_WEIGHT: Final = 0.5
+VALUE_CLIP: Final = 0.2
+GAE_LAMBDA: Final = 0.95
+KL_WEIGHT: Final = 0.05
+KL_HORIZON: Final = 10_000
+DYNAMIC_SAMPLING_ROUNDS: Final = 4  # DAPO's
+PTX_BATCH_SIZE: Final = 8
+PTX_MAX_TOKENS: Final = 512
+
+# SFT, DPO and reward-model training
+SUPERVISED_BATCH_SIZE: Final = 8
+SUPERVISED_EVAL_FREQ: Final = 200
+DPO_BETA: Final = 0.1
+
+# Data and envs
+OVERLONG: Final = "drop_turns"
+MAX_TURNS: Final = 4
+MAX_OBSERVATION_TOKENS: Final = 512
+ENV_CONCURRENCY: Final = 1024
+ENV_TIMEOUT: Final = 30.0
+MCP_START_TIMEOUT: Final = 60.0
+
+# Inference servers
+SERVER_CONCURRENCY: Final = 64
+SERVER_RETRIES: Final = 4
+SERVER_TIMEOUT: Final = 600.0
+SERVER_PATIENCE: Final = 300.0
+SERVER_TOLERANCE: Final = 0.2
+
+# Evaluation, checkpoints, logging and ranks
+EVAL_FREQ: Final = 10
+PASS_SCORE: Final = 1.0
+CHECKPOINT_FREQ: Final = 10
+CHECKPOINTS_KEPT: Final = 2
+LOGGED_SAMPLES: Final = 8
+WANDB_TIMEOUT: Final = 60.0
+DISTRIBUTED_TIMEOUT: Final = 1800.0
