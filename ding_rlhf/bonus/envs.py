@@ -34,7 +34,7 @@ class EnvMaker:
         from ding_rlhf.envs import ChatEnv, MultiTurnEnv, ToolEnv
 
         if self._given is not None:
-            return self._given.on(prompts, max_epochs)
+            return self._given.with_prompts(prompts, max_epochs)
         cfg = self._cfg
         rules = cfg.data.model_dump(include={"shuffle", "max_prompt_tokens", "overlong"})
         rules |= {"seed": cfg.seed, "max_epochs": max_epochs}

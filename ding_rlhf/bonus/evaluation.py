@@ -328,7 +328,7 @@ class _Evaluation(PPOF):
         from ding_rlhf.bonus.served import server_pool, server_sampler
         from ding_rlhf.distributed.hardware import cast_parameters
         from ding_rlhf.distributed.randomness import seed_everything
-        from ding_rlhf.generation.sync.served import ServedSampler
+        from ding_rlhf.generation.sync.push import PushingSampler
         from ding_rlhf.model import LanguageVAC
         from ding_rlhf.policy.sampler import PolicySampler
         from ding_rlhf.run.checkpoint import Checkpoint
@@ -353,4 +353,4 @@ class _Evaluation(PPOF):
         cast_parameters(model, model.compute_dtype)
         if servers is None or servers.weights is None:
             return sampler
-        return ServedSampler(model, sampler, server_pool(servers), servers.weights)
+        return PushingSampler(model, sampler, server_pool(servers), servers.weights)

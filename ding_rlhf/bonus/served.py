@@ -12,7 +12,7 @@ from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.generation import Completion, Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
-from ding_rlhf.generation.sync.served import check_can_push
+from ding_rlhf.generation.sync.push import check_can_push
 
 
 class _DividedSampler(ServerSampler):
@@ -51,4 +51,4 @@ def check_servers(section: Servers, config: Any, samplings: Sequence[SamplingPar
                 "the server's --models-dir."
             )
         for params in samplings:
-            pool.refuse_what_it_cannot_honour(params)
+            pool.check_supported(params)

@@ -89,7 +89,7 @@ class ChatEnv:
         self._sample_order: Sequence[int] | None = None
         self._use(Split(prompts, rows_are_tasks=self.rows_are_tasks))
 
-    def on(self, prompts: PromptSet, max_epochs: int | None = None) -> Self:
+    def with_prompts(self, prompts: PromptSet, max_epochs: int | None = None) -> Self:
         """Return an env with the same rules, game or tools, on other prompts."""
         other = copy.copy(self)
         other._begin_on(prompts, max_epochs)

@@ -14,8 +14,8 @@ from ding_rlhf.data.prompts import PromptRow, PromptSet
 from ding_rlhf.distributed import ranks
 from ding_rlhf.envs.chat import MORE_ROOM, ChatEnv, Draw, batch_of, room_for_prompt
 from ding_rlhf.envs.episodes import Episode, UserEpisode
+from ding_rlhf.envs.observations import ObservationEncoder
 from ding_rlhf.envs.protocol import Env
-from ding_rlhf.envs.replies import ReplyEncoder
 from ding_rlhf.envs.rollout import Group, Opening, Rollout, Trajectory
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import Sampler, SamplingParams
@@ -83,7 +83,7 @@ class EpisodeEnv(ChatEnv):
                 self._warn_once("A prompt from the env's reset", given, chat, prompt_room)
             return None if fitted is None else Opening(given, self._prompt(given, chat), fitted.ids, fitted.is_cut)
 
-        replies = ReplyEncoder(chat, self._max_observation, self._inline_form)
+        replies = ObservationEncoder(chat, self._max_observation, self._inline_form)
         room = room_for_prompt(sampler.context, params.max_new_tokens)
         costs = [len(draw.ids) + n * params.max_new_tokens * self.max_turns for draw in draws]
         with sampler.dialogues(params) as dialogues:

@@ -17,8 +17,8 @@ from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.messages import Messages, as_messages, said
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.envs.episodes import Episode
+from ding_rlhf.envs.observations import ObservationEncoder
 from ding_rlhf.envs.protocol import Step
-from ding_rlhf.envs.replies import ReplyEncoder
 from ding_rlhf.generation.protocol import Completion, Dialogues, Request
 from ding_rlhf.tools.threads import in_background
 
@@ -85,7 +85,7 @@ class Rollout:
 
     dialogues: Dialogues
     chat: ChatFormat
-    replies: ReplyEncoder
+    replies: ObservationEncoder
     reopened: Callable[[str | Messages], Opening | None]  # for a prompt from an env's reset; None if it is skipped
     max_turns: int
     room: int  # the most tokens before a turn

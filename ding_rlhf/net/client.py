@@ -38,13 +38,13 @@ class RequestError(Exception):
         self,
         message: str,
         *,
-        may_pass: bool = False,
+        retryable: bool = False,
         is_silence: bool = False,
         is_timeout: bool = False,
         status: int | None = None,
     ) -> None:
         super().__init__(message)
-        self.may_pass, self.is_silence = may_pass or is_silence, is_silence
+        self.retryable, self.is_silence = retryable or is_silence, is_silence
         self.is_timeout, self.status = is_timeout, status
 
 
@@ -198,7 +198,7 @@ class HttpClient:
     def _retrying(self, but: type[RequestError] | tuple[()] = ()) -> tenacity.AsyncRetrying:
         return tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, RequestError) and error.may_pass and not isinstance(error, but)
+                lambda error: isinstance(error, RequestError) and error.retryable and not isinstance(error, but)
             ),
             stop=tenacity.stop_after_attempt(self._retries + 1),
             wait=lambda state: self.backoff(state.attempt_number),
@@ -252,7 +252,7 @@ class HttpClient:
         try:
             return read(json.loads(content))
         except _WRONG_FORM:
-            raise RequestError(f"the reply has the wrong form: {self._quoted(content)}", may_pass=True) from None
+            raise RequestError(f"the reply has the wrong form: {self._quoted(content)}", retryable=True) from None
 
     def _quoted(self, content: bytes) -> str:
         return f"{hide_secrets(content.decode(errors='replace'))!r:.300}"
@@ -267,15 +267,15 @@ class HttpClient:
         message = f"the server answered {status}: {said}"
         if status == 429 and b"insufficient_quota" in response.content:
             return QuotaError(message, status=status)
-        may_pass = status in (408, 429) or status >= 500
-        if may_pass and (wait := retry_after(response.headers)) is not None:
+        retryable = status in (408, 429) or status >= 500
+        if retryable and (wait := retry_after(response.headers)) is not None:
             if wait > _LONGEST_RATE_LIMIT:
                 return RequestError(f"the server answered {status}, and asks for a wait of {wait:.0f} s")
             self._not_before = max(self._not_before, time.monotonic() + wait)
         # OpenAI also answers 429 to one request that is above the limit for a whole minute. That never passes.
         is_rate_limit = status == 429 and b"Request too large" not in response.content
         kind = RateLimitError if is_rate_limit else RequestError
-        return kind(message, may_pass=may_pass, is_timeout=status in (408, 504), status=status)
+        return kind(message, retryable=retryable, is_timeout=status in (408, 504), status=status)
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

@@ -19,7 +19,7 @@ from ding_rlhf.distributed.frozen import frozen
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import Sampler, SamplingParams
 from ding_rlhf.generation.servers import ServerPool
-from ding_rlhf.generation.sync.served import ServedSampler
+from ding_rlhf.generation.sync.push import PushingSampler
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.lora import as_at_start
 from ding_rlhf.model.pairs import Pair
@@ -101,8 +101,8 @@ class LanguagePolicy(Learner):
 
     def sample_on(self, servers: ServerPool, folder: str | os.PathLike[str]) -> None:
         """Sample on inference servers from here on. The weights reach them through `folder`, which they must see."""
-        local = self.sampler.local if isinstance(self.sampler, ServedSampler) else self.sampler
-        self.sampler = ServedSampler(
+        local = self.sampler.local if isinstance(self.sampler, PushingSampler) else self.sampler
+        self.sampler = PushingSampler(
             self.model, local, servers, folder, version=lambda: self.engine.steps, trained=lambda: self.sampling
         )
 

@@ -12,7 +12,7 @@ from ding_rlhf.distributed.hardware import cast_parameters
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.local.sampler import LocalSampler
 from ding_rlhf.generation.protocol import Completion, DetachedSampler, Dialogues, Request, SamplingParams
-from ding_rlhf.generation.sync.copied import CopiedWeights
+from ding_rlhf.generation.sync.snapshot import SnapshotSampler
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.probe import objection
@@ -75,7 +75,7 @@ class PolicySampler:
     def detached(self) -> DetachedSampler:
         sampler = self._local.on((self._copy or self._actor).twin(), graphs=False)
         sampler.chat = self.chat.twin()
-        return CopiedWeights(self._actor, sampler)
+        return SnapshotSampler(self._actor, sampler)
 
     @contextmanager
     def _whole_weights(self) -> Iterator[None]:

@@ -68,7 +68,7 @@ def scoring_error(error: RequestError) -> ScoringError:
         return ScoringError(str(error), "no_reply")
     if error.status == 413 or (error.status in (400, 422, 429) and _TOO_LONG.search(str(error))):
         return ScoringError(str(error), "too_long")
-    return ScoringError(str(error), "refused" if error.status in range(400, 500) and not error.may_pass else "outage")
+    return ScoringError(str(error), "refused" if error.status in range(400, 500) and not error.retryable else "outage")
 
 
 def _request(answers: list[Answer]) -> dict[str, Any]:

@@ -221,6 +221,6 @@ def test_a_model_that_has_learnt_nothing_is_said_to_lose_to_length_and_chance(st
 def test_a_special_token_in_an_answer_is_kept_and_only_the_end_token_goes():
     sampler = LocalSampler(tiny.lm(), tiny.tokenizer())
     env, params = ChatEnv(PromptSet(tiny.ROWS)), SamplingParams(max_new_tokens=30, temperature=5)
-    batch = env.play(sampler, env.first(None, sampler, params)[0], 2, params, "train")
+    batch = env.play(sampler, env.sample(None, sampler, params)[0], 2, params, "train")
     assert any(1 in ids for ids in batch.answer_ids())
     assert batch.responses == [tiny.tokenizer().decode(ids).removesuffix("<eos>") for ids in batch.answer_ids()]

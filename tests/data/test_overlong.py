@@ -66,7 +66,7 @@ def text_of(example):
 def test_a_prompt_loses_whole_old_turns_or_is_skipped_and_keeps_its_system_message(sampler):
     rows = [[SYSTEM, *OLD, said("user", "new")], [SYSTEM, said("user", "x" * 30)], "x" * 30, "short"]
     env = ChatEnv([{"prompt": prompt} for prompt in rows], max_prompt_tokens=20)
-    draws, counts = env.first(None, sampler, PARAMS)
+    draws, counts = env.sample(None, sampler, PARAMS)
     assert [tokenizer().decode(draw.ids) for draw in draws] == ["<bos>s:sys<eos>u:new<eos>a:", "<bos>short"]
     assert counts == {"cut": 1, "skipped": 2}
 
@@ -101,7 +101,7 @@ def test_the_answers_that_are_left_of_a_conversation_are_all_trained(losses):
 @pytest.mark.parametrize("prompt", [HUGE, [said("user", HUGE)]], ids=["text", "messages"])
 def test_a_huge_prompt_is_not_tokenised_whole(sampler, work, prompt, rule):
     env = ChatEnv([{"prompt": prompt}, {"prompt": "a"}], max_prompt_tokens=8, overlong=rule)
-    draws, counts = env.first(None, sampler, PARAMS)
+    draws, counts = env.sample(None, sampler, PARAMS)
     assert max(work["characters"]) < len(HUGE) / 20
     if rule == "cut":
         assert tokenizer().decode(draws[0].ids) == ("<bos>bc abc " if prompt is HUGE else "<bos>abc <eos>a:")
@@ -140,7 +140,7 @@ def test_a_huge_text_of_few_tokens_fits():
 @pytest.mark.parametrize("rule", ["drop_turns", "cut"])
 def test_dropping_turns_is_not_quadratic(sampler, losses, work, rule):
     turns = [said("user", "a" * 20), said("assistant", "b")] * 1000
-    ChatEnv([{"prompt": turns}], max_prompt_tokens=30, overlong=rule).first(None, sampler, PARAMS)
+    ChatEnv([{"prompt": turns}], max_prompt_tokens=30, overlong=rule).sample(None, sampler, PARAMS)
     assert losses["sft"].fit(DemonstrationSet([{"messages": turns}])[0], rule).is_cut
     assert sum(work["messages"]) < 25 * len(turns)
 

@@ -12,7 +12,7 @@ from ding_rlhf.data import ChatFormat, DemonstrationSet, encode_demonstration
 from ding_rlhf.data.messages import said
 from ding_rlhf.data.tool_turns import answering, calling
 from ding_rlhf.envs import ToolEnv
-from ding_rlhf.envs.replies import ReplyEncoder
+from ding_rlhf.envs.observations import ObservationEncoder
 from ding_rlhf.errors import InputError
 from ding_rlhf.middleware.collector import answer_metrics
 from ding_rlhf.tools import Toolbox
@@ -106,7 +106,7 @@ CHAT = ChatFormat(tiny.byte_tokenizer(tiny.CHAT_TEMPLATES["qwen"]))
 
 @given(st.lists(st.sampled_from(MARKS), max_size=6).map("".join), st.booleans())
 def test_control_tokens_in_a_result_stay_text(text, inline):
-    ids = ReplyEncoder(CHAT, 999).encode([said("user", "q")], 0, [answering("f", text)], inline, 999).ids
+    ids = ObservationEncoder(CHAT, 999).encode([said("user", "q")], 0, [answering("f", text)], inline, 999).ids
     assert [token for token in ids if token < 5] == ([] if inline else [1, 3, 4, 0, 1])
     assert text.replace("\ud800", "?") in CHAT.decode(ids)
 
@@ -116,7 +116,7 @@ def test_so_does_a_spelling_that_the_tokenizer_normalises_to_one():
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.add_tokens(AddedToken("<think>", normalized=True))
     (mark,) = tokenizer.encode("<THINK>")
-    reply = ReplyEncoder(ChatFormat(tokenizer), 99).encode(
+    reply = ObservationEncoder(ChatFormat(tokenizer), 99).encode(
         [said("user", "q")], 0, [answering("f", "<THINK>")], False, 99
     )
     assert mark not in reply.ids

@@ -146,9 +146,7 @@ def test_turns_minibatches_and_overlap_all_use_the_distribution_that_drew_the_to
 @pytest.mark.parametrize("name", ["top_k", "top_p", "repetition_penalty", "min_new_tokens"])
 def test_a_server_is_refused_since_it_gives_no_masks(server, name):
     with pytest.raises(InputError, match=name):
-        ServerPool(server, "http://127.0.0.1:1").refuse_what_it_cannot_honour(
-            SamplingParams(**SETTINGS[name], for_training=True)
-        )
+        ServerPool(server, "http://127.0.0.1:1").check_supported(SamplingParams(**SETTINGS[name], for_training=True))
 
 
 def test_so_is_a_sampler_of_ones_own_that_gives_none(monkeypatch):

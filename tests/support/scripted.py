@@ -35,7 +35,7 @@ class Scripted:
 
 def play(env, sampler, n=1, **sampling):
     params = SamplingParams(**{"max_new_tokens": 400, **sampling})
-    return env.play(sampler, env.first(None, sampler, params)[0], n, params, "train")
+    return env.play(sampler, env.sample(None, sampler, params)[0], n, params, "train")
 
 
 def hermes(name, /, **arguments):

@@ -5,7 +5,7 @@ from typing import Any
 import httpx
 
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
+from ding_rlhf.generation.servers.backend import Ask, Dialect, Reply
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.generation.servers.weights import Weights
 from ding_rlhf.net.client import NoRouteError

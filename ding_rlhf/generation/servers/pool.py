@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from ding_rlhf import defaults
 from ding_rlhf.errors import InputError, ResourceError, RunError, suggestion
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
+from ding_rlhf.generation.servers.backend import Ask, Dialect, Reply
 from ding_rlhf.generation.servers.llama_cpp import LlamaCpp
 from ding_rlhf.generation.servers.openai import OpenAI
 from ding_rlhf.generation.servers.server import Server, Wanted, sentence
@@ -55,7 +55,7 @@ class Trip:
 
 def fatal(what: str, fault: RequestError) -> RunError:
     """The error that stops a run. A server that is down or busy may come back; one that refuses a request will not."""
-    kind = ResourceError if fault.may_pass else InputError
+    kind = ResourceError if fault.retryable else InputError
     return kind(f"{what}: {sentence(fault)}")
 
 
@@ -106,7 +106,7 @@ class ServerPool:
         counts["servers_out"] = sum(server.fault is not None for server in self.servers)
         return {f"sampler/{name}": counts[name] for name in ("push_seconds", "retries", "servers_out")}
 
-    def refuse_what_it_cannot_honour(self, params: SamplingParams, own_stop_ids: Sequence[int] = ()) -> None:
+    def check_supported(self, params: SamplingParams, own_stop_ids: Sequence[int] = ()) -> None:
         params = dataclasses.replace(params, stop_ids=tuple(set(params.stop_ids) - set(own_stop_ids)))
         for name in self.dialect.cannot_honour:
             if getattr(params, name) != getattr(SamplingParams, name):
@@ -163,7 +163,7 @@ class ServerPool:
             if now > deadline:
                 for server in late:
                     log.warning("The server at %s is slow to get ready. Sampling begins without it.", server.url)
-                    server.set_aside(RequestError("it is slow to get ready", may_pass=True))
+                    server.set_aside(RequestError("it is slow to get ready", retryable=True))
             else:
                 await self._wait()
 
@@ -189,13 +189,13 @@ class ServerPool:
         for server in self.servers:
             if server.fault is None or not server.failures:
                 return None
-            may_return = server.was_ready and getattr(server.fault, "may_pass", False)
+            may_return = server.was_ready and getattr(server.fault, "retryable", False)
             has_time = time.monotonic() - server.out_since < self._patience
             if has_time if may_return else server.failures <= self._retries:
                 return None
         faults = "; ".join(f"{server.url}: {str(server.fault).removesuffix('.')}" for server in self.servers)
-        may_pass = any(getattr(server.fault, "may_pass", False) for server in self.servers)
-        return RequestError(f"no server can be used ({faults})", may_pass=may_pass)
+        retryable = any(getattr(server.fault, "retryable", False) for server in self.servers)
+        return RequestError(f"no server can be used ({faults})", retryable=retryable)
 
     async def send(self, ask: Ask, trip: Trip) -> Reply:
         """A RequestError means that this request has failed for good."""
@@ -211,11 +211,11 @@ class ServerPool:
                 try:
                     return await server.generate(dataclasses.replace(ask, log_probs=False) if why_not else ask)
                 except (RequestError, InputError) as fault:
-                    if may_pass := getattr(fault, "may_pass", True):
+                    if retryable := getattr(fault, "retryable", True):
                         server.set_aside(fault)
-                    if not may_pass or tries > self._retries:
-                        is_passing = isinstance(fault, RequestError) and fault.may_pass
-                        raise RequestError(f"{server.url}, on try {tries}: {fault}", may_pass=is_passing) from None
+                    if not retryable or tries > self._retries:
+                        is_passing = isinstance(fault, RequestError) and fault.retryable
+                        raise RequestError(f"{server.url}, on try {tries}: {fault}", retryable=is_passing) from None
                 finally:
                     server.in_flight -= 1
                     self._changed.set()

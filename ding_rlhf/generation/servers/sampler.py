@@ -98,7 +98,7 @@ class PoolSampler:
 
     def _check(self, requests: Sequence[Request], params: SamplingParams) -> None:
         vocabulary = self.wanted.vocabulary
-        self.pool.refuse_what_it_cannot_honour(params, vocabulary.stop_ids)
+        self.pool.check_supported(params, vocabulary.stop_ids)
         check_ids(params.stop_ids, vocabulary.size, "stop_ids")
         for number, request in enumerate(requests, 1):
             check_fits(request.prompt_ids, params.max_new_tokens, number, self.context, vocabulary.embedded)

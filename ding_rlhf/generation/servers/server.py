@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 
 from ding_rlhf.errors import InputError
-from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
+from ding_rlhf.generation.servers.backend import Ask, Dialect, Reply
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.generation.servers.weights import (
     LABEL_PREFIX,
@@ -94,9 +94,9 @@ class Server:
         if weights is not None and reply.label is None:
             await self._confirm(time.monotonic())
         elif weights is not None and reply.label != weights.label:
-            raise RequestError("the answer is from other weights than it was given", may_pass=True)
+            raise RequestError("the answer is from other weights than it was given", retryable=True)
         if loads != self._loads:
-            raise RequestError("its weights had to be loaded again during the answer", may_pass=True)
+            raise RequestError("its weights had to be loaded again during the answer", retryable=True)
         return reply
 
     async def _confirm(self, since: float) -> None:
@@ -105,7 +105,7 @@ class Server:
         if self._wanted.weights is not None and self._looked_at < since:
             async with self._looking:
                 if self._looked_at < since and not await self._holds(self._wanted.weights):
-                    raise RequestError("it has lost the weights that it was given", may_pass=True)
+                    raise RequestError("it has lost the weights that it was given", retryable=True)
 
     async def _holds(self, weights: Weights) -> bool:
         began = time.monotonic()
@@ -151,7 +151,7 @@ class Server:
             return
         if not wanted.may_load:
             if not await self._holds(weights):
-                raise RequestError("it has not been given the weights yet", may_pass=True)
+                raise RequestError("it has not been given the weights yet", retryable=True)
             return
         if self._loaded and self._loaded[0] is weights:
             with contextlib.suppress(RequestError):

@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import Any
 
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
+from ding_rlhf.generation.servers.backend import Ask, Dialect, Reply
 from ding_rlhf.generation.servers.weights import Weights
 from ding_rlhf.net.client import RequestError
 
@@ -53,7 +53,7 @@ class SGLang(Dialect):
         reply.ids[count - len(ids) :] = ids
         if scored := info.get("output_token_logprobs"):
             if [token for _, token, *_ in scored] != reply.ids:
-                raise RequestError("the reply's log-probs are of other tokens than its ids", may_pass=True)
+                raise RequestError("the reply's log-probs are of other tokens than its ids", retryable=True)
             reply.log_probs = [log_prob for log_prob, *_ in scored]
         reply.text, reply.prompt_tokens = event.get("text") or "", info["prompt_tokens"]
         reply.label = info.get("weight_version")

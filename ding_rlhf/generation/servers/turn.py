@@ -12,7 +12,7 @@ from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.generation.draft import StopRules
 from ding_rlhf.generation.protocol import Completion, SamplingParams
-from ding_rlhf.generation.servers.dialect import Ask, Reply
+from ding_rlhf.generation.servers.backend import Ask, Reply
 from ding_rlhf.generation.servers.pool import ServerPool, Trip
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.net.client import RequestError

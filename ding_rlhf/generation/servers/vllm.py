@@ -4,7 +4,7 @@ from typing import Any
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.generation.servers.dialect import Ask, Dialect, Reply
+from ding_rlhf.generation.servers.backend import Ask, Dialect, Reply
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.generation.servers.weights import Weights
 from ding_rlhf.net.client import NoRouteError, RequestError
@@ -75,7 +75,7 @@ class VLLM(Dialect):
         await self.call("/pause", {})
         await self.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights.path)}})
         if await self.call("/reset_prefix_cache", {}, lambda reply: (reply or {}).get("success")) is False:
-            raise RequestError("vLLM could not drop the old weights' prefix cache", may_pass=True)
+            raise RequestError("vLLM could not drop the old weights' prefix cache", retryable=True)
         try:
             await self.call("/update_weight_version", {"new_version": weights.label})
         except NoRouteError:

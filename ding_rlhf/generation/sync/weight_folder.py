@@ -21,7 +21,7 @@ from torch import Tensor
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.generation.servers.weights import LABEL_PREFIX
-from ding_rlhf.generation.sync.gguf_file import write_gguf
+from ding_rlhf.generation.sync.gguf_writer import write_gguf
 from ding_rlhf.model.saving import write_trained
 
 _LOCK = re.compile(rf"\.({LABEL_PREFIX}[0-9a-f]{{8}})\.lock")

@@ -16,7 +16,7 @@ from ding_rlhf.generation.local.sampler import LocalSampler
 from ding_rlhf.model.causal import CausalLM
 
 
-class CopiedWeights:
+class SnapshotSampler:
     """`sampler` runs on a twin of `actor`. Frozen weights, such as those under LoRA, are not copied."""
 
     shared = False

@@ -23,7 +23,7 @@ from ding_rlhf.generation.servers.sampler import PoolSampler
 from ding_rlhf.generation.servers.server import Wanted
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
 from ding_rlhf.generation.servers.weights import Signature, Weights
-from ding_rlhf.generation.sync.gguf_file import check_convertible
+from ding_rlhf.generation.sync.gguf_writer import check_convertible
 from ding_rlhf.generation.sync.weight_folder import WeightFolder
 from ding_rlhf.model import work
 from ding_rlhf.model.lora import merged_weights
@@ -50,7 +50,7 @@ class _Snapshot:
     wanted: Wanted | None = None  # once they are
 
 
-class ServedSampler:
+class PushingSampler:
     """Pushes the weights when they have moved. Rank 0 does that, and samples single turns; every rank gets the answers.
 
     `local` samples the actor in this process, which only the check of the servers does. `version` counts the updates.
@@ -156,7 +156,7 @@ class ServedSampler:
 class _Detached:
     shared = True
 
-    def __init__(self, sampler: ServedSampler) -> None:
+    def __init__(self, sampler: PushingSampler) -> None:
         self._sampler, self._chat, self._interrupted = sampler, sampler.chat.twin(), threading.Event()
 
     def capture(self, version: int) -> None:

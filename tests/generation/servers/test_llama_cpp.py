@@ -14,7 +14,7 @@ from ding_rlhf.generation import LocalSampler, Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
 from ding_rlhf.generation.servers.llama_cpp import LlamaCpp
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
-from ding_rlhf.generation.sync.gguf_file import check_convertible, export_gguf
+from ding_rlhf.generation.sync.gguf_writer import check_convertible, export_gguf
 from runs import lines, make_policy
 
 BYTES = tiny.byte_tokenizer(None)

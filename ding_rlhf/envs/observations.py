@@ -26,7 +26,7 @@ class Reply:
     cut: int  # how many of them were cut
 
 
-class ReplyEncoder:
+class ObservationEncoder:
     """An observation is text throughout: where it spells a control token, the model gets those characters.
 
     Each message is cut to `max_tokens`. An inline one is put in the place of {result} in `inline_form`.

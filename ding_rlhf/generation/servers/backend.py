@@ -52,7 +52,7 @@ class Reply:
 
     def finish(self, reason: str | None) -> None:
         if reason not in (None, "stop", "length"):
-            raise RequestError(f"the server ended the answer with {reason!r:.40}", may_pass=True)
+            raise RequestError(f"the server ended the answer with {reason!r:.40}", retryable=True)
         if reason is not None:
             self.is_stopped = reason == "stop"
 
@@ -147,7 +147,7 @@ class Dialect(ABC):
         body = self.body(ask)
         await (self.client.stream if body["stream"] else self.client.send)(self.route, body, read)
         if fault := self._fault(ask, reply):
-            raise RequestError(fault, may_pass=True)
+            raise RequestError(fault, retryable=True)
         return reply
 
     def _fault(self, ask: Ask, reply: Reply) -> str | None:
