@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -142,3 +143,9 @@ def raised_at(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(package)]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     return f" (at {Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+
+
+def name_of(function: Any) -> str:
+    if isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        return name_of(function.func)
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")

@@ -18,8 +18,7 @@ from typing import Any, Literal, Self
 
 import psutil
 
-from ding_rlhf.errors import describe
-from ding_rlhf.failures import failure_of
+from ding_rlhf.errors import describe, explain_failure
 from ding_rlhf.redaction import hide_secrets
 
 _SLOW_IMPORTS = (
@@ -120,7 +119,7 @@ def _work(function: Callable[[], Any], log: Path, answers: Connection, suite_pip
         answers.send(function())
     except Exception as error:
         print(hide_secrets(traceback.format_exc()), file=sys.stderr)
-        failure = failure_of(error)
+        failure = explain_failure(error)
         answers.send(Fault("crashed", hide_secrets(describe(error)) if failure.is_traceback else failure.message))
 
 

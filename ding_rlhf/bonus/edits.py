@@ -11,8 +11,7 @@ from ding_rlhf.bonus.code_words import words_in_code
 from ding_rlhf.config.schema import MiddlewareEdit, RLConfig
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.framework import Middleware, Pipeline, declare
-from ding_rlhf.framework.step import name_of
-from ding_rlhf.user_code import load_object, raised_at
+from ding_rlhf.user_code import load_object, name_of, raised_at
 
 _CRITIC_WORDS = {
     "estimate_values",

@@ -14,7 +14,7 @@ from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.data import PromptSet
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.tools import Toolbox
-from ding_rlhf.tools.parsers import named_parser
+from ding_rlhf.tools.parsers import resolve_parser
 from ding_rlhf.user_code import load_object
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _load_parts(section: Episodes) -> dict[str, Any]:
         limits = section.model_dump(include={"timeout", "start_timeout"})
         toolbox = Toolbox(section.tools, section.mcp, variables=section.paths, **limits)
     with blaming("env.parser"):
-        parser = named_parser(section.parser) or "auto"
+        parser = resolve_parser(section.parser) or "auto"
     reward = section.call_reward and _callable("env.call_reward", section.call_reward, None, None)
     shown = section.model_dump(include={"describe_tools", "inline_results"})
     return {"tools": toolbox, "parser": parser, "call_reward": reward, **shown}

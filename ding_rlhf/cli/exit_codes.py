@@ -13,7 +13,7 @@ import click
 from ding_rlhf.advice import on_command_line
 from ding_rlhf.console import show_log
 from ding_rlhf.distributed.watchdog import Watchdog
-from ding_rlhf.failures import failure_of
+from ding_rlhf.errors import explain_failure
 from ding_rlhf.redaction import hide_secrets
 
 
@@ -43,7 +43,7 @@ class Commands(click.Group):
             if isinstance(error, KeyboardInterrupt):  # click would exit with 1, as a failed suite does
                 click.echo("\nStopped by SIGINT.", err=True)
                 sys.exit(130)
-            failure = failure_of(error)
+            failure = explain_failure(error)
             if failure.is_traceback:
                 sys.excepthook = _print_filtered_traceback
                 raise
@@ -54,4 +54,4 @@ class Commands(click.Group):
 
 
 def _print_filtered_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    print(failure_of(error).message, file=sys.stderr)
+    print(explain_failure(error).message, file=sys.stderr)

@@ -58,7 +58,7 @@ class Episodes(Section):
 
 def released_env(env: Mapping[str, Any]) -> dict[str, Any]:
     """An `env` section as version 0.2.0 stored it, without the keys that had no effect there."""
-    from ding_rlhf.tools.toolbox import unused_variables  # late: the schema is imported by every command
+    from ding_rlhf.tools.mcp_config import unused_variables
 
     idle = [*_OF_SERVERS] if env.get("mcp") is None else []
     if env.get("max_turns") == 1:

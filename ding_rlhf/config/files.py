@@ -15,7 +15,7 @@ from ding_rlhf.data.containers import is_hub_id
 from ding_rlhf.data.readers.json_text import each_key_once, parse_document
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError, describe
-from ding_rlhf.tools.server_config import anchored
+from ding_rlhf.tools.mcp_config import with_absolute_cwd
 from ding_rlhf.user_code import load_file
 
 MAX_DEPTH = 32
@@ -146,7 +146,7 @@ def _resolved(value: Any, base: Path, key: str) -> Any:
     if isinstance(value, str) and key.startswith("env.paths."):
         return _absolute(value, base)
     if key == "env.mcp":
-        return anchored(value, base)
+        return with_absolute_cwd(value, base)
     if isinstance(value, list):
         return [_resolved(item, base, key) for item in value]
     if isinstance(value, dict) and key not in _PATHS:

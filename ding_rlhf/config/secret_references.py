@@ -9,7 +9,7 @@ from typing import Any
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.redaction import HIDDEN, KeyPath, Secret, remember_secret, replace_secrets
-from ding_rlhf.tools.server_config import WRAPPERS, variables_of_servers
+from ding_rlhf.tools.mcp_config import WRAPPER_KEYS, required_variables
 
 _PREFIX = "DING_RLHF_"
 _REFERENCE = re.compile(r"\$\{(?P<name>[A-Z_][A-Z\d_]*)(?::(?P<type>int|float))?\}")
@@ -46,7 +46,7 @@ def _variable_for(secret: Secret) -> str:
     path = secret.path
     if _is_of_mcp(path):
         prefix = "MCP_"
-        server, *inside = [name for name in without_indices(path[2:]) if name not in WRAPPERS] or [""]
+        server, *inside = [name for name in without_indices(path[2:]) if name not in WRAPPER_KEYS] or [""]
         names = [server, *(inside[1:] if secret.part or len(inside) > 1 else inside)]
     else:
         prefix = _PREFIX
@@ -96,7 +96,7 @@ def variables_of(config: Mapping[str, Any]) -> dict[str, str]:
     map_values(config, note)
     if isinstance(env := config.get("env"), Mapping):
         paths = env["paths"] if isinstance(env.get("paths"), Mapping) else {}
-        for name, place in variables_of_servers(env.get("mcp")).items():
+        for name, place in required_variables(env.get("mcp")).items():
             if name not in paths:
                 variables.setdefault(name, f"env.mcp, {place}")
     return variables

@@ -8,7 +8,7 @@ from typing import Any
 
 from ding_rlhf.config.secret_references import holds_rows, variables_of, with_references
 from ding_rlhf.redaction import KeyPath
-from ding_rlhf.tools.server_config import without_unused_keys
+from ding_rlhf.tools.mcp_config import without_unused_keys
 
 _FROM_PYTHON = ", given from Python>"
 

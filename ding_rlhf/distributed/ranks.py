@@ -38,7 +38,7 @@ def gather(value: _Item) -> list[_Item]:
     """Every rank's value, in rank order."""
     if (watchdog := join().watchdog) is None:
         return [value]
-    watchdog.meetings += 1
+    watchdog.collectives += 1
     values: list[Any] = [None] * world_size()
     dist.all_gather_object(values, value, join().control)
     return values
@@ -63,7 +63,7 @@ def divide(
     if watchdog is None:
         return list(work(list(items))) if items else []
     mine = balance(costs, world_size())[rank()]
-    with watchdog.working(what):
+    with watchdog.time_limit(what):
         done = list(zip(mine, work([items[i] for i in mine]) if mine else [], strict=True))
     shares = gather((done, random_state() if is_main() else {}))
     set_random_state(shares[0][1])  # the work may have drawn different numbers on each rank
@@ -74,7 +74,7 @@ def divide(
 def gather_within_deadline(work: Callable[[], _Result], what: str) -> list[_Result]:
     """Every rank's result of `work`, which `what` names if it hangs."""
     watchdog = join().watchdog
-    with watchdog.working(what) if watchdog else contextlib.nullcontext():
+    with watchdog.time_limit(what) if watchdog else contextlib.nullcontext():
         mine = work()
     return gather(mine)
 

@@ -14,8 +14,7 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, NoReturn
 
-from ding_rlhf.errors import ResourceError
-from ding_rlhf.failures import failure_of
+from ding_rlhf.errors import ResourceError, explain_failure
 
 LAUNCHER_VARIABLE = "DING_RLHF_LAUNCHER"  # the process id of `--nproc`'s launcher
 _BEAT = 0.5  # seconds
@@ -30,7 +29,7 @@ class Watchdog:
         self._prefix = f"ding_rlhf/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
         self._work: tuple[str, float] | None = None
         self._has_left = False
-        self.meetings = 0  # gathers entered: a rank that exits after fewer than another has left too early
+        self.collectives = 0  # gathers entered: a rank that exits after fewer than another has left too early
         self._ending = threading.Lock()
         sys.excepthook = self._on_error
         self._watcher = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -40,7 +39,7 @@ class Watchdog:
         return int(self._store.add(self._prefix + key, more))
 
     @contextlib.contextmanager
-    def working(self, what: str) -> Iterator[None]:
+    def time_limit(self, what: str) -> Iterator[None]:
         """Work with a deadline. If every rank hung in it, no collective would be there to time out."""
         self._work = what, time.monotonic()
         try:
@@ -54,7 +53,7 @@ class Watchdog:
             self._stop_watching()
         with contextlib.suppress(RuntimeError):
             self._count(f"left/{self._rank}", 1)
-            self._store.compare_set(self._prefix + "first left", "", f"{self._rank} {self.meetings}")
+            self._store.compare_set(self._prefix + "first left", "", f"{self._rank} {self.collectives}")
             self._count("left", 1)
             deadline = time.monotonic() + self._timeout
             while self._rank == 0 and self._count("left") < self._size and time.monotonic() < deadline:
@@ -76,7 +75,7 @@ class Watchdog:
                     self._follow()
                 if self._count("left"):
                     gone, meetings = self._store.get(self._prefix + "first left").decode().split()
-                    if int(meetings) < self.meetings:
+                    if int(meetings) < self.collectives:
                         self._fail(f"Error: rank {gone} has exited while the others are still working.", 1)
                 if (count := self._count(f"beats/{neighbour}")) != beats or self._count(f"left/{neighbour}"):
                     beats, heard = count, time.monotonic()
@@ -98,7 +97,7 @@ class Watchdog:
             self._fail("Interrupted.", 130)
         if isinstance(error, RuntimeError) and any(sign in str(error) for sign in (*_LOST_PEER, "Timed out")):
             self._fail(f"Error: {self._explain_absence(error)}.", _LOST)
-        failure = failure_of(error)
+        failure = explain_failure(error)
         gap = "\n" if failure.is_traceback else " "
         self._fail(f"Error on rank {self._rank}:{gap}{failure.message}", failure.exit_code)
 

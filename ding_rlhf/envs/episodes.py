@@ -16,11 +16,10 @@ from ding_rlhf.data.messages import Messages, check_prompt, kind_of
 from ding_rlhf.data.prompts import PromptRow
 from ding_rlhf.data.tool_turns import answering
 from ding_rlhf.envs.protocol import Env, Step
-from ding_rlhf.errors import InputError, describe
-from ding_rlhf.failures import kind_for_user_code
+from ding_rlhf.errors import InputError, describe, user_error_class
 from ding_rlhf.tools.calls import Fault, ToolCall, ToolResult
 from ding_rlhf.tools.parsers import Parser, read_calls
-from ding_rlhf.tools.threads import Caller, UserCodeError
+from ding_rlhf.tools.threads import UserCodeError, UserCodeRunner
 from ding_rlhf.tools.toolbox import Toolbox
 from ding_rlhf.user_code import raised_at
 
@@ -42,17 +41,17 @@ class UserEpisode:
     def __init__(self, make: Callable[[], Env], row: PromptRow, timeout: float) -> None:
         self._make, self._row, self._timeout = make, row, timeout
         self._env: Any = None
-        self._caller = Caller()
+        self._caller = UserCodeRunner()
 
     async def _call(self, what: str, function: Callable[[], Any]) -> Any:
         try:
             return await self._caller.call(function, self._timeout)
         except UserCodeError as error:
-            kind = kind_for_user_code(str(error))
+            kind = user_error_class(str(error))
             raise kind(f"The env's {what} failed on {self._row.origin}: {error}{error.place}.") from error
         except (TimeoutError, asyncio.CancelledError):  # its thread may be stuck, so `close` gets another
             self._caller.close()
-            self._caller = Caller()
+            self._caller = UserCodeRunner()
             raise
 
     async def reset(self, seed: int) -> str | Messages | None:

@@ -20,7 +20,7 @@ from ding_rlhf.envs.episodes import Episode
 from ding_rlhf.envs.observations import ObservationEncoder
 from ding_rlhf.envs.protocol import Step
 from ding_rlhf.generation.protocol import Completion, Dialogues, Request
-from ding_rlhf.tools.threads import in_background
+from ding_rlhf.tools.threads import on_episode_loop
 
 _STRAGGLERS = 0.01  # seconds that an idle sampler waits for one more reply, so that it begins on a batch
 _CLOSING = 5.0  # seconds for envs to close after an error
@@ -113,7 +113,7 @@ class Rollout:
         finally:
             for future in self._running:
                 future.cancel()
-            concurrent.futures.wait([in_background(episode.close()) for episode in self._open.values()], _CLOSING)
+            concurrent.futures.wait([on_episode_loop(episode.close()) for episode in self._open.values()], _CLOSING)
         return played
 
     def interrupt(self) -> None:
@@ -126,7 +126,7 @@ class Rollout:
     def _start_queued(self) -> None:
         while self._queued and len(self._running) < self.concurrency:
             work, then = self._queued.popleft()
-            future = in_background(work())
+            future = on_episode_loop(work())
             self._running[future] = then
             future.add_done_callback(self._ready.put)
 

@@ -11,7 +11,7 @@ from ding_rlhf.envs.episodes import Episode, ToolEpisode
 from ding_rlhf.envs.multi_turn import EpisodeEnv
 from ding_rlhf.errors import InputError
 from ding_rlhf.tools import Toolbox, ToolCall, ToolResult
-from ding_rlhf.tools.parsers import PARSERS, Parser, named_parser
+from ding_rlhf.tools.parsers import PARSERS, Parser, resolve_parser
 
 
 class ToolEnv(EpisodeEnv):
@@ -37,7 +37,7 @@ class ToolEnv(EpisodeEnv):
             raise InputError("inline_results must have {result} in it, where the tool's answer goes.")
         super().__init__(data, **options)
         self.toolbox = tools if isinstance(tools, Toolbox) else Toolbox(tools)
-        self._parser, self._describe, self._call_reward = named_parser(parser), describe_tools, call_reward
+        self._parser, self._describe, self._call_reward = resolve_parser(parser), describe_tools, call_reward
         self.gives_rewards = call_reward is not None
         self._is_inline, self._inline_form = inline_results is not None, inline_results or "{result}"
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework.context import Context
+from ding_rlhf.user_code import name_of
 
 Middleware = Callable[[Any], Any]
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -59,12 +60,6 @@ def owner_of(middleware: Any, attribute: str) -> Any:
                 middleware.__self__ if inspect.ismethod(middleware) else getattr(middleware, "__wrapped__", None)
             )
     return middleware
-
-
-def name_of(middleware: Any) -> str:
-    if isinstance(middleware, functools.partial) and not hasattr(middleware, "__name__"):
-        return name_of(middleware.func)
-    return str(getattr(middleware, "__name__", type(middleware).__name__)).strip("<>")
 
 
 def by_name(steps: Iterable[Middleware]) -> dict[str, Middleware]:

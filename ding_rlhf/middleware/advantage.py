@@ -9,10 +9,10 @@ from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
-from ding_rlhf.framework.step import name_of
 from ding_rlhf.middleware.tensor_use import TensorUse
 from ding_rlhf.policy import LanguagePolicy
 from ding_rlhf.rl_utils import gae, group_normalized
+from ding_rlhf.user_code import name_of
 
 
 def gae_estimator(

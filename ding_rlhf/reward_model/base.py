@@ -3,6 +3,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 if TYPE_CHECKING:
@@ -53,6 +54,13 @@ class ExplainedScores(list[dict[str, float] | None]):
 
     failures: dict[int, ScoringError]
     remarks: dict[int, dict[str, float]]  # the other figures of a reward that does not apply
+
+
+@dataclass(frozen=True)
+class ModelName:
+    """A hub id or folder in a reward's `made_of`. A resume compares a folder by its files, and a hub id by its name."""
+
+    name: str
 
 
 class Reward(ABC):

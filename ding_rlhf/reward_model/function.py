@@ -8,9 +8,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.errors import InputError
-from ding_rlhf.failures import kind_for_user_code
-from ding_rlhf.framework.step import name_of
+from ding_rlhf.errors import InputError, user_error_class
 from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.reward_model.arguments import Answer, Arguments, answers_in
 from ding_rlhf.reward_model.base import (
@@ -25,7 +23,7 @@ from ding_rlhf.reward_model.base import (
 from ding_rlhf.reward_model.calls import CallError, HangError, Limit, Reply, TimedOut, call_all
 from ding_rlhf.reward_model.deadline import exit_despite_threads
 from ding_rlhf.reward_model.pool import WorkerPool
-from ding_rlhf.user_code import load_object
+from ding_rlhf.user_code import load_object, name_of
 
 if TYPE_CHECKING:
     from ding_rlhf.data.batch import EpisodeBatch
@@ -128,7 +126,7 @@ class FunctionReward(Reward):
                 "If it needs longer, or if such an answer should get the worst score, set its `timeout`."
             ) from None
         except CallError as error:
-            kind = kind_for_user_code(str(error))
+            kind = user_error_class(str(error))
             raise kind(f"{self._who} failed on {places[error.index]}: {error}.") from error.__cause__
         is_serial = len(calls) > 1 and not inspect.iscoroutinefunction(self.function)
         if is_serial and time.monotonic() - began > _SLOW_SECONDS:

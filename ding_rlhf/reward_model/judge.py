@@ -14,6 +14,7 @@ from ding_rlhf.reward_model.arguments import answers_in
 from ding_rlhf.reward_model.base import (
     FailureKind,
     Figures,
+    ModelName,
     Reward,
     Scores,
     ScoringError,
@@ -22,7 +23,6 @@ from ding_rlhf.reward_model.base import (
 )
 from ding_rlhf.reward_model.rubric import Rubric, VerdictError
 from ding_rlhf.reward_model.served import scoring_error
-from ding_rlhf.run.fingerprints import of_model_named
 
 if TYPE_CHECKING:
     from ding_rlhf.data.batch import EpisodeBatch
@@ -79,7 +79,7 @@ class JudgeReward(Reward):
             raise InputError(f"A judge's `args` cannot set `{taken.pop()}`.")
         if max_new_tokens and any(self._args.get(name) for name in _LIMIT_FIELDS):
             raise InputError("A judge's `max_new_tokens` and a limit in its `args` cannot both apply. Drop one.")
-        self.made_of = (self._model if url else of_model_named(model), rubric, tuple(scale), max_new_tokens)
+        self.made_of = (self._model if url else ModelName(self._model), rubric, tuple(scale), max_new_tokens)
         self._usual_fields: dict[str, Any] = {"temperature": 0}  # `_adapt` changes them; the user's `args` go on top
         if not self._args.get("max_completion_tokens"):
             self._usual_fields["max_tokens"] = max_new_tokens or VERDICT_TOKENS

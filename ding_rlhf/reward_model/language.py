@@ -23,8 +23,7 @@ from ding_rlhf.model.causal import ComputePath
 from ding_rlhf.model.classifier import Classifier, LastValue, has_added_head, load_scorer
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.pairs import Pair, run_in_parts, whole_sequences
-from ding_rlhf.reward_model.base import ANSWER_CUT, Reward, Scores, ScoringError, without_failures
-from ding_rlhf.run.fingerprints import of_model_named
+from ding_rlhf.reward_model.base import ANSWER_CUT, ModelName, Reward, Scores, ScoringError, without_failures
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +77,7 @@ class LanguageRewardModel(Reward):
         self._budget = (token_budget or tuning(where).token_budget) if self.model.takes_batches else 1
         self._backoff, self._is_whole = Backoff(self.model.packed), sharding.frozen == "whole"
         self._has_cut = False
-        known_as = Path(self.model.name).name if isinstance(model, nn.Module) else of_model_named(model)
+        known_as = Path(self.model.name).name if isinstance(model, nn.Module) else ModelName(str(model))
         self.made_of = (known_as, self._label, self._limit)
 
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:

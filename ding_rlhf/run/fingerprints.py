@@ -25,6 +25,7 @@ from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from ding_rlhf.data.row_set import RowSet
+from ding_rlhf.reward_model.base import ModelName
 from ding_rlhf.run.variable_uses import Access, uses_in
 from ding_rlhf.user_code import imported_files, is_users_file, module_file
 
@@ -257,6 +258,8 @@ class _Traits:
             return [repr(value.pattern), value.flags]
         if isinstance(value, RowSet):
             return value.digest()
+        if isinstance(value, ModelName):
+            return self.of(of_model_named(value.name))
         if isinstance(value, tuple | frozenset):
             return self._container(value)
         if isinstance(value, list | set | dict):

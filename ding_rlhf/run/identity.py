@@ -22,7 +22,7 @@ from ding_rlhf.data.row_set import RowSet
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.run import fingerprints
 from ding_rlhf.run.fingerprints import Fingerprint
-from ding_rlhf.tools.server_config import read_servers
+from ding_rlhf.tools.mcp_config import read_servers
 
 FILE = "identity.json"
 OWN_TEMPLATE = "the model's chat template"

@@ -21,7 +21,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from ding_rlhf.errors import describe
 from ding_rlhf.redaction import hide_secrets
-from ding_rlhf.tools.server_config import Server
+from ding_rlhf.tools.mcp_config import Server
 
 log = logging.getLogger(__name__)
 _GUARD = str(Path(__file__).with_name("guard.py"))

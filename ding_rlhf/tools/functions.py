@@ -13,10 +13,9 @@ import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
 from ding_rlhf.errors import InputError, describe
-from ding_rlhf.framework.step import name_of
 from ding_rlhf.tools.calls import Tool, ToolResult, failed, timed_out
-from ding_rlhf.tools.threads import Caller, UserCodeError
-from ding_rlhf.user_code import load_object
+from ding_rlhf.tools.threads import UserCodeError, UserCodeRunner
+from ding_rlhf.user_code import load_object, name_of
 
 
 class _WithoutTitles(GenerateJsonSchema):
@@ -39,7 +38,7 @@ def function_tool(given: Callable[..., Any] | str) -> Tool:
         raise InputError(f"The parameters of the tool '{name}' cannot be given as JSON ({describe(error)}).") from error
 
     async def run(arguments: dict[str, Any], timeout: float) -> ToolResult:
-        with contextlib.closing(Caller()) as caller:
+        with contextlib.closing(UserCodeRunner()) as caller:
             try:
                 checked = await caller.call(lambda: _checked(model, arguments), timeout)
                 if isinstance(checked, str):

@@ -64,7 +64,7 @@ def parse_llama3(text: str) -> list[ToolCall]:
 PARSERS: dict[str, Callable[[str], list[ToolCall]]] = {"hermes": parse_hermes, "llama3": parse_llama3}
 
 
-def named_parser(given: Parser | str) -> Parser | None:
+def resolve_parser(given: Parser | str) -> Parser | None:
     """From a function, a built-in's name or "file.py:name". None for "auto"."""
     if given == "auto":
         return None

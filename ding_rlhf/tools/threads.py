@@ -29,12 +29,12 @@ class UserCodeError(Exception):
         self.place = raised_at(error)
 
 
-def in_background(work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
+def on_episode_loop(work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
     """Runs on the loop that keeps the deadlines and talks to servers. No tool runs there."""
     return asyncio.run_coroutine_threadsafe(work, event_loop("episodes"))
 
 
-class Caller:
+class UserCodeRunner:
     """Calls plain functions on one thread of its own, and async ones on a loop that all callers share."""
 
     def __init__(self) -> None:

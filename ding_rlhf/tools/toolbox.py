@@ -3,12 +3,10 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import logging
-import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf import defaults
@@ -17,11 +15,11 @@ from ding_rlhf.extras import require_extra
 from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.tools.calls import Tool, ToolCall, ToolResult, failed
 from ding_rlhf.tools.functions import function_tool
-from ding_rlhf.tools.server_config import read_servers
-from ding_rlhf.tools.threads import in_background
+from ding_rlhf.tools.mcp_config import read_servers, unused_variables
+from ding_rlhf.tools.threads import on_episode_loop
 
 if TYPE_CHECKING:
-    from ding_rlhf.tools.servers import ServerClient
+    from ding_rlhf.tools.mcp_client import ServerClient
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +65,7 @@ class Toolbox:
         """Start the servers. One that does not start is named in an InputError, or a ResourceError if it is down."""
         if self._clients or not self._servers:
             return
-        from ding_rlhf.tools.servers import ServerClient
+        from ding_rlhf.tools.mcp_client import ServerClient
 
         clients = [ServerClient(server, self._start_timeout) for server in self._servers]
 
@@ -76,7 +74,7 @@ class Toolbox:
 
         self._clients += clients
         try:
-            self._offer(in_background(start()).result())
+            self._offer(on_episode_loop(start()).result())
         except BaseException:
             self.close()
             raise
@@ -102,7 +100,7 @@ class Toolbox:
     def call(self, name: str, /, **arguments: Any) -> ToolResult:
         """What the model would be told. For trying a tool out."""
         self.open()
-        return in_background(self.run(ToolCall(name, arguments))).result()
+        return on_episode_loop(self.run(ToolCall(name, arguments))).result()
 
     async def run(self, call: ToolCall) -> ToolResult:
         """On the background loop, with the servers open. Whatever goes wrong is in the result."""
@@ -116,13 +114,6 @@ class Toolbox:
         return ToolResult(hide_secrets(result.text), result.fault) if result.fault else result
 
 
-def unused_variables(mcp: Any, names: Iterable[str]) -> list[str]:
-    """Those of `names` that `mcp`, an `mcpServers` config or a file of one, has no `${name}` for."""
-    is_file = isinstance(mcp, str | os.PathLike)
-    text = Path(mcp).expanduser().read_text(errors="replace") if is_file else str(mcp)
-    return [name for name in names if f"${{{name}}}" not in text and f"${{{name}:-" not in text]
-
-
 def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
     for name, count in Counter(tool.name for tool in tools).items():
         if count > 1:
@@ -131,7 +122,7 @@ def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
 
 
 def _close_all(clients: list[ServerClient]) -> None:
-    closing = [in_background(client.close()) for client in clients]
+    closing = [on_episode_loop(client.close()) for client in clients]
     clients.clear()
     if not threading.current_thread().daemon:  # the garbage collector may call this from the background loop itself
         for future in closing:

@@ -3,8 +3,7 @@
 import pytest
 
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.errors import RunError
-from ding_rlhf.failures import failure_of
+from ding_rlhf.errors import RunError, explain_failure
 
 CODE = """
 def score(response):
@@ -23,4 +22,4 @@ def test_the_exit_code_says_whether_to_retry(user, error, code, config, tmp_path
     (tmp_path / "mine.py").write_text(CODE.format(error=error))
     with pytest.raises(RunError, match="failed on") as caught:
         PPOF(cfg=config | user).train()
-    assert failure_of(caught.value).exit_code == code
+    assert explain_failure(caught.value).exit_code == code

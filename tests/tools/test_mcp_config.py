@@ -6,7 +6,7 @@ import pytest
 from ding_rlhf.config.stored import storable
 from ding_rlhf.errors import InputError
 from ding_rlhf.redaction import hide_secrets
-from ding_rlhf.tools.server_config import read_servers
+from ding_rlhf.tools.mcp_config import read_servers
 
 SERVERS = {
     "local": {"command": "run", "args": ["--port", 80], "env": {"KEY": "${TEST_KEY}", "FAST": True}},

@@ -14,7 +14,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from ding_rlhf.errors import InputError, ResourceError, describe
 from ding_rlhf.tools.calls import Fault, Tool, ToolResult, failed, timed_out
 from ding_rlhf.tools.connection import Connection
-from ding_rlhf.tools.server_config import Server
+from ding_rlhf.tools.mcp_config import Server
 
 log = logging.getLogger(__name__)
 _MOST_HUNG_CALLS = 16  # each may hold one of the server's threads for good, and the SDK's server has 40

@@ -8,7 +8,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from ding_rlhf.redaction import with_secrets_hidden
 
 log = logging.getLogger(__name__)
 
-WRAPPERS = ("mcpServers", "servers")
+WRAPPER_KEYS = ("mcpServers", "servers")
 _KEYS = ("command", "args", "env", "cwd", "url", "headers", "type", "transport", "disabled")
 _TRANSPORTS = {"stdio": "stdio", "sse": "sse", "http": "http", "streamablehttp": "http"}
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
@@ -95,7 +95,7 @@ def _entries(content: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for part in content if isinstance(content, list | tuple) else [content]:
         if not isinstance(part, Mapping):
             raise InputError(f"expected {{'mcpServers': {{name: {{...}}}}}}, but found {kind_of(part)}.")
-        named = next((part[key] for key in WRAPPERS if key in part), part)
+        named = next((part[key] for key in WRAPPER_KEYS if key in part), part)
         if not isinstance(named, Mapping):
             raise InputError("'mcpServers' must give each server under its name.")
         for name, entry in named.items():
@@ -173,12 +173,12 @@ def _changed(content: Any, change: Callable[[str, dict[str, Any]], dict[str, Any
     if not isinstance(content, dict):
         return content
     return {
-        key: _changed(value, change) if key in WRAPPERS or not isinstance(value, dict) else change(str(key), value)
+        key: _changed(value, change) if key in WRAPPER_KEYS or not isinstance(value, dict) else change(str(key), value)
         for key, value in content.items()
     }
 
 
-def anchored(content: Any, base: Path) -> Any:
+def with_absolute_cwd(content: Any, base: Path) -> Any:
     """Servers written inside a config file, each with the absolute folder that it runs in."""
 
     def anchor(name: str, entry: dict[str, Any]) -> dict[str, Any]:
@@ -195,7 +195,7 @@ def without_unused_keys(content: Any) -> Any:
     return _changed(content, lambda name, entry: {key: value for key, value in entry.items() if key in _KEYS})
 
 
-def variables_of_servers(content: Any) -> dict[str, str]:
+def required_variables(content: Any) -> dict[str, str]:
     """The `${NAME}` without a default that the servers which are turned on refer to, each with where it stands."""
     variables: dict[str, str] = {}
 
@@ -209,3 +209,10 @@ def variables_of_servers(content: Any) -> dict[str, str]:
 
     _changed(content, note)
     return variables
+
+
+def unused_variables(mcp: Any, names: Iterable[str]) -> list[str]:
+    """Those of `names` that `mcp`, an `mcpServers` config or a file of one, has no `${name}` for."""
+    is_file = isinstance(mcp, str | os.PathLike)
+    text = Path(mcp).expanduser().read_text(errors="replace") if is_file else str(mcp)
+    return [name for name in names if f"${{{name}}}" not in text and f"${{{name}:-" not in text]
