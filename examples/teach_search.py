@@ -34,7 +34,7 @@ def demonstrations(data: Path, count: int) -> Iterator[dict[str, str]]:
     rows = list(PromptSet(data / "train.jsonl"))
     for number, row in enumerate(random.Random(0).sample(rows, min(count, len(rows)))):
         question, answer = row.columns["question"], row.columns["answers"][0]
-        asked = chat.render(as_messages(chat.posed(row.prompt)), add_generation_prompt=True)
+        asked = chat.render(as_messages(chat.add_system_prompt(row.prompt)), add_generation_prompt=True)
         call, found = f"<search>{question}</search>", search(question)
         if number % 3 == 0:  # copying the question is soon learned
             yield {"prompt": asked, "completion": call}

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     import torch
 
     from ding_rlhf.bonus.memory import Job, Needs
-    from ding_rlhf.data.row_set import RowSet
+    from ding_rlhf.data.layouts.row_set import RowSet
     from ding_rlhf.policy.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -231,9 +231,9 @@ class Agent(ABC):
     def _template_clock(self) -> contextlib.AbstractContextManager[None]:
         """Inside, chat templates see the moment at which the run began."""
         if self._record is not None:
-            return template_clock.stopped_at(self._record.identity.moment)
+            return template_clock.frozen_at(self._record.identity.moment)
         stored = moment_of(self.folder) if self._takes_over else None
-        return template_clock.stopped_at(stored or self._ranks().on_main(template_clock.now))
+        return template_clock.frozen_at(stored or self._ranks().on_main(template_clock.now))
 
     def _open(self, stack: contextlib.ExitStack) -> None:  # noqa: B027 - only RL has anything to start
         """Start what the run needs beside its models, before any weights load."""

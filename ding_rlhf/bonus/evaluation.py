@@ -278,7 +278,7 @@ class _Evaluation(PPOF):
             moment = self.ranks.on_main(
                 lambda: (self._trained_by and moment_of(self._trained_by)) or template_clock.now()
             )
-            stack.enter_context(template_clock.stopped_at(moment))
+            stack.enter_context(template_clock.frozen_at(moment))
             stack.enter_context(opened(self.eval_env, None))
             return self._measure(progress)
 

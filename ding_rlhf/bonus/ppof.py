@@ -25,7 +25,7 @@ from ding_rlhf.config.unused_settings import refuse_unused_settings, without_sup
 from ding_rlhf.config.validation import validate
 from ding_rlhf.console import show_log
 from ding_rlhf.data import ChatFormat, PromptSet
-from ding_rlhf.data.row_set import RowSet, check_reading_acts
+from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Middleware
@@ -116,7 +116,7 @@ class PPOF(Agent):
             self._eval_prompts = self._read("eval", data.prompt_key, data.layout)
         self.reference_texts = None if data.ptx is None else self._read("ptx", "text")
         if self._trains:
-            check_reading_acts(self._data_sets().values())
+            check_text_options_apply(self._data_sets().values())
         self._functions = self._eval_functions = load_functions(checked, checked.reward, "reward")
         if checked.eval.reward:
             self._eval_functions = load_functions(checked, checked.eval.reward, "eval.reward")

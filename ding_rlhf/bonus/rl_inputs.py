@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.data import PromptSet
-from ding_rlhf.data.held_out import FEWEST_PROMPTS, Split, hold_out
+from ding_rlhf.data.splits import FEWEST_PROMPTS, Split, hold_out
 from ding_rlhf.errors import InputError, blaming
 
 if TYPE_CHECKING:

@@ -18,9 +18,9 @@ from ding_rlhf.config.presets import with_lora_rate
 from ding_rlhf.config.supervised_schema import DPOConfig, RewardConfig, SFTConfig
 from ding_rlhf.config.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, split_by_prompt
-from ding_rlhf.data.chat.overlong import keeps, refuse_if_none_fits
+from ding_rlhf.data.chat.overlong import keep_filter, refuse_if_none_fits
 from ding_rlhf.data.chat.training_ids import demonstration_fits, exchanges_fit, preference_fits
-from ding_rlhf.data.row_set import RowSet, check_reading_acts
+from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply
 from ding_rlhf.errors import blaming
 from ding_rlhf.framework import Middleware
 from ding_rlhf.run.resuming import run_config
@@ -74,7 +74,7 @@ class SupervisedAgent(Agent):
         if data.eval is not None:
             with blaming("data.eval"):
                 self.eval_rows = self._rows(data.eval, data.layout, held_out=True, **reading)
-        check_reading_acts(self._data_sets().values())
+        check_text_options_apply(self._data_sets().values())
 
     @property
     def step_names(self) -> list[str]:  # type: ignore[override]
@@ -161,7 +161,7 @@ class SupervisedAgent(Agent):
 
         data = self.cfg.data
         limit = min(context, data.max_tokens or context)
-        is_kept = keeps(data.overlong, lambda row: type(self)._fits(chat, row, limit))
+        is_kept = keep_filter(data.overlong, lambda row: type(self)._fits(chat, row, limit))
         refuse_if_none_fits(self.train_rows, is_kept, limit, MORE_ROOM)
         if self.eval_rows is not None and self.cfg.eval.freq:
             with blaming("The rows for evaluation"):

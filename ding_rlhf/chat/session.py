@@ -12,8 +12,8 @@ from pathlib import Path
 from ding_rlhf.chat.target import ChatSampling, ChatSubject
 from ding_rlhf.config.files import is_template_file
 from ding_rlhf.data.batch import FinishReason
-from ding_rlhf.data.chat.overlong import latest_turns
-from ding_rlhf.data.chat.text_stream import TextStream
+from ding_rlhf.data.chat.detokenize import TextStream
+from ding_rlhf.data.chat.history import drop_old_turns
 from ding_rlhf.data.messages import Messages, Rendered, said
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.distributed.randomness import stable_key
@@ -43,7 +43,7 @@ class Conversation:
         prompt: str | Messages = Rendered(text) if self.is_text else [*self.messages, said("user", text)]
         if self._fits(prompt):
             return self._chat.encode(prompt)
-        shorter = None if self.is_text else latest_turns(prompt, self._fits)
+        shorter = None if self.is_text else drop_old_turns(prompt, self._fits)
         if shorter is None:
             log.warning(
                 "That line is skipped: its prompt is longer than the %d tokens that there is room for. Shorten it, or "

@@ -23,10 +23,10 @@ from ding_rlhf.data import (
     encode_preference,
 )
 from ding_rlhf.data.layouts.columns import LAYOUTS
+from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply
 from ding_rlhf.data.layouts.survey import kind_of_source
 from ding_rlhf.data.messages import Messages
-from ding_rlhf.data.readers.reading import Reading
-from ding_rlhf.data.row_set import RowSet, check_reading_acts
+from ding_rlhf.data.readers.text import Reading
 from ding_rlhf.errors import InputError, blaming
 
 _SETS: dict[str, Any] = {kind.kind: kind for kind in (PromptSet, DemonstrationSet, PreferenceSet)}
@@ -62,7 +62,7 @@ def data(
         with quietly("data", below=logging.ERROR):  # the set below logs the same
             kind = kind_of_source(files[0], layout, Reading(encoding, quoting))
     rows = _SETS[kind](list(files), layout=layout, encoding=encoding, quoting=quoting)
-    check_reading_acts([rows])
+    check_text_options_apply([rows])
     if row > len(rows):
         raise InputError(f"--row is {row}, but {rows.name} has {len(rows)} usable rows.")
     chat = _chat_format(model) if model else None

@@ -12,7 +12,7 @@ import yaml
 
 from ding_rlhf.config.secret_references import filled_in
 from ding_rlhf.data.containers import is_hub_id
-from ding_rlhf.data.readers.json_text import each_key_once, parse_document
+from ding_rlhf.data.readers.json_text import parse_document, reject_duplicate_keys
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.tools.mcp_config import with_absolute_cwd
@@ -24,7 +24,9 @@ _SCALARS = (str, int, float)
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        each_key_once([(key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<"])
+        reject_duplicate_keys(
+            [(key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<"]
+        )
         return super().construct_mapping(node, deep)
 
 
@@ -55,7 +57,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         if content is None:
             raise InputError(f"{path} must define main_config.")
     elif path.suffix.lower() == ".json":
-        content = parse_document(read_text(path), str(path), object_pairs_hook=each_key_once)
+        content = parse_document(read_text(path), str(path), object_pairs_hook=reject_duplicate_keys)
     else:
         text = read_text(path)
         try:

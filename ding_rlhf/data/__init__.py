@@ -4,11 +4,10 @@ from typing import TYPE_CHECKING
 
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.chat.training_ids import encode_demonstration, encode_preference, end_of_turn_ids
-from ding_rlhf.data.demonstrations import Demonstration, DemonstrationSet
-from ding_rlhf.data.held_out import hold_out
-from ding_rlhf.data.preferences import Preference, PreferenceSet
-from ding_rlhf.data.prompts import PromptSet
-from ding_rlhf.data.split import split_by_prompt
+from ding_rlhf.data.layouts.demonstrations import Demonstration, DemonstrationSet
+from ding_rlhf.data.layouts.preferences import Preference, PreferenceSet
+from ding_rlhf.data.layouts.prompts import PromptSet
+from ding_rlhf.data.splits import hold_out, split_by_prompt
 from ding_rlhf.lazy import lazy_exports
 
 if TYPE_CHECKING:

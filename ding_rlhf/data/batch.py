@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ding_rlhf.data.prompts import Messages
+from ding_rlhf.data.messages import Messages
 from ding_rlhf.errors import InputError
 
 # The last three end an episode of several turns that its env has not ended.

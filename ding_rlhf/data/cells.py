@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ding_rlhf.data.layouts.turns import text_or_turns
-from ding_rlhf.data.messages import Messages, check_text, kind_of
+from ding_rlhf.data.messages import Messages, check_text, describe_value
 from ding_rlhf.data.readers.json_rows import parse_json
 from ding_rlhf.data.readers.table import check_limits, plain_name
 from ding_rlhf.errors import InputError, suggestion
@@ -80,7 +80,7 @@ class Cells:
         value = self.get(name)
         value = _spelled_out(value, name) if isinstance(value, str) else value
         if value is not None and not isinstance(value, list | tuple):
-            raise InputError(f"'{name}' must be a list, but is {kind_of(value)}.")
+            raise InputError(f"'{name}' must be a list, but is {describe_value(value)}.")
         return list(value or ())
 
     def number(self, name: str) -> float:
@@ -93,7 +93,7 @@ class Cells:
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not math.isfinite(number) or isinstance(value, bool):
-            raise InputError(f"'{name}' must be a number such as 0.5, but is {kind_of(value)}.")
+            raise InputError(f"'{name}' must be a number such as 0.5, but is {describe_value(value)}.")
         return number
 
 

@@ -16,10 +16,9 @@ from ding_rlhf.data.readers.csv_rows import is_csv_header, read_csv, starts_with
 from ding_rlhf.data.readers.digests import digest_of_bytes
 from ding_rlhf.data.readers.json_rows import first_line_value, read_json
 from ding_rlhf.data.readers.lines import first_line, read_plain_text
-from ding_rlhf.data.readers.reading import Reading
 from ding_rlhf.data.readers.snapshot import Bytes, chunks, copied, snapshot
 from ding_rlhf.data.readers.table import HELD_OUT, MAX_NESTING, Spans, Table
-from ding_rlhf.data.readers.text import Stream, decoded, opened
+from ding_rlhf.data.readers.text import Reading, Stream, decoded, opened
 from ding_rlhf.errors import InputError, ResourceError, describe
 from ding_rlhf.user_code import load_object, raised_at
 

@@ -27,7 +27,7 @@ class WithTools(Messages):
         return WithTools, (list(self), self.tools)  # the form that torch's safe loader takes
 
 
-def keeping_tools(messages: Messages, source: str | Messages) -> Messages:
+def carry_tools(messages: Messages, source: str | Messages) -> Messages:
     return WithTools(messages, source.tools) if isinstance(source, WithTools) else messages
 
 
@@ -42,7 +42,7 @@ def said(role: str, content: str) -> dict[str, Any]:
 def check_prompt(value: Any, what: str) -> str | Messages:
     """`value`, if it is text or a list of messages that a tokenizer can take."""
     if not isinstance(value, str | list):
-        raise InputError(f"{what} must be text or a list of messages, but is {kind_of(value)}.")
+        raise InputError(f"{what} must be text or a list of messages, but is {describe_value(value)}.")
     if not value:
         raise InputError(f"{what} is empty.")
     texts = [value] if isinstance(value, str) else [_content(m, f"{what}, message {n}") for n, m in enumerate(value, 1)]
@@ -52,7 +52,7 @@ def check_prompt(value: Any, what: str) -> str | Messages:
 
 def check_text(value: Any, what: str) -> str:
     if not isinstance(value, str):
-        raise InputError(f"{what} must be text, but is {kind_of(value)}.")
+        raise InputError(f"{what} must be text, but is {describe_value(value)}.")
     try:
         value.encode()
     except UnicodeEncodeError as error:
@@ -67,9 +67,9 @@ def _content(message: Any, what: str) -> str:
     if content is None and message.get("tool_calls"):
         return ""
     if not isinstance(content, str):
-        raise InputError(f"{what} must have text as its 'content', but has {kind_of(content)}.")
+        raise InputError(f"{what} must have text as its 'content', but has {describe_value(content)}.")
     return content
 
 
-def kind_of(value: Any) -> str:
+def describe_value(value: Any) -> str:
     return "null" if value is None else f"{type(value).__name__} {value!r:.60}"

@@ -13,19 +13,13 @@ from torch import Tensor
 
 from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch, FinishReason, length_mask, pad
-from ding_rlhf.data.chat.format import ChatFormat, well_over
-from ding_rlhf.data.chat.overlong import (
-    Overlong,
-    check_rule,
-    latest_turns,
-    refuse_if_none_fits,
-    warn_if_most_are_skipped,
-)
-from ding_rlhf.data.held_out import Split, TrainedPrompts
+from ding_rlhf.data.chat.format import ChatFormat, abridge_threshold
+from ding_rlhf.data.chat.history import drop_old_turns
+from ding_rlhf.data.chat.overlong import Overlong, check_overlong_rule, refuse_if_none_fits, warn_if_most_are_skipped
+from ding_rlhf.data.layouts.prompts import PromptRow, PromptSet
 from ding_rlhf.data.messages import Messages
-from ding_rlhf.data.order import row_at
-from ding_rlhf.data.prompts import PromptRow, PromptSet
-from ding_rlhf.data.sample import sample_order
+from ding_rlhf.data.order import row_at, sample_order
+from ding_rlhf.data.splits import Split, TrainedPrompts
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.generation.protocol import Request, Sampler, SamplingParams
@@ -78,7 +72,7 @@ class ChatEnv:
         overlong: Overlong = defaults.OVERLONG,
         max_epochs: int | None = None,
     ) -> None:
-        check_rule(overlong)
+        check_overlong_rule(overlong)
         self.seed, self.shuffle, self.max_prompt_tokens, self.overlong = seed, shuffle, max_prompt_tokens, overlong
         self._begin_on(data if isinstance(data, PromptSet) else PromptSet(data, prompt_key), max_epochs)
 
@@ -225,7 +219,7 @@ class ChatEnv:
         if self.overlong == "skip":
             return None
         # Turns go before the prompt is posed, since posing may describe the tools in its first turn.
-        shorter = latest_turns(given, lambda prompt: len(chat.encode(pose(prompt), room)) <= room)
+        shorter = drop_old_turns(given, lambda prompt: len(chat.encode(pose(prompt), room)) <= room)
         return None if shorter is None else Fitted(chat.encode(pose(shorter)), is_cut=True)
 
     def _posed(
@@ -252,7 +246,9 @@ class ChatEnv:
             return
         self._has_warned = True
         length = len(chat.encode(self._prompt(given, chat), room))
-        size = length if length <= well_over(room) else f"over {well_over(room)}"  # a huge one is not counted whole
+        size = (
+            length if length <= abridge_threshold(room) else f"over {abridge_threshold(room)}"
+        )  # a huge one is not counted whole
         log.warning(
             "%s has %s tokens, and there is room for %d. Such prompts %s. The metrics count them.",
             what, size, room, _FATES[self.overlong],

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ding_rlhf.data.messages import Messages, check_prompt, kind_of
-from ding_rlhf.data.prompts import PromptRow
+from ding_rlhf.data.layouts.prompts import PromptRow
+from ding_rlhf.data.messages import Messages, check_prompt, describe_value
 from ding_rlhf.data.tool_turns import answering
 from ding_rlhf.envs.protocol import Env, Step
 from ding_rlhf.errors import InputError, describe, user_error_class
@@ -76,7 +76,7 @@ class UserEpisode:
         except TimeoutError:
             return None
         if not isinstance(step, Step):
-            raise InputError(f"The env's step must return a ding_rlhf.envs.Step, but returned {kind_of(step)}.")
+            raise InputError(f"The env's step must return a ding_rlhf.envs.Step, but returned {describe_value(step)}.")
         return step
 
     async def close(self) -> None:

@@ -9,8 +9,8 @@ import torch
 from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch, pad
 from ding_rlhf.data.chat.format import ChatFormat
+from ding_rlhf.data.layouts.prompts import PromptRow, PromptSet
 from ding_rlhf.data.messages import Messages, Rendered, as_messages
-from ding_rlhf.data.prompts import PromptRow, PromptSet
 from ding_rlhf.distributed import ranks
 from ding_rlhf.envs.chat import MORE_ROOM, ChatEnv, Draw, batch_of, room_for_prompt
 from ding_rlhf.envs.episodes import Episode, UserEpisode

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ding_rlhf.data.chat.format import ChatFormat
-from ding_rlhf.data.messages import Messages, keeping_tools, said
+from ding_rlhf.data.messages import Messages, carry_tools, said
 from ding_rlhf.data.tool_turns import with_results_as_user
 from ding_rlhf.errors import InputError
 
@@ -88,7 +88,7 @@ class ObservationEncoder:
         """Rendered after a stand-in, since templates rewrite earlier turns: Qwen3's strips their thinking."""
 
         def rendered(turns: Messages) -> str:
-            exchange = keeping_tools([said("user", "a"), said("assistant", _ANSWER), *turns], prompt)
+            exchange = carry_tools([said("user", "a"), said("assistant", _ANSWER), *turns], prompt)
             _, found, rest = self._chat.render(exchange, add_generation_prompt=True).partition(_ANSWER)
             if not found:
                 raise InputError("The chat template does not write earlier answers, so it cannot hold several turns.")

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ding_rlhf.data.messages import Messages, check_prompt, kind_of
+from ding_rlhf.data.messages import Messages, check_prompt, describe_value
 from ding_rlhf.errors import InputError
 
 
@@ -24,7 +24,7 @@ class Step:
             check_prompt(self.observation, "A step's observation")
         for name, value in [("reward", self.reward or 0), *self.counts.items()]:
             if not hasattr(value, "__float__") or not math.isfinite(value):
-                raise InputError(f"A step's {name} must be a finite number, but is {kind_of(value)}.")
+                raise InputError(f"A step's {name} must be a finite number, but is {describe_value(value)}.")
 
 
 class Env(Protocol):

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ding_rlhf.data.chat.format import ChatFormat
+from ding_rlhf.data.layouts.prompts import PromptRow
 from ding_rlhf.data.messages import Messages, WithTools, as_messages
-from ding_rlhf.data.prompts import PromptRow
 from ding_rlhf.data.tool_turns import HOW_TO_CALL, PROBE_NAME
 from ding_rlhf.envs.episodes import Episode, ToolEpisode
 from ding_rlhf.envs.multi_turn import EpisodeEnv
@@ -74,7 +74,7 @@ class ToolEnv(EpisodeEnv):
         tools = (
             prompt.tools if isinstance(prompt, WithTools) else self.toolbox.schemas
         )  # a row may offer its own choice
-        return chat.offering(list(as_messages(chat.posed(prompt))), tools, how_to_call)
+        return chat.add_tools(list(as_messages(chat.add_system_prompt(prompt))), tools, how_to_call)
 
     def _episode(self, row: PromptRow, chat: ChatFormat) -> Episode:
         return ToolEpisode(self.toolbox, self._parser_for(chat), self._is_inline, self._call_reward)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
-from ding_rlhf.data.prompts import PromptRow
+from ding_rlhf.data.layouts.prompts import PromptRow
 from ding_rlhf.distributed.randomness import random_state_kept
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.envs.chat import MORE_ROOM, Draw

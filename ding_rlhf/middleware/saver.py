@@ -85,7 +85,7 @@ class CkptSaver:
         ranks.on_main(lambda: task.lock(self._folder))
         task.hold(advising_on_error(task, self._folder, self._what_is_safe))
         self._take_over(task)
-        task.hold(template_clock.stopped_at(self._moment or template_clock.now()))
+        task.hold(template_clock.frozen_at(self._moment or template_clock.now()))
         task.hold(saving_at_signal(task, lambda: self._save(task), self._what_is_safe))
 
     def _what_is_safe(self) -> str:

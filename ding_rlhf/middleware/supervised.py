@@ -8,10 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ding_rlhf import defaults
-from ding_rlhf.data.chat.overlong import Overlong, check_rule, keeps, warn_if_most_are_skipped
-from ding_rlhf.data.held_out import TrainedPrompts
-from ding_rlhf.data.order import shuffled
-from ding_rlhf.data.sample import sample_order
+from ding_rlhf.data.chat.overlong import Overlong, check_overlong_rule, keep_filter, warn_if_most_are_skipped
+from ding_rlhf.data.order import epoch_order, sample_order
+from ding_rlhf.data.splits import TrainedPrompts
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.evaluation.ranking import ranking_verdicts
@@ -48,7 +47,7 @@ def example_fetcher(
     seed: int = 0,
 ) -> Middleware:
     """Puts the next `batch_size` rows in `ctx.train_data`, as `Example`s. An epoch's last batch may be smaller."""
-    check_rule(overlong)
+    check_overlong_rule(overlong)
     state = {"taken": 0, "cut": 0, "skipped": 0, "rows": len(rows)}
     trained = TrainedPrompts(rows, by_content=True)
 
@@ -70,7 +69,7 @@ def example_fetcher(
     def begin(ctx: OnlineRLContext) -> None:
         state["rows"] = len(rows)
         _examples(loss, rows, [0], overlong)  # settles the template and stop ids, also where a resume has no step left
-        warn_if_most_are_skipped(rows, keeps(overlong, loss.fits), loss.limit, MORE_ROOM)
+        warn_if_most_are_skipped(rows, keep_filter(overlong, loss.fits), loss.limit, MORE_ROOM)
 
     def name_data(parts: dict[str, Any]) -> None:
         parts["the training data"] = rows
@@ -81,7 +80,7 @@ def example_fetcher(
     def step(ctx: OnlineRLContext) -> None:
         epoch, first = divmod(state["taken"], len(rows))
         places = range(first, min(first + batch_size, len(rows)))
-        indices = shuffled(len(rows), seed, epoch)[places].tolist() if shuffle else places
+        indices = epoch_order(len(rows), seed, epoch)[places].tolist() if shuffle else places
         ctx.train_data, counts = _examples(loss, rows, indices, overlong)
         state["taken"] += len(places)
         for name in ("cut", "skipped"):
@@ -122,7 +121,7 @@ def supervised_evaluator(
     `max_rows` takes a fixed random sample of all sources, or without `shuffle` the first rows. `check_overlap` reads
     the fetcher's rows to count the prompts that both have; the two sides of `split_by_prompt` need no such check.
     """
-    check_rule(overlong)
+    check_overlong_rule(overlong)
     indices: Sequence[int] = range(min(len(rows), max_rows or len(rows)))
     if shuffle and eval_freq and len(indices) < len(rows):
         indices = sorted(sample_order(rows)[:max_rows].tolist())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ding_rlhf.data.layouts.pairs import shared_length
+from ding_rlhf.data.layouts.pairs import common_prefix_length
 from ding_rlhf.distributed import ranks
 
 
@@ -36,7 +36,7 @@ def by_prompt(pairs: Sequence[Pair]) -> list[list[int]]:
 def stem_length(prompts: Iterable[Sequence[int]]) -> int:
     """Of the start that different prompts all share, such as a system prompt. Each keeps a token of its own."""
     distinct = set(map(tuple, prompts))
-    length = shared_length(*(prompt[:-1] for prompt in distinct)) if len(distinct) > 1 else 0
+    length = common_prefix_length(*(prompt[:-1] for prompt in distinct)) if len(distinct) > 1 else 0
     return length if length >= SHORTEST_STEM else 0
 
 
@@ -153,7 +153,7 @@ def whole_sequences(sequences: Sequence[Sequence[int]], groups: Sequence[Hashabl
     members: dict[Hashable, list[Sequence[int]]] = {}
     for sequence, group in zip(sequences, groups, strict=True):
         members.setdefault(group, []).append(sequence)
-    shared = {group: max(shared_length(*alike), 1) for group, alike in members.items()}
+    shared = {group: max(common_prefix_length(*alike), 1) for group, alike in members.items()}
     return [Pair(s[: shared[g]], [*s[shared[g] :], 0]) for s, g in zip(sequences, groups, strict=True)]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ding_rlhf import defaults
-from ding_rlhf.data.prompts import PromptSet
+from ding_rlhf.data.layouts.prompts import PromptSet
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
 from ding_rlhf.model.pairs import Pair

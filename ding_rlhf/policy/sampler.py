@@ -74,7 +74,7 @@ class PolicySampler:
 
     def detached(self) -> DetachedSampler:
         sampler = self._local.on((self._copy or self._actor).twin(), graphs=False)
-        sampler.chat = self.chat.twin()
+        sampler.chat = self.chat.copy()
         return SnapshotSampler(self._actor, sampler)
 
     @contextmanager

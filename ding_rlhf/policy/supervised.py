@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ding_rlhf import defaults
 from ding_rlhf.data import Demonstration, Preference, encode_demonstration, encode_preference, end_of_turn_ids
-from ding_rlhf.data.chat.overlong import Overlong, row_with_latest_turns
+from ding_rlhf.data.chat.overlong import Overlong, drop_old_turns_of_row
 from ding_rlhf.data.chat.training_ids import demonstration_fits
-from ding_rlhf.data.split import content_key, generic_prompts, prompt_key
+from ding_rlhf.data.splits import content_key, generic_prompts, prompt_key
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.ranking import ranking_intervals
 from ding_rlhf.model.pairs import Pair, whole_sequences
@@ -57,7 +57,7 @@ class SupervisedLoss(ABC):
         example = self.encode(row)
         if not example.is_cut or overlong == "cut":
             return example
-        shorter = row_with_latest_turns(row, self.fits) if overlong == "drop_turns" else None
+        shorter = drop_old_turns_of_row(row, self.fits) if overlong == "drop_turns" else None
         return None if shorter is None else dataclasses.replace(self.encode(shorter), row=row, is_cut=True)
 
     def fits(self, row: Any) -> bool:
@@ -105,7 +105,7 @@ class SFTLoss(_OnPolicy):
         end = len(trained) - trained[::-1].index(True) if any(trained) else 0
         answer = max((place + 1 for place in range(end) if not trained[place]), default=0)
         stop = min(end, answer + self.limit - min(answer, max(self.limit // 4, 1)))
-        ids = self._chat.keep_end(whole[:stop], self.limit)
+        ids = self._chat.truncate_left(whole[:stop], self.limit)
         opening = next((n for n in range(len(ids)) if ids[n:] == whole[stop - len(ids) + n : stop]), 0)
         trained = [flag and place >= max(opening, 1) for place, flag in enumerate(trained[stop - len(ids) : stop])]
         if not any(trained):
@@ -204,7 +204,7 @@ class RewardLoss(_RankingLoss):
         whole = [self._chat.encode_exchange(row.prompt, answer, self.limit) for answer in row.answers]
         if not all(whole):
             raise InputError("the tokenizer finds no tokens in an answer.")
-        pairs = whole_sequences([self._chat.keep_end(ids, self.limit) for ids in whole], [0] * len(whole))
+        pairs = whole_sequences([self._chat.truncate_left(ids, self.limit) for ids in whole], [0] * len(whole))
         return Example(row, pairs, max(map(len, whole)) > self.limit)
 
     def accumulate(self, examples: Sequence[Example]) -> dict[str, float]:
@@ -231,7 +231,7 @@ class DPOLoss(_RankingLoss, _OnPolicy):
         self._note_chat(row.prompt)
         whole, answers = encode_preference(self._chat, row, self.limit)
         longest = max(map(len, answers))
-        prompt = self._chat.keep_end(whole, max(self.limit - longest, self.limit // 4, 1))
+        prompt = self._chat.truncate_left(whole, max(self.limit - longest, self.limit // 4, 1))
         pairs = [Pair(prompt, answer[: self.limit - len(prompt)]) for answer in answers]
         return Example(row, pairs, len(whole) + longest > self.limit)
 

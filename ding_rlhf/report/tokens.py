@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from ding_rlhf.data.chat.token_texts import TokenTexts
+from ding_rlhf.data.chat.detokenize import TokenTexts
 from ding_rlhf.report.shorten import as_messages, clipped, is_number, rounded
 
 COLUMNS = ("text", "count", "advantage", "kl", "log_prob", "value")  # of a shown token

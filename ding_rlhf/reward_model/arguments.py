@@ -9,8 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.data.chat.format import as_messages
-from ding_rlhf.data.prompts import Messages
+from ding_rlhf.data.messages import Messages, as_messages
 from ding_rlhf.errors import InputError, suggestion
 
 if TYPE_CHECKING:

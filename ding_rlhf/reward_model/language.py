@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.data.chat.format import ChatFormat
-from ding_rlhf.data.chat.overlong import latest_turns
-from ding_rlhf.data.prompts import Messages
+from ding_rlhf.data.chat.history import drop_old_turns
+from ding_rlhf.data.messages import Messages
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.frozen import frozen
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
@@ -131,11 +131,13 @@ class LanguageRewardModel(Reward):
                 "The reward model '%s' reads %d tokens, so longer prompts lose their old turns, or else lose their "
                 "start (first at %s). Its 'cut' metric gives their share.", self.name, self._limit, origin,
             )  # fmt: skip
-        shorter = latest_turns(prompt, lambda asked: len(encode(asked)) <= self._limit)
+        shorter = drop_old_turns(prompt, lambda asked: len(encode(asked)) <= self._limit)
         if shorter is not None:
             return encode(shorter), {"cut": 1.0}
         is_answer_cut = len(self._chat.encode_answer(response, limit=self._limit)) >= self._limit
-        return self._chat.keep_end(ids, self._limit), {"cut": 1.0, ANSWER_CUT: 1.0} if is_answer_cut else {"cut": 1.0}
+        return self._chat.truncate_left(ids, self._limit), {"cut": 1.0, ANSWER_CUT: 1.0} if is_answer_cut else {
+            "cut": 1.0
+        }
 
     def _from_logits(self, logits: Tensor) -> Tensor:
         if self._label is None:

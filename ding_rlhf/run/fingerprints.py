@@ -24,7 +24,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from ding_rlhf.data.row_set import RowSet
+from ding_rlhf.data.layouts.row_set import RowSet
 from ding_rlhf.reward_model.base import ModelName
 from ding_rlhf.run.variable_uses import Access, uses_in
 from ding_rlhf.user_code import imported_files, is_users_file, module_file

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ding_rlhf.data.batch import EpisodeBatch, unpad
-from ding_rlhf.data.chat.token_texts import TokenTexts
+from ding_rlhf.data.chat.detokenize import TokenTexts
 
 
 def plain(value: Any) -> Any:

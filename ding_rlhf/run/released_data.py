@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ding_rlhf.data import containers
-from ding_rlhf.data.readers.reading import Reading
-from ding_rlhf.data.readers.text import opened, parts_of
-from ding_rlhf.data.row_set import header_names
+from ding_rlhf.data.layouts.row_set import header_names
+from ding_rlhf.data.readers.text import Reading, opened, parts_of
 from ding_rlhf.errors import InputError
 
 

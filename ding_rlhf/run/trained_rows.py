@@ -11,7 +11,7 @@ from ding_rlhf.config.layers import section_of
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.config.stored import python_name
 from ding_rlhf.data import PromptSet
-from ding_rlhf.data.held_out import Split, hold_out
+from ding_rlhf.data.splits import Split, hold_out
 from ding_rlhf.errors import InputError
 from ding_rlhf.run import folder as run_folder
 from ding_rlhf.run import migration

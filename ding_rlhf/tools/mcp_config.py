@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.data.messages import kind_of
-from ding_rlhf.data.readers.json_text import each_key_once, parse_document
+from ding_rlhf.data.messages import describe_value
+from ding_rlhf.data.readers.json_text import parse_document, reject_duplicate_keys
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.redaction import with_secrets_hidden
@@ -68,10 +68,10 @@ def _read(path: Path) -> Any:
     if not (text := read_text(path)).strip():
         raise InputError(f"{path} is empty.")
     if path.suffix.lower() != ".pydata":
-        return parse_document(text, str(path), object_pairs_hook=each_key_once)
+        return parse_document(text, str(path), object_pairs_hook=reject_duplicate_keys)
     with blaming(str(path)):
         try:
-            return json.loads(text, object_pairs_hook=each_key_once)
+            return json.loads(text, object_pairs_hook=reject_duplicate_keys)
         except InputError:
             raise
         except (ValueError, RecursionError):
@@ -87,14 +87,14 @@ def _literal(text: str) -> Any:
         raise InputError(f"it is not a Python literal{line}. It is never run, so it may hold no code.") from None
     for node in ast.walk(tree):
         if isinstance(node, ast.Dict):
-            each_key_once([(key.value, None) for key in node.keys if isinstance(key, ast.Constant)])
+            reject_duplicate_keys([(key.value, None) for key in node.keys if isinstance(key, ast.Constant)])
     return content
 
 
 def _entries(content: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for part in content if isinstance(content, list | tuple) else [content]:
         if not isinstance(part, Mapping):
-            raise InputError(f"expected {{'mcpServers': {{name: {{...}}}}}}, but found {kind_of(part)}.")
+            raise InputError(f"expected {{'mcpServers': {{name: {{...}}}}}}, but found {describe_value(part)}.")
         named = next((part[key] for key in WRAPPER_KEYS if key in part), part)
         if not isinstance(named, Mapping):
             raise InputError("'mcpServers' must give each server under its name.")

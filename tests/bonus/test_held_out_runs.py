@@ -110,7 +110,7 @@ def test_max_rows_is_a_sample_of_every_file(config):
 
 
 def test_the_held_out_rows_of_a_large_set_are_passed_over_as_they_come(monkeypatch):
-    monkeypatch.setattr("ding_rlhf.data.held_out.CHECKED_WHOLE", 10)
+    monkeypatch.setattr("ding_rlhf.data.splits.CHECKED_WHOLE", 10)
     env = ChatEnv(ROWS * 2, max_epochs=1)
     env.train_on(split := hold_out(env.prompts))
     assert len(split.train) == 400

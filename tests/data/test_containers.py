@@ -13,7 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ding_rlhf.data import PromptSet, row_set
+from ding_rlhf.data import PromptSet
+from ding_rlhf.data.layouts import row_set
 from ding_rlhf.data.readers.csv_rows import read_csv
 from ding_rlhf.data.readers.json_rows import read_json
 from ding_rlhf.data.readers.lines import read_plain_text

@@ -6,7 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from ding_rlhf.cli.data import data
-from ding_rlhf.data import DemonstrationSet, PreferenceSet, PromptSet, row_set
+from ding_rlhf.data import DemonstrationSet, PreferenceSet, PromptSet
+from ding_rlhf.data.layouts import row_set
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError
 
@@ -102,14 +103,14 @@ def test_a_quoted_cell_of_a_tsv_may_have_several_lines(tmp_path):
 
 def test_a_setting_that_fits_no_file_is_refused(tmp_path):
     rows, lines = [{"prompt": "q"}], written(tmp_path / "a.txt", "q")
-    row_set.check_reading_acts(PromptSet(source, encoding="cp1251") for source in (rows, lines))
+    row_set.check_text_options_apply(PromptSet(source, encoding="cp1251") for source in (rows, lines))
     for source, options, message in [
         (rows, {"encoding": "cp1251"}, "data.encoding would do nothing: the data has no text file"),
         (lines, {"encoding": {"b.txt": "cp1251"}}, "no text file that fits 'b.txt'"),
         (lines, {"quoting": False}, "data.quoting would do nothing"),
     ]:
         with pytest.raises(InputError, match=message):
-            row_set.check_reading_acts([PromptSet(source, **options)])
+            row_set.check_text_options_apply([PromptSet(source, **options)])
 
 
 def test_the_data_command_takes_both_settings(tmp_path):

@@ -6,9 +6,9 @@ import pytest
 
 from ding_rlhf import InputError
 from ding_rlhf.data import PreferenceSet, PromptSet, hold_out, split_by_prompt
-from ding_rlhf.data.held_out import TrainedPrompts
-from ding_rlhf.data.row_set import CHECKED_WHOLE
-from ding_rlhf.data.sample import sample_order
+from ding_rlhf.data.layouts.row_set import CHECKED_WHOLE
+from ding_rlhf.data.order import sample_order
+from ding_rlhf.data.splits import TrainedPrompts
 
 
 def numbered(count, **columns):

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ding_rlhf.data import DemonstrationSet, PreferenceSet, PromptSet, row_set, split_by_prompt
+from ding_rlhf.data import DemonstrationSet, PreferenceSet, PromptSet, split_by_prompt
+from ding_rlhf.data.layouts import row_set
 from ding_rlhf.data.layouts.pairs import split_texts
 from ding_rlhf.data.messages import Rendered, said
 from ding_rlhf.errors import InputError

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet
-from ding_rlhf.data.chat.overlong import latest_turns
+from ding_rlhf.data.chat.history import drop_old_turns
 from ding_rlhf.data.messages import Rendered, said
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.generation import LocalSampler, SamplingParams
@@ -74,9 +74,9 @@ def test_a_prompt_loses_whole_old_turns_or_is_skipped_and_keeps_its_system_messa
 def test_a_transcript_loses_whole_old_turns_too():
     turns = [f"\n\nHuman: q{n}\n\nAssistant: a{n}" for n in range(3)]
     last = "\n\nHuman: now\n\nAssistant:"
-    kept = latest_turns(Rendered("".join(turns) + last), lambda text: len(text) <= len(turns[2] + last) + 5)
+    kept = drop_old_turns(Rendered("".join(turns) + last), lambda text: len(text) <= len(turns[2] + last) + 5)
     assert (kept, type(kept)) == (turns[2] + last, Rendered)
-    assert latest_turns(Rendered(last), lambda text: True) is None
+    assert drop_old_turns(Rendered(last), lambda text: True) is None
 
 
 @pytest.mark.parametrize("stage", ["sft", "dpo", "reward"])

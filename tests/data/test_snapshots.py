@@ -17,7 +17,8 @@ import pyarrow.parquet
 import pytest
 
 from ding_rlhf import errors
-from ding_rlhf.data import PromptSet, row_set
+from ding_rlhf.data import PromptSet
+from ding_rlhf.data.layouts import row_set
 
 ROWS = [{"prompt": "café", "code": "1"}, {"prompt": "b", "code": "2"}, {"prompt": "c", "code": "3"}]
 LARGE = [{"prompt": f"{number} " + "x" * 30_000, "code": str(number)} for number in range(150)]  # over 4 MB

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 import tiny
 from ding_rlhf.data import ChatFormat
-from ding_rlhf.data.chat.text_stream import TextStream
+from ding_rlhf.data.chat.detokenize import TextStream
 
 
 def with_byte_fallback():

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 import runs
 import tiny
-from ding_rlhf.data.chat.token_texts import TokenTexts
+from ding_rlhf.data.chat.detokenize import TokenTexts
 from ding_rlhf.run.records import json_line, rollouts
 
 TEXTS = st.text("ab \n“é語本🙂", max_size=60)

@@ -322,7 +322,7 @@ def test_a_template_sees_the_stopped_clock_and_is_otherwise_as_it_was(pattern, s
     dated = start + "{% if strftime_now is defined %}{% set day = strftime_now(pattern) %}{% endif %}{{ 'On ' + day }}"
     chat = ChatFormat(tiny.tokenizer(template=dated), chat_template_kwargs={"pattern": pattern})
     plain = tiny.tokenizer(template=start + "On ").apply_chat_template(messages, tokenize=False)
-    with template_clock.stopped_at(moment):
+    with template_clock.frozen_at(moment):
         assert chat.render(messages) == plain + moment.strftime(pattern)
 
 

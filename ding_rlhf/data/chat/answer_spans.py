@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ding_rlhf.data.chat.format import ChatFormat
-from ding_rlhf.data.layouts.pairs import shared_length
-from ding_rlhf.data.messages import Messages, keeping_tools, said
+from ding_rlhf.data.layouts.pairs import common_prefix_length
+from ding_rlhf.data.messages import Messages, carry_tools, said
 from ding_rlhf.errors import InputError
 
 _MARKER = "7391842650"  # digits pass through a template's changes of case and its quoting
@@ -14,7 +14,7 @@ _MARKER = "7391842650"  # digits pass through a template's changes of case and i
 
 def _around_marker(chat: ChatFormat, messages: Messages, place: int, **options: Any) -> tuple[str, str]:
     marked = [*messages[:place], said("assistant", f"{_MARKER}{place}{_MARKER}"), *messages[place + 1 :]]
-    head, found, tail = chat.render(keeping_tools(marked, messages), **options).partition(marked[place]["content"])
+    head, found, tail = chat.render(carry_tools(marked, messages), **options).partition(marked[place]["content"])
     if not found:
         raise InputError("The chat template does not write the assistant's answer, so it cannot be trained.")
     return head, tail
@@ -28,10 +28,10 @@ def end_of_turn_token(chat: ChatFormat) -> str | None:
 
 def _span(chat: ChatFormat, text: str, asked: str, around: tuple[str, str], is_closed: bool) -> tuple[int, int]:
     head, tail = around
-    start = len(asked) if text.startswith(asked) else shared_length(text, head)
+    start = len(asked) if text.startswith(asked) else common_prefix_length(text, head)
     closing = chat.control_tokens.search(tail) if is_closed else None
     after = tail[closing.end() :] if closing else tail
-    return start, max(start, len(text) - shared_length(text[::-1], after[::-1]))
+    return start, max(start, len(text) - common_prefix_length(text[::-1], after[::-1]))
 
 
 def earlier_answers(chat: ChatFormat, prompt: Messages, first: int) -> list[tuple[int, int]]:
@@ -42,7 +42,7 @@ def earlier_answers(chat: ChatFormat, prompt: Messages, first: int) -> list[tupl
     text, is_closed = chat.render(prompt, add_generation_prompt=True), end_of_turn_token(chat) is not None
     spans = []
     for place in places:
-        asked = chat.render(keeping_tools(prompt[:place], prompt), add_generation_prompt=True)
+        asked = chat.render(carry_tools(prompt[:place], prompt), add_generation_prompt=True)
         around = _around_marker(chat, prompt, place, add_generation_prompt=True)
         spans.append(_span(chat, text, asked, around, is_closed))
     return spans
@@ -51,7 +51,7 @@ def earlier_answers(chat: ChatFormat, prompt: Messages, first: int) -> list[tupl
 def last_answer(chat: ChatFormat, prompt: Messages, answer: dict[str, Any]) -> tuple[str, str, bool]:
     """The rendered prompt, what the model is to write after it, and whether that ends with an end-of-turn token."""
     asked = chat.render(prompt, add_generation_prompt=True)
-    whole = keeping_tools([*prompt, answer], prompt)
+    whole = carry_tools([*prompt, answer], prompt)
     text, (head, tail) = chat.render(whole), _around_marker(chat, whole, len(prompt))
     start, end = _span(chat, text, asked, (head, tail), is_closed=True)
     written, content, closing = text[start:end], answer.get("content") or "", chat.control_tokens.search(tail)

@@ -12,9 +12,9 @@ from typing import Any
 
 from ding_rlhf.data import tool_turns
 from ding_rlhf.data.chat import template_clock
-from ding_rlhf.data.chat.overlong import later_starts, latest_turns, starting_at
-from ding_rlhf.data.layouts.pairs import shared_length
-from ding_rlhf.data.messages import Messages, Rendered, WithTools, as_messages, keeping_tools, said
+from ding_rlhf.data.chat.history import drop_old_turns, starting_at, turn_starts
+from ding_rlhf.data.layouts.pairs import common_prefix_length
+from ding_rlhf.data.messages import Messages, Rendered, WithTools, as_messages, carry_tools, said
 from ding_rlhf.errors import InputError, describe
 
 __all__ = ["DEFAULT_TEMPLATE", "ChatFormat", "as_messages"]
@@ -41,7 +41,7 @@ _PROBES = {
 }
 
 
-def well_over(limit: int) -> int:
+def abridge_threshold(limit: int) -> int:
     """Return a number of tokens so far past `limit` that no change at the edge of a text could bring it within."""
     return 2 * limit + 256
 
@@ -60,10 +60,10 @@ class ChatFormat:
         self.template: str | None = chat_template  # None for the tokenizer's own
         self.template_kwargs = dict(chat_template_kwargs or {})
         self.system_prompt = system_prompt
-        self.opening = self._opening_ids()
+        self.bos_ids = self._opening_ids()
         self._probes: dict[tuple[str, str | None, bool], str] = {}
 
-    def twin(self) -> ChatFormat:
+    def copy(self) -> ChatFormat:
         """For another thread: a fast tokenizer changes its own settings as it is called."""
         return copy.deepcopy(self)
 
@@ -75,7 +75,7 @@ class ChatFormat:
     def _ids(self, text: str, specials: bool) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=specials, verbose=False)["input_ids"])
 
-    def abridged(self, text: str, limit: int | None) -> str:
+    def abridge(self, text: str, limit: int | None) -> str:
         """Return the text, or just its two ends if each alone has well over `limit` tokens.
 
         That spares tokenising megabytes, and leaves the first and last `limit` ids as they were. The ends are measured
@@ -86,15 +86,15 @@ class ChatFormat:
         size = max(_END_CHARACTERS, 8 * limit)
         while len(text) > 4 * size:
             ends = text[:size], text[-size:]
-            if all(len(self._ids(end, specials=False)) > well_over(limit) for end in ends):
+            if all(len(self._ids(end, specials=False)) > abridge_threshold(limit) for end in ends):
                 return "".join(ends)
             size *= 2
         return text
 
     def _plain_ids(self, text: str, limit: int | None = None) -> list[int]:
         """With the tokenizer's special tokens, but no second BOS where the text spells one out."""
-        ids, count = self._ids(self.abridged(text, limit), specials=True), len(self.opening)
-        return ids[count:] if count and ids[count : 2 * count] == self.opening else ids
+        ids, count = self._ids(self.abridge(text, limit), specials=True), len(self.bos_ids)
+        return ids[count:] if count and ids[count : 2 * count] == self.bos_ids else ids
 
     @functools.cached_property
     def control_tokens(self) -> re.Pattern[str]:
@@ -103,13 +103,13 @@ class ChatFormat:
         tokens = sorted((token for token in added if token.strip()), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
-    def posed(self, prompt: str | Messages) -> str | Messages:
+    def add_system_prompt(self, prompt: str | Messages) -> str | Messages:
         """The prompt with the system prompt in place. Plain text becomes a user's message only if there is one."""
         if self.system_prompt is None or self.is_plain(prompt):
             return prompt
         messages = as_messages(prompt)
         has_own = messages[0]["role"] == "system"
-        return messages if has_own else keeping_tools([said("system", self.system_prompt), *messages], prompt)
+        return messages if has_own else carry_tools([said("system", self.system_prompt), *messages], prompt)
 
     def is_plain(self, prompt: Any) -> bool:
         """Whether an answer continues the prompt's own text, with no template between them."""
@@ -117,10 +117,10 @@ class ChatFormat:
 
     def encode(self, prompt: str | Messages, limit: int | None = None) -> list[int]:
         """The ids that the model continues from. A prompt that is far over `limit` may be `abridged`."""
-        prompt = self.posed(prompt)
+        prompt = self.add_system_prompt(prompt)
         if isinstance(prompt, str):
             return self._plain_ids(prompt, limit)
-        return self._ids(self.abridged(self.render(prompt, add_generation_prompt=True), limit), specials=False)
+        return self._ids(self.abridge(self.render(prompt, add_generation_prompt=True), limit), specials=False)
 
     def render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
         """The messages as the template writes them."""
@@ -131,8 +131,8 @@ class ChatFormat:
         """A model that has none gets the default one from here on."""
         if self.template is None and not self.tokenizer.chat_template:
             log.info("The model has no chat template, so messages are written as 'User: ...\\n\\nAssistant: ...'.")
-            opening = json.dumps(self.tokenizer.decode(self.opening), ensure_ascii=False)
-            self.template = ("{{ " + opening + " }}" if self.opening else "") + DEFAULT_TEMPLATE
+            opening = json.dumps(self.tokenizer.decode(self.bos_ids), ensure_ascii=False)
+            self.template = ("{{ " + opening + " }}" if self.bos_ids else "") + DEFAULT_TEMPLATE
 
     def adopt_template(self) -> None:
         """Make the template in use the tokenizer's own, as it will be for whoever loads the saved model."""
@@ -141,11 +141,11 @@ class ChatFormat:
 
     def encode_answer(self, answer: str, after: str = "", limit: int | None = None) -> list[int]:
         """Given the text that it comes `after`, the answer gets no space that some tokenizers put before a text."""
-        answer, after = self.abridged(answer, limit), self.abridged(after, 0)
+        answer, after = self.abridge(answer, limit), self.abridge(after, 0)
         lead, whole = self._ids(after, specials=False), self._ids(after + answer, specials=False)
         return whole[len(lead) :] if whole[: len(lead)] == lead else self._ids(answer, specials=False)
 
-    def offering(self, messages: Messages, tools: list[Any], how_to_call: str) -> Messages:
+    def add_tools(self, messages: Messages, tools: list[Any], how_to_call: str) -> Messages:
         """`messages` with `tools`: in the template's own way if it has one, or else listed in the first message."""
         self._settle_template()
         return self._offering(messages, tools, how_to_call, self.template)
@@ -154,7 +154,7 @@ class ChatFormat:
         """How the template writes a call of `tool_turns.PROBE_NAME`. None if it has no place for tools or calls."""
         self._settle_template()
         asked, whole = (self._probe(kind, self.template, has_tools=True) for kind in ("tools", "calls"))
-        written = whole[shared_length(asked, whole) :]
+        written = whole[common_prefix_length(asked, whole) :]
         return written if tool_turns.PROBE_NAME in asked and tool_turns.PROBE_NAME in written else None
 
     def _offering(self, messages: Messages, tools: list[Any], how_to_call: str, template: str | None) -> Messages:
@@ -185,10 +185,10 @@ class ChatFormat:
                 self._probe(kind, template, True).count(tool_turns.PROBE_NAME) for kind in ("tools", "calls")
             )
             if called <= offered or (is_listed and not has_tools):  # the list asks for calls in Hermes' form
-                messages = keeping_tools(tool_turns.with_calls_as_text(messages), messages)
+                messages = carry_tools(tool_turns.with_calls_as_text(messages), messages)
         has_results = any(message["role"] == "tool" for message in messages)
         if has_results and tool_turns.PROBE_RESULT not in self._probe("results", template, has_tools):
-            messages = keeping_tools(tool_turns.with_results_as_user(messages), messages)
+            messages = carry_tools(tool_turns.with_results_as_user(messages), messages)
         return self._apply(messages, **options)
 
     def _apply(self, messages: Messages, **options: Any) -> str:
@@ -205,27 +205,27 @@ class ChatFormat:
 
     def shorten(self, prompt: str | Messages, limit: int) -> list[int]:
         """At most `limit` ids: messages lose their oldest turns, and what is still too long loses its start."""
-        if not isinstance(prompt, str) and (starts := later_starts(prompt)):
-            fitting = latest_turns(prompt, lambda shorter: len(self.encode(shorter, limit)) <= limit)
+        if not isinstance(prompt, str) and (starts := turn_starts(prompt)):
+            fitting = drop_old_turns(prompt, lambda shorter: len(self.encode(shorter, limit)) <= limit)
             prompt = fitting or starting_at(prompt, starts[-1])
-        return self.keep_end(self.encode(prompt, limit), limit)
+        return self.truncate_left(self.encode(prompt, limit), limit)
 
-    def keep_end(self, ids: list[int], limit: int) -> list[int]:
+    def truncate_left(self, ids: list[int], limit: int) -> list[int]:
         """The last `limit` ids, but with the BOS or CLS token still in front."""
         if len(ids) <= limit:
             return ids
-        opening = self.opening or [self.tokenizer.bos_token_id]
+        opening = self.bos_ids or [self.tokenizer.bos_token_id]
         kept = len(opening) if ids[: len(opening)] == opening and len(opening) < limit else 0
         return ids[:kept] + ids[len(ids) - limit + kept :]
 
     def encode_exchange(self, prompt: str | Messages, answer: str, limit: int | None = None) -> list[int]:
         """Prompt and answer together, as a reward model reads them. Text far over `limit` may be `abridged`."""
-        prompt = self.posed(prompt)
+        prompt = self.add_system_prompt(prompt)
         if isinstance(prompt, str):
             return self._plain_ids(prompt + answer, limit)
-        messages = keeping_tools([*prompt, said("assistant", answer)], prompt)
+        messages = carry_tools([*prompt, said("assistant", answer)], prompt)
         if self.tokenizer.chat_template:
-            return self._ids(self.abridged(self._render(messages, chat_template=None), limit), specials=False)
+            return self._ids(self.abridge(self._render(messages, chat_template=None), limit), specials=False)
         # A model without a template was trained on plain text, so it needs its usual special tokens.
         template = (
             {"chat_template": self.template} if self.template else {"chat_template": DEFAULT_TEMPLATE, "eos_token": ""}

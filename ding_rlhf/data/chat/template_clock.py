@@ -47,7 +47,7 @@ def _macro(moment: datetime.datetime) -> str:
 
 
 @contextlib.contextmanager
-def stopped_at(moment: datetime.datetime) -> Iterator[None]:
+def frozen_at(moment: datetime.datetime) -> Iterator[None]:
     """Inside, every template sees `moment`: the actor's, a reward model's and a local judge's."""
     global _stopped_at
     before, _stopped_at = _stopped_at, moment

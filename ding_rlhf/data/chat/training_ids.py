@@ -6,12 +6,13 @@ import bisect
 from typing import Any
 
 from ding_rlhf.data.chat.answer_spans import earlier_answers, end_of_turn_token, last_answer
-from ding_rlhf.data.chat.format import ChatFormat, well_over
-from ding_rlhf.data.chat.overlong import conversation_of, later_starts, row_starting_at
-from ding_rlhf.data.demonstrations import Demonstration
-from ding_rlhf.data.layouts.pairs import shared_length
-from ding_rlhf.data.messages import Messages, as_messages, keeping_tools, said
-from ding_rlhf.data.preferences import Preference
+from ding_rlhf.data.chat.format import ChatFormat, abridge_threshold
+from ding_rlhf.data.chat.history import turn_starts
+from ding_rlhf.data.chat.overlong import conversation_of, row_starting_at
+from ding_rlhf.data.layouts.demonstrations import Demonstration
+from ding_rlhf.data.layouts.pairs import common_prefix_length
+from ding_rlhf.data.layouts.preferences import Preference
+from ding_rlhf.data.messages import Messages, as_messages, carry_tools, said
 from ding_rlhf.errors import InputError
 
 
@@ -39,11 +40,11 @@ def encode_demonstration(
     trained = [False] * len(ids)
     if spans := earlier_answers(chat, context, first):
         text = chat.render(context, add_generation_prompt=True)
-        kept = chat.abridged(text, limit)
-        head, lost = shared_length(text, kept), len(text) - len(kept)
+        kept = chat.abridge(text, limit)
+        head, lost = common_prefix_length(text, kept), len(text) - len(kept)
         for span in spans:
             edges = [edge if edge <= head else max(edge - lost, head) for edge in span]
-            start, end = (shared_length(ids, chat.encode_answer(kept[:edge])) for edge in edges)
+            start, end = (common_prefix_length(ids, chat.encode_answer(kept[:edge])) for edge in edges)
             for place in range(max(start, 1), end):
                 trained[place] = True
     return ids + answer_ids, trained + [True] * len(answer_ids)
@@ -56,7 +57,7 @@ def encode_preference(
 
     With `limit`, a prompt or an answer that is far longer may lose its middle, as in `ChatFormat.abridged`.
     """
-    prompt = chat.posed(preference.prompt)
+    prompt = chat.add_system_prompt(preference.prompt)
     if isinstance(prompt, str):
         answers = [_plain_answer(chat, prompt, answer, limit) for answer in preference.answers]
         return _plain_prompt(chat, prompt, limit, needed=True), answers
@@ -85,9 +86,9 @@ def _is_plain(chat: ChatFormat, demonstration: Demonstration) -> bool:
 
 def _context(chat: ChatFormat, demonstration: Demonstration) -> tuple[Messages, int]:
     """The messages before the last answer, and how many of them are the prompt's."""
-    opening = as_messages(chat.posed(demonstration.prompt))
+    opening = as_messages(chat.add_system_prompt(demonstration.prompt))
     earlier = [] if isinstance(demonstration.completion, str) else demonstration.completion[:-1]
-    return keeping_tools([*opening, *earlier], demonstration.prompt), len(opening)
+    return carry_tools([*opening, *earlier], demonstration.prompt), len(opening)
 
 
 def _before_and_last_answer(
@@ -106,16 +107,16 @@ def _without_distant_turns(chat: ChatFormat, demonstration: Demonstration, limit
 
     def is_too_short(start: int) -> bool:
         context, _ = _context(chat, row_starting_at(demonstration, start))
-        return len(chat.encode(context, limit)) <= well_over(limit)
+        return len(chat.encode(context, limit)) <= abridge_threshold(limit)
 
-    starts = later_starts(conversation_of(demonstration))
+    starts = turn_starts(conversation_of(demonstration))
     if not starts or is_too_short(starts[0]):
         return demonstration
     return row_starting_at(demonstration, starts[bisect.bisect_left(starts, True, key=is_too_short) - 1])
 
 
 def _plain_prompt(chat: ChatFormat, prompt: str, limit: int | None, needed: bool) -> list[int]:
-    ids = chat.encode(prompt, limit) if prompt else list(chat.opening)
+    ids = chat.encode(prompt, limit) if prompt else list(chat.bos_ids)
     if ids or not needed:
         return ids
     return [_eos(chat) if chat.tokenizer.bos_token_id is None else chat.tokenizer.bos_token_id]
@@ -123,7 +124,7 @@ def _plain_prompt(chat: ChatFormat, prompt: str, limit: int | None, needed: bool
 
 def _plain_answer(chat: ChatFormat, prompt: str, answer: str, limit: int | None) -> list[int]:
     ids = chat.encode_answer(answer, prompt, limit)
-    if not prompt and ids[:1] == [chat.tokenizer.bos_token_id] and chat.opening:  # the text spells out its BOS
+    if not prompt and ids[:1] == [chat.tokenizer.bos_token_id] and chat.bos_ids:  # the text spells out its BOS
         ids = ids[1:]
     return _ending_in_eos(chat, ids)
 

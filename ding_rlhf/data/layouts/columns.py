@@ -9,7 +9,7 @@ from typing import Any
 
 from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.layouts.pairs import is_transcript, split_conversations, split_texts
-from ding_rlhf.data.messages import Messages, Rendered, WithTools, as_messages, check_text, kind_of, said
+from ding_rlhf.data.messages import Messages, Rendered, WithTools, as_messages, check_text, describe_value, said
 from ding_rlhf.errors import InputError
 
 Turns = str | Messages
@@ -88,7 +88,7 @@ def _alpaca(row: Cells) -> Turns:
     turns = []
     for pair in row.items("history"):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise InputError(f"'history' must hold [question, answer] pairs, but has {kind_of(pair)}.")
+            raise InputError(f"'history' must hold [question, answer] pairs, but has {describe_value(pair)}.")
         turns += [said("user", check_text(pair[0], "'history'")), said("assistant", check_text(pair[1], "'history'"))]
     parts = [check_text(row["instruction"], "'instruction'"), row.text(row.first("input", "context"))]
     if not any(parts):

@@ -14,7 +14,7 @@ _ASSISTANT = "\n\nAssistant:"
 _UNSPACED_SCRIPTS = 0x2E80  # from here on, a character is as good as a word
 
 
-def shared_length(*sequences: Sequence[Any]) -> int:
+def common_prefix_length(*sequences: Sequence[Any]) -> int:
     """The length of the start that all have in common."""
     first, *others = sequences
     lengths = range(1, min(map(len, sequences)) + 1)
@@ -27,7 +27,7 @@ def is_transcript(text: object) -> bool:
 
 def split_texts(texts: Sequence[str]) -> tuple[str, list[str]]:
     """The shared start, and the rest of each text. No word is cut, and the space before one goes with it."""
-    shared = texts[0][: shared_length(*texts)]
+    shared = texts[0][: common_prefix_length(*texts)]
     if is_transcript(shared) and _ASSISTANT in shared:
         end = shared.rindex(_ASSISTANT) + len(_ASSISTANT)
         return Rendered(shared[:end]), [text[end:] for text in texts]
@@ -45,5 +45,5 @@ def _in_word(character: str) -> bool:
 
 def split_conversations(conversations: Sequence[Messages]) -> tuple[Messages, list[Messages]]:
     """The shared turns, and the rest of each conversation, which is at least its last turn."""
-    end = shared_length(*(turns[:-1] for turns in conversations))
+    end = common_prefix_length(*(turns[:-1] for turns in conversations))
     return conversations[0][:end], [turns[end:] for turns in conversations]

@@ -7,7 +7,7 @@ from typing import Any
 from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.containers import read_tables
 from ding_rlhf.data.layouts.columns import LAYOUTS, PROMPT_COLUMNS, recognise
-from ding_rlhf.data.readers.reading import Reading
+from ding_rlhf.data.readers.text import Reading
 from ding_rlhf.errors import blaming
 
 

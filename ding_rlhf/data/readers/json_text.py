@@ -27,7 +27,7 @@ def parse_document(text: str | bytes, name: str, **options: Any) -> Any:
         raise InputError(f"{name} is not valid JSON ({describe(error)}).") from error
 
 
-def each_key_once(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+def reject_duplicate_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     """An `object_pairs_hook`, for files that people write."""
     found = {}
     for key, value in pairs:

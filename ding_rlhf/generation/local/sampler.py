@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ding_rlhf.data.chat.format import ChatFormat
-from ding_rlhf.data.prompts import check_prompt
+from ding_rlhf.data.messages import check_prompt
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError

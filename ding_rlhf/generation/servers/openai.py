@@ -40,7 +40,7 @@ class OpenAI(Dialect):
     def body(self, ask: Ask) -> dict[str, Any]:
         """No `stop` is sent: the server would cut the string out, and not say that it had been there."""
         chat, prompt = self.vocabulary.chat, list(ask.prompt)
-        added = len(chat.opening) if prompt[: len(chat.opening)] == chat.opening else 0  # the server adds them again
+        added = len(chat.bos_ids) if prompt[: len(chat.bos_ids)] == chat.bos_ids else 0  # the server adds them again
         return {
             "model": self.model,
             "prompt": chat.decode(prompt[added:], specials=True),

@@ -147,4 +147,4 @@ class ServerSampler(PoolSampler):
         source = ModelSource(model, trust_remote_code)
         chat = ChatFormat(source.tokenizer(), chat_template, chat_template_kwargs, system_prompt)
         context = context_length(source.config) - pool.dialect.context_margin
-        super().__init__(pool, Wanted(Vocabulary.of(source, chat.twin())), chat, context)
+        super().__init__(pool, Wanted(Vocabulary.of(source, chat.copy())), chat, context)

@@ -73,7 +73,7 @@ class PushingSampler:
         self.local, self.pool, self._version, self._trained = local, pool, version, trained
         self.chat, self.context = model.chat, model.context - pool.dialect.context_margin
         self._dtype = model.compute_dtype
-        self._vocabulary = Vocabulary(actor.name, model.chat.twin(), actor.embedded, actor.vocab_size, actor.stop_ids)
+        self._vocabulary = Vocabulary(actor.name, model.chat.copy(), actor.embedded, actor.vocab_size, actor.stop_ids)
         self._probes = [Request(probe) for probe in self._vocabulary.probes]
         self._first = self._signature()  # what a restarted server is likely to hold
         self._newest: _Snapshot | None = None
@@ -157,7 +157,7 @@ class _Detached:
     shared = True
 
     def __init__(self, sampler: PushingSampler) -> None:
-        self._sampler, self._chat, self._interrupted = sampler, sampler.chat.twin(), threading.Event()
+        self._sampler, self._chat, self._interrupted = sampler, sampler.chat.copy(), threading.Event()
 
     def capture(self, version: int) -> None:
         self._sampler.capture(version)

@@ -7,9 +7,9 @@ from typing import Any
 
 from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.layouts.columns import PROMPT_COLUMNS, Layout, column_prompt, with_tools
+from ding_rlhf.data.layouts.row_set import RowSet, UnusableRow
 from ding_rlhf.data.messages import Messages, Rendered, check_prompt
-from ding_rlhf.data.readers.reading import Encoding, Quoting
-from ding_rlhf.data.row_set import RowSet, UnusableRow
+from ding_rlhf.data.readers.text import Encoding, Quoting
 from ding_rlhf.errors import InputError
 
 __all__ = ["Messages", "PromptRow", "PromptSet", "check_prompt"]

@@ -18,11 +18,11 @@ import numpy as np
 from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.containers import read_tables
 from ding_rlhf.data.layouts.columns import LAYOUTS, PROMPT_COLUMNS, Layout, recognise
-from ding_rlhf.data.messages import kind_of
+from ding_rlhf.data.messages import describe_value
 from ding_rlhf.data.readers.digests import digest_of_bytes, digest_of_rows
 from ding_rlhf.data.readers.media import refuse_media_columns
-from ding_rlhf.data.readers.reading import Encoding, Quoting, Reading, by_pattern, fits
 from ding_rlhf.data.readers.table import Table, check_limits, plain_name
+from ding_rlhf.data.readers.text import Encoding, Quoting, Reading, by_pattern, fits
 from ding_rlhf.errors import InputError, suggestion
 
 log = logging.getLogger(__name__)
@@ -144,7 +144,7 @@ class RowSet(ABC, Generic[Row]):
         elif isinstance(row, list | tuple):
             row = {self._key or ("turns" if all(isinstance(turn, str) for turn in row) else "messages"): list(row)}
         elif not isinstance(row, Mapping):
-            raise InputError(f"expected an object with named columns, but found {kind_of(row)}.")
+            raise InputError(f"expected an object with named columns, but found {describe_value(row)}.")
         refuse_media_columns(row)
         return Cells(row, table.only_text)
 
@@ -204,7 +204,7 @@ def header_names(key: str | None) -> set[str]:
     return {*PROMPT_COLUMNS, plain_name(key or "prompt")}
 
 
-def check_reading_acts(sets: Iterable[RowSet[Any]]) -> None:
+def check_text_options_apply(sets: Iterable[RowSet[Any]]) -> None:
     """Refuses an encoding or a quoting that applies to no file of these sets, which were given the same ones."""
     sets = list(sets)
     texts = [table for rows in sets for table in rows._tables if table.is_text_file]

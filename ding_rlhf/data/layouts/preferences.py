@@ -7,8 +7,8 @@ from typing import Any
 
 from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.layouts.columns import Layout, Turns, with_tools
+from ding_rlhf.data.layouts.row_set import RowSet, UnusableRow
 from ding_rlhf.data.messages import Messages, as_messages
-from ding_rlhf.data.row_set import RowSet, UnusableRow
 
 
 @dataclass(frozen=True)
