@@ -38,9 +38,7 @@ TINY = [
     "eval.freq=0",
 ]
 TRAIN = ["-m", "ding_rlhf", "train"]
-EXPORT_GGUF = (
-    "from ding_rlhf.policy.gguf_file import export_gguf; export_gguf('runs/sentiment-1/model', 'model.gguf')"
-)
+EXPORT_GGUF = "from ding_rlhf.policy.gguf_file import export_gguf; export_gguf('runs/sentiment-1/model', 'model.gguf')"
 # For each extra: Python's arguments for a feature that needs it, and a file that the feature then writes.
 FEATURES = {
     "peft": ([*TRAIN, "sentiment", "model.lora=true"], "peft/model/adapter/*.safetensors"),

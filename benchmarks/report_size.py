@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ding_rlhf.run.records import json_line
+from ding_rlhf.strict_json import json_line
 
 SENTENCE = "the model should answer this question with care because it matters “so”"
 WORDS = SENTENCE.split()

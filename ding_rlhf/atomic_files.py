@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -25,7 +27,7 @@ class DiskFullError(OSError, ResourceError):
 
 
 @contextmanager
-def reporting_full_disk(path: Path) -> Iterator[None]:
+def report_full_disk(path: Path) -> Iterator[None]:
     try:
         yield
     except RunError:
@@ -39,9 +41,9 @@ def reporting_full_disk(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def writable(folder: Path) -> Iterator[None]:
+def explain_write_errors(folder: Path) -> Iterator[None]:
     try:
-        with reporting_full_disk(folder):
+        with report_full_disk(folder):
             yield
     except DiskFullError:
         raise
@@ -50,9 +52,9 @@ def writable(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """The system frees the lock when the process ends, however it ends."""
-    with writable(folder):
+    with explain_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(folder / _LOCK)
         try:
@@ -65,10 +67,10 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def refuse_if_locked(folder: Path) -> None:
+def check_unlocked(folder: Path) -> None:
     """It makes no file, and keeps no lock."""
     if os.path.exists(folder / _LOCK):
-        with locked(folder):
+        with lock_folder(folder):
             pass
 
 
@@ -89,7 +91,7 @@ def sync(path: Path) -> None:
 def write_file(path: Path, text: str, encoding: str = "utf-8") -> None:
     draft = _sibling(path, "partial")
     try:
-        with reporting_full_disk(path):
+        with report_full_disk(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(text, encoding=encoding, errors="backslashreplace", newline="")
             sync(draft)
@@ -100,12 +102,12 @@ def write_file(path: Path, text: str, encoding: str = "utf-8") -> None:
 
 
 @contextmanager
-def writing_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """A scratch folder that takes the place of `path` once it is written and synced."""
     recover(path)
     draft = _sibling(path, "partial")
     try:
-        with reporting_full_disk(path):
+        with report_full_disk(path):
             draft.mkdir(parents=True)
             yield draft
             for written in [*draft.rglob("*"), draft]:
@@ -132,3 +134,7 @@ def recover(path: Path) -> None:
         old.rename(path)
     for leftover in (draft, old):
         shutil.rmtree(leftover, ignore_errors=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_file(path, json.dumps(content, ensure_ascii=False, indent=1) + "\n")

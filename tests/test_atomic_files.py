@@ -1,10 +1,10 @@
 import pytest
 
-from ding_rlhf.atomic_files import recover, writing_folder
+from ding_rlhf.atomic_files import atomic_folder, recover
 
 
 def write(folder, text):
-    with writing_folder(folder) as draft:
+    with atomic_folder(folder) as draft:
         (draft / "file").write_text(text)
 
 

@@ -9,7 +9,7 @@ import logging
 import re
 from pathlib import Path
 
-from ding_rlhf.atomic_files import locked
+from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bench import history, stamp
 from ding_rlhf.bench.experiment import run_experiment
 from ding_rlhf.bench.isolation import Fault, Interpreter
@@ -28,7 +28,7 @@ def run_suite(suite: Suite, out: Path) -> tuple[Result, Path]:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {out} (--out): {error.strerror}.") from error
-    with locked(out):
+    with lock_folder(out):
         result = _unfinished(suite)
         folder = _new_folder(out.absolute(), result.date)
         file, rounds = folder / "result.json", max(case.rounds for case in suite.cases)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ding_rlhf.atomic_files import refuse_if_locked
+from ding_rlhf.atomic_files import check_unlocked
 from ding_rlhf.bonus.edits import prepare_edits
 from ding_rlhf.bonus.publishing import about_run
 from ding_rlhf.config.files import is_template_file
@@ -26,12 +26,12 @@ from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline, Task
 from ding_rlhf.framework import task as default_task
 from ding_rlhf.framework.step import by_name, flattened, owner_of
-from ding_rlhf.run import folder as run_folder
-from ding_rlhf.run.change_rules import ADDED_STEP
+from ding_rlhf.run.changes import ADDED_STEP
 from ding_rlhf.run.fingerprints import Fingerprint, of_object
-from ding_rlhf.run.identity import moment_of, parts_of
-from ding_rlhf.run.log import keeping_log, log_progress
-from ding_rlhf.run.record import RunRecord
+from ding_rlhf.run.folder import RunFolder, new_numbered_folder
+from ding_rlhf.run.identity import fingerprint_config, template_time
+from ding_rlhf.run.logs import log_progress, log_to_run_folder
+from ding_rlhf.run.resume import RunRecord
 
 if TYPE_CHECKING:
     import torch
@@ -75,7 +75,7 @@ class Agent(ABC):
     def folder(self) -> Path:
         if self.cfg.exp_name:
             return Path(self.cfg.exp_name).expanduser().absolute()
-        return self._ranks().on_main(lambda: run_folder.numbered_folder(self._stem)).absolute()
+        return self._ranks().on_main(lambda: new_numbered_folder(self._stem)).absolute()
 
     def _ranks(self) -> Any:
         from ding_rlhf.distributed import group, ranks
@@ -128,7 +128,7 @@ class Agent(ABC):
     def check(self) -> None:
         """Refuse all that a start would refuse without loading weights. It writes nothing."""
         if self.cfg.exp_name and os.environ.get("WORLD_SIZE", "1") == "1":
-            refuse_if_locked(self.folder)  # before torch is imported, so that the answer comes at once
+            check_unlocked(self.folder)  # before torch is imported, so that the answer comes at once
             self._check_folder()
         self._sharding.check_installed()
         self.cfg.log.check_installed()
@@ -165,7 +165,7 @@ class Agent(ABC):
 
     @functools.cached_property
     def _made_of(self) -> dict[str, Fingerprint]:
-        return parts_of(self.cfg, self._data_sets())
+        return fingerprint_config(self.cfg, self._data_sets())
 
     def _added_steps(self) -> dict[str, Fingerprint]:
         """The steps that a script has put into `middleware`, which no config key names."""
@@ -182,7 +182,7 @@ class Agent(ABC):
     def _make_record(self) -> RunRecord:
         parts = self._made_of | self._added_steps()
         if self._takes_over:
-            run_folder.refuse_if_only_the_model_is_left(self.folder)
+            RunFolder(self.folder).check_resumable()
             rows = self._trained_rows()
             return RunRecord.of_resume(self.folder, self.stage, self.cfg, parts, rows, self.allow_changes)
         return RunRecord.of_new_run(parts, template_clock.now())
@@ -208,7 +208,7 @@ class Agent(ABC):
             self._record = record = ranks.on_main(lambda: self._take_folder(task))
             ranks.require_shared(folder)
             if ranks.is_main():
-                stack.enter_context(keeping_log(folder))
+                stack.enter_context(log_to_run_folder(folder))
             stack.enter_context(self._template_clock())
             log.info("The run folder is %s.", self.folder)
             if notice := secrets_notice(as_dict(self.cfg)):
@@ -220,6 +220,7 @@ class Agent(ABC):
             for step in self.middleware:
                 if saver := owner_of(step, "leave_identity_to_agent"):
                     saver.leave_identity_to_agent(str(record.identity.scale))
+                    saver.card.about = about_run(self)
                 task.use(step)
             task.on("report", log_progress)
             try:
@@ -232,7 +233,7 @@ class Agent(ABC):
         """Inside, chat templates see the moment at which the run began."""
         if self._record is not None:
             return template_clock.frozen_at(self._record.identity.moment)
-        stored = moment_of(self.folder) if self._takes_over else None
+        stored = template_time(self.folder) if self._takes_over else None
         return template_clock.frozen_at(stored or self._ranks().on_main(template_clock.now))
 
     def _open(self, stack: contextlib.ExitStack) -> None:  # noqa: B027 - only RL has anything to start
@@ -250,7 +251,7 @@ class Agent(ABC):
         return min((limit for limit in (self.cfg.max_iter, by_epochs) if limit), default=default)
 
     def _check_folder(self) -> None:
-        run_folder.refuse_to_overwrite(self.folder, self.resume or self._has_begun)
+        RunFolder(self.folder).check_writable(self.resume or self._has_begun)
 
     def _take_folder(self, task: Task) -> RunRecord:
         self._check_folder()
@@ -260,16 +261,15 @@ class Agent(ABC):
 
     def _begin(self, ctx: OnlineRLContext) -> None:
         is_first_start, self._has_begun = not self._has_begun, True
-        self.policy.card.about = about_run(self)
         record, config = self._record, {**as_dict(self.cfg), "exp_name": self.exp_name}
         assert record is not None
         if is_first_start:
             self._ranks().on_main(lambda: record.write(self.folder, self.stage, config, ctx.iteration))
         is_rate_chosen = is_first_start and any(change.key == "learn.learning_rate" for change in record.changes)
         if ctx.iteration and ctx.last_iteration and not is_rate_chosen and self._ranks().is_main():
-            from ding_rlhf.run.rate_jump import rate_jump
+            from ding_rlhf.run.resume import learning_rate_warning
 
-            if warning := rate_jump(self.folder, self.cfg.learn, ctx.iteration, ctx.last_iteration):
+            if warning := learning_rate_warning(self.folder, self.cfg.learn, ctx.iteration, ctx.last_iteration):
                 log.warning("%s", warning)
 
 

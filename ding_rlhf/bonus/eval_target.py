@@ -17,10 +17,10 @@ from ding_rlhf.config.stored import python_name, storable
 from ding_rlhf.config.validation import validate
 from ding_rlhf.errors import InputError, suggestion
 from ding_rlhf.run import fingerprints, migration
-from ding_rlhf.run import folder as run_folder
-from ding_rlhf.run.config_changes import is_under
-from ding_rlhf.run.identity import parts_of
-from ding_rlhf.run.resuming import as_it_began, with_objects_of_preset
+from ding_rlhf.run.changes import is_under
+from ding_rlhf.run.folder import RunFolder
+from ding_rlhf.run.identity import fingerprint_config
+from ding_rlhf.run.resume import migrate_config, restore_preset_objects
 from ding_rlhf.tasks.finding import task_config, task_names
 
 _PROGRESS_VERSION = 2
@@ -50,7 +50,7 @@ class Subject:
         """Changes with whatever decides an answer or its score, but for the rows: settings, weights and code."""
         weights = self.checkpoint or Path(self.config["model"]["actor"])
         settings = [leaf for leaf in _leaves(storable(self.config)) if not leaf[0].startswith(_NO_EFFECT + _TRANSPORT)]
-        content = {key: part.meaning for key, part in parts_of(validate(self.config, RLConfig), {}).items()}
+        content = {key: part.meaning for key, part in fingerprint_config(validate(self.config, RLConfig), {}).items()}
         traits = [_PROGRESS_VERSION, ding_rlhf.__version__, settings, content]
         return fingerprints.digest([*traits, fingerprints.of_model(weights).meaning if weights.is_dir() else None])
 
@@ -117,13 +117,13 @@ def run_of(path: Path) -> Path | None:
 
 
 def _config_of(run: Path) -> dict[str, Any]:
-    if (stage := run_folder.stage_of(run)) != "rl":
+    if (stage := RunFolder(run).stage()) != "rl":
         raise InputError(
             f"{run} is a run of another stage ({stage}), so it names no reward. Evaluate a config that does, with "
             f"model.actor={run / 'model'}"
         )
     with migration.quietly():
-        return as_it_began(with_objects_of_preset(as_layer(run / "config.yaml", RLConfig)), run)
+        return migrate_config(restore_preset_objects(as_layer(run / "config.yaml", RLConfig)), run)
 
 
 def weights_in(given: Path, run: Path) -> Path:

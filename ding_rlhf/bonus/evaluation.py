@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.atomic_files import locked, writable
+from ding_rlhf.atomic_files import explain_write_errors, lock_folder
 from ding_rlhf.bonus.envs import opened
 from ding_rlhf.bonus.eval_target import Subject, find_subject, run_of, with_changes
 from ding_rlhf.bonus.ppof import PPOF
@@ -26,12 +26,11 @@ from ding_rlhf.data.chat import template_clock
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.errors import InputError, RunError
 from ding_rlhf.evaluation import paired_difference
-from ding_rlhf.run import folder as run_folder
-from ding_rlhf.run.change_rules import judged
-from ding_rlhf.run.config_changes import changes, is_under
-from ding_rlhf.run.eval_files import read_samples, write_report
-from ding_rlhf.run.identity import moment_of, parts_of
-from ding_rlhf.run.trained_rows import CountTrained, trained_counter
+from ding_rlhf.run.changes import classify_changes, diff_configs, is_under
+from ding_rlhf.run.evaluation import read_samples, write_report
+from ding_rlhf.run.folder import RunFolder, new_numbered_folder
+from ding_rlhf.run.identity import fingerprint_config, template_time
+from ding_rlhf.run.trained_rows import CountTrained, trained_row_counter
 
 if TYPE_CHECKING:
     from ding_rlhf.envs import ChatEnv
@@ -107,7 +106,7 @@ def compare(
 
     def write() -> dict[str, Any]:
         folder = _folder_of_comparison(sides[1])
-        with writable(folder):
+        with explain_write_errors(folder):
             return write_report(folder / "comparison.json", found) | {"file": str(folder / "comparison.json")}
 
     return jobs[0].ranks.on_main(write) if jobs else write()
@@ -117,7 +116,7 @@ def _folder_of_comparison(second: Path | _Evaluation) -> Path:
     if isinstance(second, _Evaluation):
         return second.target if second.is_in_a_run else second.folder / "eval"
     if second.parent.name == "eval" and _holds_run(run := second.parent.parent):
-        return run_folder.numbered_folder("eval", run / _OF_A_RUN)
+        return new_numbered_folder("eval", run / _OF_A_RUN)
     return second.parent
 
 
@@ -131,8 +130,8 @@ def _summary_beside(samples: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, TypeError):
         summary |= json.loads(samples.with_name("summary.json").read_bytes())
     run = samples.parent.parent
-    if "data/also_trained" not in summary and run_folder.is_described(run):
-        is_on_training = section_of(run_folder.stored_config(run), "data").get("eval") is None
+    if "data/also_trained" not in summary and RunFolder(run).has_config():
+        is_on_training = section_of(RunFolder(run).read_config(), "data").get("eval") is None
         summary["data/also_trained"] = summary.get("data/rows", 1) if is_on_training else 0
     return summary
 
@@ -196,8 +195,10 @@ class _Evaluation(PPOF):
     def other_reward(self, other: _Evaluation) -> str | None:
         """The first way in which the other's reward gives other scores. A copy of the same code does not."""
         before, after = (storable({"reward": as_dict(job.cfg.reward)}) for job in (self, other))
-        settings = list(changes(before["reward"], after["reward"], other.cfg.reward, ("reward",)))
-        found = judged(settings, parts_of(self.cfg, {}), parts_of(other.cfg, {}), other.cfg)
+        settings = list(diff_configs(before["reward"], after["reward"], other.cfg.reward, ("reward",)))
+        found = classify_changes(
+            settings, fingerprint_config(self.cfg, {}), fingerprint_config(other.cfg, {}), other.cfg
+        )
         return next((change.text for change in found if change.new_scale and is_under(change.key, "reward")), None)
 
     def shares_served_weights(self, later: _Evaluation) -> bool:
@@ -220,7 +221,7 @@ class _Evaluation(PPOF):
 
         def choose() -> Path:
             unfinished = sorted(Path("runs").glob(pattern)) if self._goes_on else []
-            return unfinished[-1].parents[2] if unfinished else run_folder.numbered_folder("eval")
+            return unfinished[-1].parents[2] if unfinished else new_numbered_folder("eval")
 
         return Path(self.ranks.on_main(choose)).absolute()
 
@@ -236,9 +237,7 @@ class _Evaluation(PPOF):
 
         def choose() -> Path:
             unfinished = sorted((self.folder / _OF_A_RUN).glob(f"*/{_PROGRESS}/{self._fingerprint}"))
-            return (
-                unfinished[-1].parents[1] if unfinished else run_folder.numbered_folder("eval", self.folder / _OF_A_RUN)
-            )
+            return unfinished[-1].parents[1] if unfinished else new_numbered_folder("eval", self.folder / _OF_A_RUN)
 
         return Path(self.ranks.on_main(choose))
 
@@ -262,28 +261,28 @@ class _Evaluation(PPOF):
     def _trained_by(self) -> Path | None:
         """The RL run that the weights come from, also where a config names them."""
         run = self.subject.run or run_of(Path(self.cfg.model.actor))
-        return run if run and run_folder.is_described(run) and run_folder.stage_of(run) == "rl" else None
+        return run if run and RunFolder(run).has_config() and RunFolder(run).stage() == "rl" else None
 
     @functools.cached_property
     def _count_trained(self) -> CountTrained | None:
         if self._trained_by is None:
             return None
-        return trained_counter(self._trained_by, self.cfg, self._prompts, self._split)
+        return trained_row_counter(self._trained_by, self.cfg, self._prompts, self._split)
 
     def report(self) -> EvalReport:
         with contextlib.ExitStack() as stack:
-            self.ranks.on_main(lambda: stack.enter_context(locked(self.folder)))
+            self.ranks.on_main(lambda: stack.enter_context(lock_folder(self.folder)))
             progress = self.target / _PROGRESS / self._fingerprint
             self.ranks.on_main(lambda: self._take_over(progress))
             moment = self.ranks.on_main(
-                lambda: (self._trained_by and moment_of(self._trained_by)) or template_clock.now()
+                lambda: (self._trained_by and template_time(self._trained_by)) or template_clock.now()
             )
             stack.enter_context(template_clock.frozen_at(moment))
             stack.enter_context(opened(self.eval_env, None))
             return self._measure(progress)
 
     def _take_over(self, progress: Path) -> None:
-        with writable(self.folder):
+        with explain_write_errors(self.folder):
             for stale in [old for old in progress.parent.glob("*") if old != progress or not self._goes_on]:
                 if stale != progress:
                     log.info("An interrupted evaluation is dropped: its model, reward or settings were different.")
@@ -295,7 +294,7 @@ class _Evaluation(PPOF):
         from ding_rlhf.middleware.evaluator import answer_and_score, eval_metrics, prompt_metrics
         from ding_rlhf.middleware.reward import finish_evaluation
         from ding_rlhf.run.eval_progress import answer_in_parts
-        from ding_rlhf.run.eval_report import write_evaluation
+        from ding_rlhf.run.evaluation import write_evaluation
 
         section, params = self.cfg.eval, SamplingParams(**eval_sampling(self.cfg))
         sampler, env, reward = self._sampler(progress), self.eval_env, self.eval_reward
@@ -331,8 +330,7 @@ class _Evaluation(PPOF):
         from ding_rlhf.generation.sync.push import PushingSampler
         from ding_rlhf.model import LanguageVAC
         from ding_rlhf.policy.sampler import PolicySampler
-        from ding_rlhf.run.checkpoint import Checkpoint
-        from ding_rlhf.run.export import export_checkpoint
+        from ding_rlhf.run.checkpoint import Checkpoint, export_checkpoint
 
         seed_everything(self.cfg.seed)
         servers = self.cfg.sampler

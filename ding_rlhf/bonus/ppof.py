@@ -30,7 +30,7 @@ from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Middleware
 from ding_rlhf.reward_model import WeightedReward
-from ding_rlhf.run.resuming import run_config
+from ding_rlhf.run.resume import resolve_run_config
 from ding_rlhf.tasks.finding import task_config
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class PPOF(Agent):
         def check(settings: dict[str, Any]) -> RLConfig:
             return validate(with_lora_rate(with_preset(settings), Learn().learning_rate), RLConfig)
 
-        checked = run_config(given, check, stem, resume, allow_changes)
+        checked = resolve_run_config(given, check, stem, resume, allow_changes)
         answers = checked.collect.n_prompts * checked.collect.answers_per_question
         super().__init__(checked, stem, resume, checked.learn.batch_size or answers, allow_changes=allow_changes)
         refuse_unused_settings(self.cfg)
@@ -302,7 +302,7 @@ class PPOF(Agent):
         debug: bool = False,
     ) -> EvalReturn:
         """Answer the evaluation prompts, and log the first few exchanges. The replay is all of them, as JSON Lines."""
-        from ding_rlhf.middleware.offline import save_rollouts
+        from ding_rlhf.run.rollouts import save_rollouts
 
         result = self.batch_evaluate(debug=debug)
         if enable_save_replay or replay_save_path:

@@ -23,7 +23,7 @@ from ding_rlhf.data.chat.training_ids import demonstration_fits, exchanges_fit, 
 from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply
 from ding_rlhf.errors import blaming
 from ding_rlhf.framework import Middleware
-from ding_rlhf.run.resuming import run_config
+from ding_rlhf.run.resume import resolve_run_config
 
 if TYPE_CHECKING:
     import torch
@@ -59,7 +59,9 @@ class SupervisedAgent(Agent):
         def check(settings: dict[str, Any]) -> SFTConfig:
             return validate(with_lora_rate(settings, rate), self.schema)
 
-        checked = run_config(merged(as_layer(cfg, self.schema), arguments), check, self.stage, resume, allow_changes)
+        checked = resolve_run_config(
+            merged(as_layer(cfg, self.schema), arguments), check, self.stage, resume, allow_changes
+        )
         super().__init__(checked, self.stage, resume, checked.learn.batch_size, allow_changes=allow_changes)
         data, self.eval_rows = checked.data, None
         reading = {"encoding": data.encoding, "quoting": data.quoting}

@@ -21,8 +21,7 @@ from ding_rlhf.envs.chat import room_for_prompt
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.generation import LocalSampler, Request, SamplingParams
 from ding_rlhf.generation.local.watch import Token
-from ding_rlhf.run.checkpoint import Checkpoint
-from ding_rlhf.run.export import export_checkpoint
+from ding_rlhf.run.checkpoint import Checkpoint, export_checkpoint
 
 log = logging.getLogger(__name__)
 USUAL_ANSWER = 256  # tokens, where no run or override sets a limit

@@ -21,7 +21,7 @@ from ding_rlhf.config.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, PromptSet
 from ding_rlhf.data.messages import Rendered
 from ding_rlhf.errors import InputError
-from ding_rlhf.run import folder as run_folder
+from ding_rlhf.run.folder import RunFolder, suggest_run
 
 _ROWS_SEEN = 20
 
@@ -82,7 +82,7 @@ class ChatSubject:
 
     def _prompts_in_data(self, run: Path) -> Iterator[Any]:
         """From files only: a chat downloads no data, and runs none of the user's code."""
-        data, stage = section_of(self.config, "data"), run_folder.stage_of(run)
+        data, stage = section_of(self.config, "data"), RunFolder(run).stage()
         if not all(os.path.isabs(name) and ".py:" not in name for name in as_list(data["train"])):
             return
         kind: Any = {"sft": DemonstrationSet, "dpo": PreferenceSet}.get(stage, PromptSet)
@@ -103,12 +103,12 @@ def find_chat_subject(source: Path, overrides: Sequence[str] = ()) -> ChatSubjec
     path = Path(os.path.abspath(source.expanduser()))
     if not path.is_dir():
         fault = "is a file" if path.exists() else "does not exist"
-        hint = run_folder.likely_run(source) or " Give a run folder, a checkpoint or a model's folder."
+        hint = suggest_run(source) or " Give a run folder, a checkpoint or a model's folder."
         raise InputError(f"{source} {fault}.{hint}")
     if (path / "adapter_config.json").is_file() and (path.parent / "config.json").is_file():
         path = path.parent  # the same weights, merged, and with the tokenizer trained with
     run = run_of(path)
-    if (run and run_folder.stage_of(run) == "reward") or _is_classifier(weights := _weights(path)):
+    if (run and RunFolder(run).stage() == "reward") or _is_classifier(weights := _weights(path)):
         raise InputError(
             f"{source} holds a reward model, which scores text and cannot write any. Train with it as "
             "`reward: [{model: ...}]`, or serve it with `ding-rlhf serve-reward`."

@@ -161,8 +161,7 @@ def export(source: Path, folder: Path, trust_remote_code: bool) -> None:
 
     Given a run, it takes the latest checkpoint. FOLDER must be new or empty.
     """
-    from ding_rlhf.run.checkpoint import Checkpoint
-    from ding_rlhf.run.export import export_checkpoint
+    from ding_rlhf.run.checkpoint import Checkpoint, export_checkpoint
 
     checkpoint = Checkpoint.find(source)
     export_checkpoint(checkpoint, folder, trust_remote_code)

@@ -13,8 +13,8 @@ import click
 
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.evaluation.ranking import ranking_verdicts
-from ding_rlhf.run.folder import stage_of
-from ding_rlhf.run.selection import UNTRAINED, Selection
+from ding_rlhf.run.evaluation import UNTRAINED, Selection
+from ding_rlhf.run.folder import RunFolder
 
 if TYPE_CHECKING:
     from ding_rlhf.bonus.memory import Needs
@@ -34,7 +34,7 @@ def print_outcome(folder: Path, examples: int) -> None:
             click.echo(f"The trained model is in {folder / 'model'}")
         else:
             click.echo(f"No update had a gradient, so the model in {folder / 'model'} has learnt nothing.")
-        if stage_of(folder) != "reward":
+        if RunFolder(folder).stage() != "reward":
             click.echo(f"Talk to it with: ding-rlhf chat {shown} --compare")
     if (folder / "metrics.jsonl").exists():
         click.echo(f"Draw the run with: ding-rlhf report {shown}")

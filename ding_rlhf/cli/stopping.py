@@ -19,7 +19,7 @@ from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE, end_every_rank
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Interrupted
 from ding_rlhf.framework.signals import handling_signals
-from ding_rlhf.run.folder import stage_of
+from ding_rlhf.run.folder import RunFolder
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ def exiting_on_signals() -> Iterator[None]:
 def refuse_run_of_another_command(command: str, source: str) -> None:
     """Its config.yaml would be refused key by key, which hides the cause."""
     if os.path.exists(Path(source, "versions.json")):
-        stage = stage_of(Path(source))
+        stage = RunFolder(Path(source)).stage()
         if (its := {"rl": "train", "reward": "train-reward"}.get(stage, stage)) != command:
             advised = shlex.join([*_program(), its, source, "--resume"])
             raise InputError(f"{source} is a run of `{its}`, not of `{command}`. To go on, run:\n  {advised}")

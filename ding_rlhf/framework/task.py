@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from ding_rlhf.atomic_files import locked
+from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework.context import Context
 from ding_rlhf.framework.order import check_order
@@ -80,7 +80,7 @@ class Task:
     def lock(self, folder: Path) -> None:
         """Keep other processes and tasks out of `folder` until the run ends."""
         if (real := folder.resolve()) not in self._locked:
-            self.hold(locked(folder))
+            self.hold(lock_folder(folder))
             self._locked.add(real)
             self._held.callback(self._locked.remove, real)
 

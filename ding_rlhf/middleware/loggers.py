@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ding_rlhf import defaults
-from ding_rlhf.atomic_files import reporting_full_disk
+from ding_rlhf.atomic_files import report_full_disk, write_json
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, Task, declare
-from ding_rlhf.run.eval_files import write_json
-from ding_rlhf.run.eval_report import write_evaluation
-from ding_rlhf.run.records import json_line, rollouts
+from ding_rlhf.run.evaluation import write_evaluation
+from ding_rlhf.run.rollouts import rollouts
+from ding_rlhf.strict_json import json_line
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class _JsonLines:
     @contextlib.contextmanager
     def _appending(self) -> Iterator[BinaryIO]:
         try:
-            with reporting_full_disk(self._path), self._path.open("ab") as file:
+            with report_full_disk(self._path), self._path.open("ab") as file:
                 yield file
         except BaseException:
             with contextlib.suppress(OSError):

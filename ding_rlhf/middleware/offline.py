@@ -3,14 +3,12 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from ding_rlhf.atomic_files import write_file
 from ding_rlhf.data.batch import EpisodeBatch
-from ding_rlhf.distributed import ranks
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.middleware.reward import add_scores
 from ding_rlhf.policy import LanguagePolicy
 from ding_rlhf.reward_model import WeightedReward
-from ding_rlhf.run.records import json_line, rollouts
+from ding_rlhf.run.rollouts import save_rollouts
 
 
 def write_rollouts(
@@ -25,7 +23,3 @@ def write_rollouts(
         add_scores(batch, reward, is_eval=False)
         batches.append(batch)
     save_rollouts(batches, path)
-
-
-def save_rollouts(batches: list[EpisodeBatch], path: Path) -> None:
-    ranks.on_main(lambda: write_file(path, "".join(json_line(row) for batch in batches for row in rollouts(batch, 0))))

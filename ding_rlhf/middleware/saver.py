@@ -19,9 +19,10 @@ from ding_rlhf.framework import Context, Task
 from ding_rlhf.middleware.stopping import advising_on_error, saving_at_signal
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.run import fingerprints, plain_state
+from ding_rlhf.run.model_card import ModelCard
 from ding_rlhf.run.best_model import BestModel
 from ding_rlhf.run.checkpoint import Checkpoint, trained_rows
-from ding_rlhf.run.selection import Selection
+from ding_rlhf.run.evaluation import Selection
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ class CkptSaver:
         self._has_begun = False
         self._saved = 0  # the iteration of the latest checkpoint
         self._allow_changes = allow_changes
-        self._best = BestModel(policy, self._folder / "best")
+        self.card = ModelCard(policy.model.get_submodule(policy.exported).name, policy.model.chat)
+        self._best = BestModel(policy, self._folder / "best", self._describe)
         self._made_of: dict[str, str] | None = None  # a digest of each part
         self._moment: datetime.datetime | None = None  # that chat templates see
         self._resumed_from: Checkpoint | None = None
@@ -71,7 +73,7 @@ class CkptSaver:
         task.on("restore", lambda ctx: self._begin(task))
         task.on("start", self._warn_if_past_the_end)
         for event in ("start", "report"):
-            task.on(event, self._policy.card.record)
+            task.on(event, self.card.record)
         task.on("start", lambda ctx: self._review_best(task))
         task.on("report", self._best.keep_if_best)
         task.on("checkpoint", lambda ctx: self._save_if_due(task, ctx))
@@ -119,6 +121,7 @@ class CkptSaver:
             log.info("%s holds no checkpoint yet, so the run starts from the beginning.", self._folder)
             return
         state = checkpoint.restore(self._policy)
+        self.card.load_state_dict(state["policy"].get("card", {}))
         self._refuse_changes(state, task)
         task.load_state_dict(state)
         self._resumed_from = checkpoint
@@ -151,7 +154,7 @@ class CkptSaver:
         checkpoint, self._resumed_from = self._resumed_from, None
         if checkpoint is not None:
             if self._is_new_scale:
-                self._policy.card.forget_evaluations()
+                self.card.forget_evaluations()
                 task.emit("new_scale", task.ctx)
             self._best.score_again_if_stale(task, checkpoint)
 
@@ -178,7 +181,7 @@ class CkptSaver:
         assert self._moment is not None
         return {
             **task.state_dict(),
-            "policy": self._policy.state_dict(),
+            "policy": self._policy.state_dict() | {"card": self.card.state_dict()},
             "random": random_state(),
             "made_of": self._made_of,
             "moment": self._moment.isoformat(),
@@ -195,7 +198,7 @@ class CkptSaver:
             return
         state, tensors = self._state(task), self._policy.tensors()
         if ranks.is_main():
-            Checkpoint.at(self._checkpoints, iteration).write(tensors, state, self._policy.describe_with_card)
+            Checkpoint.at(self._checkpoints, iteration).write(tensors, state, self._describe)
         else:
             collections.deque(tensors, maxlen=0)  # every rank helps to gather sharded tensors
         self._saved = iteration
@@ -209,7 +212,11 @@ class CkptSaver:
 
     def _finish(self) -> None:
         self._prune()  # a kill may have come between the last save and its pruning
-        self._policy.export(self._folder / "model")
+        self._policy.export(self._folder / "model", self._describe)
+
+    def _describe(self, folder: Path) -> None:
+        self._policy.describe(folder)
+        self.card.write(folder)
 
 
 def _made_of(task: Task) -> dict[str, str]:

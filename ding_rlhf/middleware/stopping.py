@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ding_rlhf.atomic_files import DiskFullError, reporting_full_disk
+from ding_rlhf.atomic_files import DiskFullError, report_full_disk
 from ding_rlhf.distributed import ranks
 from ding_rlhf.framework import Context, Interrupted, Task
 from ding_rlhf.framework.signals import handling_signals, outlive_readers
@@ -71,7 +71,7 @@ def saving_at_signal(task: Task, save: Callable[[], None], what_is_safe: Callabl
 @contextlib.contextmanager
 def advising_on_error(task: Task, folder: Path, what_is_safe: Callable[[], str]) -> Iterator[None]:
     try:
-        with reporting_full_disk(folder):  # for any step that writes files by itself
+        with report_full_disk(folder):  # for any step that writes files by itself
             yield
     except DiskFullError as error:
         advice = f"{what_is_safe()} Make room first. {task.resume_advice}"

@@ -19,7 +19,7 @@ from transformers.activations import NewGELUActivation
 from transformers.utils import cached_file
 from transformers.utils import logging as hf_logging
 
-from ding_rlhf.atomic_files import reporting_full_disk
+from ding_rlhf.atomic_files import report_full_disk
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.errors import InputError, ResourceError, RunError, describe
 from ding_rlhf.model.lora import adapter_folder, base_of
@@ -67,7 +67,7 @@ class ModelSource:
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:
         try:
-            with quietly(), reporting_full_disk(Path(self.name)):
+            with quietly(), report_full_disk(Path(self.name)):
                 yield
         except (RunError, MemoryError, torch.OutOfMemoryError):
             raise

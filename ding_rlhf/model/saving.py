@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from ding_rlhf.atomic_files import writing_folder
+from ding_rlhf.atomic_files import atomic_folder
 from ding_rlhf.console import quiet_deepspeed
 from ding_rlhf.model.loading import ModelSource, quietly
 from ding_rlhf.model.lora import describe_adapter, save_and_merge
@@ -51,7 +51,7 @@ def write_trained(
 ) -> None:
     """`model` gives only the architecture. `weights` has a tied weight once; under LoRA, only what was trained."""
     quiet_deepspeed()
-    with writing_folder(folder) as draft, quietly():
+    with atomic_folder(folder) as draft, quietly():
         describe(draft)
         if (draft / ADAPTER).exists():
             auto_class, source = auto_class_of(type(model).__name__), ModelSource(draft / ADAPTER, trust_remote_code)

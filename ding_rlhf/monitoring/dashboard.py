@@ -18,7 +18,7 @@ from ding_rlhf.errors import InputError, describe
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Context, Task
 from ding_rlhf.redaction import hide_secrets
-from ding_rlhf.run.records import plain
+from ding_rlhf.strict_json import plain
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,6 @@ from ding_rlhf.model.pairs import Groups, Pair
 from ding_rlhf.model.saving import write_trained
 from ding_rlhf.model.work import phase
 from ding_rlhf.policy.micro_batches import MicroBatches
-from ding_rlhf.run.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 8  # in a row
@@ -56,8 +55,6 @@ class Learner(ABC):
         self.engine = _engine(model, self._group_of, adam)
         self._micro_batches = MicroBatches(model, self.engine, self.per_token)
         self.skipped_in_a_row = 0
-        chat: Any = model.chat
-        self.card = ModelCard(network.name, chat)
 
     def _keep_start(self) -> None:  # noqa: B027 - only a policy has a reference
         """Copy what must stay as it is now. The ranks' weights are equal, and not yet cast or sharded."""
@@ -157,7 +154,7 @@ class Learner(ABC):
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint keeps beside the tensors."""
         counts = {"steps": self.engine.steps, "skipped_in_a_row": self.skipped_in_a_row}
-        return {**counts, "start": self._start, "template": self.model.chat.template, "card": self.card.state_dict()}
+        return {**counts, "start": self._start, "template": self.model.chat.template}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["start"] != self._start:
@@ -167,21 +164,19 @@ class Learner(ABC):
             )
         self.engine.steps, self.skipped_in_a_row = state["steps"], state.get("skipped_in_a_row", 0)
         self.model.chat.template = self.model.chat.template or state["template"]  # the default, if that came into use
-        self.card.load_state_dict(state.get("card", {}))
 
     @abstractmethod
     def describe(self, folder: Path) -> None:
         """Write all of a model folder but its weights."""
 
-    def describe_with_card(self, folder: Path) -> None:
-        self.describe(folder)
-        self.card.write(folder)
+    def export(self, folder: str | Path, describe: Callable[[Path], None] | None = None) -> None:
+        """Write a plain Hugging Face folder, replacing any that is there.
 
-    def export(self, folder: str | Path) -> None:
-        """Write a plain Hugging Face folder, replacing any that is there."""
+        `describe` writes every file but the weights. It defaults to `self.describe`; `CkptSaver` adds a model card.
+        """
         prefix, stock = f"{self.exported}.hf.", self.model.get_submodule(self.exported).hf
         weights = {name.removeprefix(prefix): weight.cpu() for name, weight in self.weights(prefix) if ranks.is_main()}
-        describe, is_trusted = self.describe_with_card, self.model.trust_remote_code
+        describe, is_trusted = describe or self.describe, self.model.trust_remote_code
         ranks.on_main(lambda: write_trained(stock, weights, describe, Path(folder), is_trusted))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ding_rlhf.config.files import read_mapping
 from ding_rlhf.report.run import Run
 from ding_rlhf.report.shorten import as_messages, embedded, rounded, spread
-from ding_rlhf.run.eval_files import read_samples
+from ding_rlhf.run.evaluation import read_samples
 
 _MOST = 200
 

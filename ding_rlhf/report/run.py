@@ -16,7 +16,7 @@ from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.redaction import hide_secrets, with_secrets_hidden
 from ding_rlhf.report.log_file import LogFile
 from ding_rlhf.report.shorten import is_number, listed
-from ding_rlhf.run.folder import likely_run, stage_of
+from ding_rlhf.run.folder import RunFolder, suggest_run
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,9 @@ def _read(folder: Path, name: str) -> Run:
     run, is_described = Run(folder, name), os.path.exists(folder / "versions.json")
     if not os.path.isdir(folder):
         fault = "is a file, not a run folder" if os.path.exists(folder) else "does not exist"
-        raise InputError(f"{folder} {fault}.{likely_run(folder)}")
+        raise InputError(f"{folder} {fault}.{suggest_run(folder)}")
     if is_described:
-        run.stage = stage_of(folder)
+        run.stage = RunFolder(folder).stage()
     if is_described and (folder / "config.yaml").exists():
         run.config = _dotted(with_secrets_hidden(read_mapping(folder / "config.yaml")))  # older runs stored them
     if os.path.exists(folder / "metrics.jsonl"):
@@ -107,7 +107,7 @@ def _read(folder: Path, name: str) -> Run:
         _mark_evaluations_on_training_prompts(run)
     elif not is_described:
         inside = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
-        hint = f" Name a run in it: {listed(inside)}." if inside else likely_run(folder)
+        hint = f" Name a run in it: {listed(inside)}." if inside else suggest_run(folder)
         raise InputError(f"{folder} holds no metrics.jsonl, so it is not the folder of a training run.{hint}")
     if os.path.exists(folder / "changes.jsonl"):
         _read_changes(run)

@@ -20,7 +20,7 @@ from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.saving import ADAPTER, auto_class_of
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.run.checkpoint import Checkpoint
-from ding_rlhf.run.selection import UNTRAINED, Selection
+from ding_rlhf.run.evaluation import UNTRAINED, Selection
 
 log = logging.getLogger(__name__)
 Score = Callable[[], float | None]  # evaluates the weights that the policy holds
@@ -29,14 +29,14 @@ Score = Callable[[], float | None]  # evaluates the weights that the policy hold
 class BestModel:
     """`scale` names the reward and the evaluation in force. Scores from two scales are never compared."""
 
-    def __init__(self, policy: Learner, folder: Path) -> None:
-        self._policy, self._folder = policy, folder
+    def __init__(self, policy: Learner, folder: Path, describe: Callable[[Path], None]) -> None:
+        self._policy, self._folder, self._describe = policy, folder, describe
         self.scale = ""
         self.selection: Selection | None = None  # what the run knows of the folder; a checkpoint keeps it
 
     def keep_if_best(self, ctx: Context) -> None:
         if getattr(ctx, "best_iteration", None) == ctx.iteration:
-            self._policy.export(self._folder)
+            self._policy.export(self._folder, self._describe)
             self._note(ctx.iteration, getattr(ctx, "eval_value", None))
 
     def _note(self, iteration: int | None, value: float | None) -> None:
@@ -74,7 +74,7 @@ class BestModel:
         if latest is not None and (value is None or latest > value):
             beaten = "" if value is None else f", against {value:.4g} for the model that was there"
             log.info("best/ is now the model of iteration %d: it scores %.4g%s.", ctx.iteration, latest, beaten)
-            self._policy.export(self._folder)
+            self._policy.export(self._folder, self._describe)
             ctx.best_iteration = ctx.iteration
             self._note(ctx.iteration, latest)
             return latest

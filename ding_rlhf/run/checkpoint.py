@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,10 +15,12 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ding_rlhf.atomic_files import writing_folder
+from ding_rlhf.atomic_files import atomic_folder
 from ding_rlhf.errors import InputError, describe
+from ding_rlhf.model.loading import ModelSource
+from ding_rlhf.model.saving import auto_class_of, write_trained
 from ding_rlhf.policy.learner import Learner
-from ding_rlhf.run import plain_state
+from ding_rlhf.run import model_card, plain_state
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -74,7 +77,7 @@ class Checkpoint:
     def write(
         self, tensors: Iterable[tuple[str, Tensor]], state: Mapping[str, Any], describe_model: Callable[[Path], None]
     ) -> None:
-        with writing_folder(self.path) as draft:
+        with atomic_folder(self.path) as draft:
             (draft / "state.pt").write_bytes(plain_state.dumps(state))
             describe_model(draft / self.description.name)
             for number, shard in enumerate(_shards(tensors), 1):
@@ -144,3 +147,23 @@ def _checksum(path: Path) -> int:
         while block := file.read(2**20):
             crc = zlib.crc32(block, crc)
     return crc
+
+
+def export_checkpoint(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists. Give a new or empty folder.")
+    checkpoint.verify()
+    source = ModelSource(checkpoint.description, trust_remote_code)
+    skeleton = source.skeleton(auto_class_of(source.config.architectures[0]))
+    tensors = (*checkpoint.tensors("weight/actor.hf."), *checkpoint.tensors("weight/scorer.hf."))
+    weights = {name.partition(".hf.")[2]: tensor for name, tensor in tensors}
+
+    def describe(draft: Path) -> None:
+        shutil.copytree(checkpoint.description, draft, dirs_exist_ok=True)
+        if not (checkpoint.description / model_card.FILE).exists():  # from before checkpoints held one
+            model_card.ModelCard().write(draft)
+
+    try:
+        write_trained(skeleton, weights, describe, folder.resolve(), trust_remote_code)
+    except OSError as error:
+        raise InputError(f"Cannot write {folder}: {error.strerror or error}.") from error

@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ding_rlhf.atomic_files import writing_folder
+from ding_rlhf.atomic_files import atomic_folder
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed import ranks
 from ding_rlhf.envs.chat import Draw
 from ding_rlhf.errors import InputError
 from ding_rlhf.run import plain_state
-from ding_rlhf.run.records import json_line
+from ding_rlhf.strict_json import json_line
 
 log = logging.getLogger(__name__)
 _LOG_SECONDS = 10
@@ -61,7 +61,7 @@ class _Part:
         own = {draw.number: draw.row.prompt for draw in self.draws}
         asked = zip(batch.group_ids.tolist(), batch.prompts, strict=True)
         posed = json_line({"by_env": [None if prompt == own[number] else prompt for number, prompt in asked]})
-        with writing_folder(self._file.parent) as draft:
+        with atomic_folder(self._file.parent) as draft:
             (draft / self._file.name).write_bytes(plain_state.dumps({"batch": stored, "posed": posed}))
 
     def load(self) -> bool:

@@ -1,15 +1,17 @@
-"""Choosing and describing a run's folder."""
+"""The layout of a run folder. `RunFolder` names every file in it, and no other module spells those names.
+
+Nothing here imports torch, so the command line can inspect a folder at once.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import datetime
 import importlib.metadata
 import json
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,142 +19,164 @@ import yaml
 
 import ding_rlhf
 from ding_rlhf.advice import option
-from ding_rlhf.atomic_files import writable, write_file
+from ding_rlhf.atomic_files import explain_write_errors, write_file, write_json
 from ding_rlhf.config.files import parse_yaml
 from ding_rlhf.config.stored import storable
 from ding_rlhf.errors import InputError, describe
-from ding_rlhf.run.change_rules import JudgedChange
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 2  # releases up to 0.2.0 wrote format 1
+RUNS = Path("runs")  # where the folder of a run without an exp_name is made
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "deepspeed", "peft", "mcp")
 
 
-def numbered_folders(stem: str, parent: Path = Path("runs")) -> dict[Path, int]:
-    """Each <parent>/<stem>-<n> with its number, oldest first."""
-    found = {path: re.fullmatch(rf"{re.escape(stem)}-(\d+)", path.name) for path in parent.glob("*")}
-    numbers = {path: int(match[1]) for path, match in found.items() if match}
+class EvalFolder:
+    """The paths of one evaluation's files. `run/evaluation.py` reads and writes them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.samples = path / "samples.json"  # one object for each answer
+        self.samples_csv = path / "samples.csv"  # the same, for a spreadsheet
+        self.samples_before = path / "samples_before.json"  # the answers of the model before training
+        self.summary = path / "summary.json"
+        self.comparison = path / "comparison.json"  # of two models
+
+
+class RunFolder:
+    """The paths in a run's folder, each with the module that writes it. Making one does not touch the disk."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path = Path(path)
+        self.versions = path / "versions.json"  # the folder's format, the stage and library versions: `write_config`
+        self.config = path / "config.yaml"  # the config in force, without secrets: `write_config`
+        self.first_config = path / "config_first.yaml"  # the config before a resume changed it: `write_config`
+        self.changes = path / "changes.jsonl"  # what each resume changed: run/resume.py
+        self.identity = path / "identity.json"  # fingerprints of the data and code: run/identity.py
+        self.log = path / "run.log"  # run/logs.py
+        self.metrics = path / "metrics.jsonl"  # run/logs.py
+        self.rollouts = path / "rollouts.jsonl"  # run/rollouts.py
+        self.checkpoints = path / "ckpt"  # a folder iter_N for each checkpoint: run/checkpoint.py
+        self.model = path / "model"  # the final model, as a Hugging Face folder: `CkptSaver`
+        self.best = path / "best"  # the model that scored highest: run/best_model.py
+        self.selection = self.best / "selection.json"  # its iteration and score: run/best_model.py
+        self.eval = EvalFolder(path / "eval")  # the latest evaluation during training: run/evaluation.py
+        self.evaluations = path / "evaluations"  # an `EvalFolder` eval-N for each `ding-rlhf evaluate`
+        self.report = path / "report.html"  # report/page.py
+        self.wandb = path / "wandb"  # monitoring/dashboards.py
+        self.tensorboard = path / "tensorboard"  # monitoring/dashboards.py
+
+    def has_config(self) -> bool:
+        """Return whether a run from a config has started here. A hand-written list of middleware stores no config."""
+        return os.path.exists(self.versions) and os.path.exists(self.config)
+
+    def checkpoint_paths(self) -> list[Path]:
+        """Return the folders of the checkpoints, oldest first, without checking their content."""
+        return list(numbered_folders("iter_", self.checkpoints))
+
+    def stage(self) -> str:
+        """Return the run's stage: "rl", "sft", "reward" or "dpo"."""
+        return str(self._read_versions()["stage"])
+
+    def began_in_format_1(self) -> bool:
+        """Return whether release 0.2.0 or an earlier one started this run, so that its config needs migration."""
+        return self.has_config() and self._read_versions()["began_in_format"] == 1
+
+    def read_config(self) -> dict[str, Any]:
+        """Return config.yaml as it is stored, with references to environment variables in place of its secrets."""
+        with self._explain_damage():
+            return {**parse_yaml(self.config.read_text(encoding="utf-8"))}
+
+    def write_config(self, stage: str, config: Mapping[str, Any], is_resume: bool = False) -> None:
+        """Write versions.json and config.yaml. The first resume that changes the config keeps the original too."""
+        is_resume = is_resume and self.has_config()
+        versions = {
+            "format_version": FORMAT_VERSION,
+            "began_in_format": self._read_versions()["began_in_format"] if is_resume else FORMAT_VERSION,
+            "stage": stage,
+            "ding_rlhf": ding_rlhf.__version__,
+            "python": platform.python_version(),
+        }
+        for library in _LIBRARIES:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                versions[library] = importlib.metadata.version(library)
+        write_json(self.versions, versions)
+        if not is_resume:
+            self.first_config.unlink(missing_ok=True)
+            self.changes.unlink(missing_ok=True)
+        elif not self.first_config.exists() and _as_yaml(self.read_config()) != _as_yaml(config):
+            write_file(self.first_config, _as_yaml(self.read_config()))
+        write_file(self.config, _as_yaml(config))
+
+    def check_writable(self, resume: bool) -> None:
+        """Refuse a start that would overwrite a run or someone's files. A start that failed early leaves none."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"The run folder {self.path} (exp_name) is a file.")
+        outputs = [self.metrics, self.rollouts, self.checkpoints, self.model, self.best, self.eval.path]
+        if not self.versions.exists():
+            for path in filter(_has_content, [*outputs, self.config]):
+                raise InputError(
+                    f"{self.path} already holds {path.name}, which a run would overwrite. Choose another exp_name."
+                )
+        elif not resume and any(map(_has_content, outputs)):
+            raise InputError(
+                f"{self.path} already holds a run. Go on with it by {option('resume')}, or choose another exp_name."
+            )
+
+    def check_resumable(self) -> None:
+        """Refuse to resume a finished run whose checkpoints were deleted: it would start again and replace model/."""
+        # The first * also matches a checkpoint whose renaming was interrupted, which a resume recovers.
+        if self.model.exists() and not any(self.checkpoints.glob("*iter_*")):
+            raise InputError(f"{self.path} holds a finished run but no checkpoint, so it cannot be resumed.")
+
+    def _read_versions(self) -> dict[str, Any]:
+        with self._explain_damage():
+            versions = json.loads(self.versions.read_text(encoding="utf-8"))
+            version = int(versions["format_version"])
+            found = {"stage": versions["stage"], "began_in_format": int(versions.get("began_in_format", version))}
+        if version > FORMAT_VERSION:
+            raise InputError(f"{self.path} was written by a later release, in format {version}. Upgrade ding_rlhf.")
+        return found
+
+    @contextlib.contextmanager
+    def _explain_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
+            message = f"The config.yaml or versions.json in {self.path} is damaged ({describe(error)})."
+            raise InputError(message) from error
+
+
+def numbered_folders(prefix: str, parent: Path = RUNS) -> dict[Path, int]:
+    """Return each path `<parent>/<prefix><n>` with its number, lowest first."""
+    numbers = {}
+    for path in parent.glob("*"):
+        if match := re.fullmatch(rf"{re.escape(prefix)}(\d+)", path.name):
+            numbers[path] = int(match[1])
     return dict(sorted(numbers.items(), key=lambda item: item[1]))
 
 
-def numbered_folder(stem: str, parent: Path | None = None) -> Path:
-    """A new <stem>-<n>, claimed at once. Its parent is runs/, unless another is given."""
-    parent = parent or Path("runs")
+def new_numbered_folder(name: str, parent: Path = RUNS) -> Path:
+    """Create and return the next free `<parent>/<name>-<n>`. Two processes never get the same one."""
     while True:
-        folder = parent / f"{stem}-{max(numbered_folders(stem, parent).values(), default=0) + 1}"
-        with writable(folder), contextlib.suppress(FileExistsError):
-            folder.parent.mkdir(exist_ok=True)
+        folder = parent / f"{name}-{max(numbered_folders(f'{name}-', parent).values(), default=0) + 1}"
+        with explain_write_errors(folder), contextlib.suppress(FileExistsError):
+            parent.mkdir(exist_ok=True)
             folder.mkdir()
             return folder
-        if not folder.parent.is_dir():
+        if not parent.is_dir():
             raise InputError(f"Cannot make a folder in '{parent}', which is a file. Set exp_name.")
 
 
-def likely_run(name: Path) -> str:
-    """For the end of an error, where a task's or a run's name was given in place of the run's folder."""
-    pattern = re.compile(rf"{re.escape(str(name))}(?:-(\d+))?")
-    found = {int(match[1] or 0): path for path in Path("runs").glob("*") if (match := pattern.fullmatch(path.name))}
-    return f" Did you mean {found[max(found)]}?" if found else ""
-
-
-def is_described(folder: Path) -> bool:
-    return os.path.exists(folder / "versions.json") and os.path.exists(folder / "config.yaml")
-
-
-def has_checkpoint(folder: Path) -> bool:
-    return any(folder.glob("ckpt/iter_*"))
-
-
-def refuse_to_overwrite(folder: Path, resume: bool) -> None:
-    """A folder where a start failed before anything was logged is free to use again."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"The run folder {folder} (exp_name) is a file.")
-    ours = (folder / "versions.json").exists()
-    names = ["metrics.jsonl", "rollouts.jsonl", "ckpt", "model", "best", "eval", *([] if ours else ["config.yaml"])]
-    held = [name for name in names if _has_content(folder / name)]
-    if held and not ours:
-        raise InputError(f"{folder} already holds {held[0]}, which a run would overwrite. Choose another exp_name.")
-    if held and not resume:
-        raise InputError(
-            f"{folder} already holds a run. Go on with it by {option('resume')}, or choose another exp_name."
-        )
-
-
-def refuse_if_only_the_model_is_left(folder: Path) -> None:
-    # A checkpoint whose renaming was cut off begins with a dot.
-    if (folder / "model").exists() and not any(folder.glob("ckpt/*iter_*")):
-        raise InputError(f"{folder} holds a finished run but no checkpoint, so it cannot be resumed.")
+def suggest_run(name: Path) -> str:
+    """Return " Did you mean runs/<name>-<n>?" or "", for an error where a name was given in place of a folder."""
+    candidates = [path for path in RUNS.glob("*") if path.name == str(name)] + list(numbered_folders(f"{name}-"))
+    return f" Did you mean {candidates[-1]}?" if candidates else ""
 
 
 def _has_content(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
-
-
-@contextlib.contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
-        raise InputError(f"The config.yaml or versions.json in {folder} is damaged ({describe(error)}).") from error
-
-
-def _versions(folder: Path) -> dict[str, Any]:
-    with _reading(folder):
-        versions = json.loads((folder / "versions.json").read_text(encoding="utf-8"))
-        version, stage = int(versions["format_version"]), str(versions["stage"])
-        began_in = int(versions.get("began_in_format", version))
-    if version > FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a later release, in format {version}. Upgrade ding_rlhf.")
-    return {"stage": stage, "began_in_format": began_in}
-
-
-def stage_of(folder: Path) -> str:
-    return str(_versions(folder)["stage"])
-
-
-def began_in_format_1(folder: Path) -> bool:
-    """Whether release 0.2.0 or an earlier one began the run."""
-    return bool(_versions(folder)["began_in_format"] == 1)
-
-
-def stored_config(folder: Path) -> dict[str, Any]:
-    """As it is written, so with references in place of its secrets."""
-    with _reading(folder):
-        return {**parse_yaml((folder / "config.yaml").read_text(encoding="utf-8"))}
-
-
-def record(folder: Path, stage: str, config: Mapping[str, Any], goes_on: bool = False) -> None:
-    """Write versions.json and config.yaml. `goes_on` says that the run has been here before."""
-    goes_on = goes_on and is_described(folder)
-    versions = {
-        "format_version": FORMAT_VERSION,
-        "began_in_format": _versions(folder)["began_in_format"] if goes_on else FORMAT_VERSION,
-        "stage": stage,
-        "ding_rlhf": ding_rlhf.__version__,
-        "python": platform.python_version(),
-    }
-    for library in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[library] = importlib.metadata.version(library)
-    write_file(folder / "versions.json", json.dumps(versions, indent=1) + "\n")
-    first = folder / "config_first.yaml"
-    if not goes_on:
-        first.unlink(missing_ok=True)
-        (folder / "changes.jsonl").unlink(missing_ok=True)
-    elif not first.exists() and _as_yaml(before := stored_config(folder)) != _as_yaml(config):
-        write_file(first, _as_yaml(before))
-    write_file(folder / "config.yaml", _as_yaml(config))
+    if path.is_dir():
+        return any(path.iterdir())
+    return path.exists() and path.stat().st_size > 0
 
 
 def _as_yaml(config: Mapping[str, Any]) -> str:
     return yaml.safe_dump(storable(config), sort_keys=False, allow_unicode=True)
-
-
-def record_changes(folder: Path, iteration: int, found: Sequence[JudgedChange]) -> None:
-    """Add to changes.jsonl what a resume after `iteration` has changed."""
-    if not found:
-        return
-    file = folder / "changes.jsonl"
-    when = {"iter": iteration, "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds")}
-    rows = [when | {"key": one.key, "change": one.text, "new_scale": one.new_scale} for one in found]
-    earlier = file.read_text(encoding="utf-8") if file.exists() else ""
-    write_file(file, earlier + "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

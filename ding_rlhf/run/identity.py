@@ -54,7 +54,7 @@ class Identity:
         write_file(folder / FILE, json.dumps(stored, indent=1) + "\n")
 
 
-def moment_of(folder: Path) -> datetime.datetime | None:
+def template_time(folder: Path) -> datetime.datetime | None:
     """The date of a run's templates. An earlier release kept none, so its latest checkpoint's is the best there is."""
     if identity := Identity.read(folder):
         return identity.moment
@@ -62,7 +62,7 @@ def moment_of(folder: Path) -> datetime.datetime | None:
     return datetime.datetime.fromtimestamp(max(saved)) if saved else None
 
 
-def parts_of(cfg: RunConfig, data_sets: Mapping[str, RowSet[Any]]) -> dict[str, Fingerprint]:
+def fingerprint_config(cfg: RunConfig, data_sets: Mapping[str, RowSet[Any]]) -> dict[str, Fingerprint]:
     """A fingerprint for each key that stands for more than its own text. It loads no weights."""
     config = as_dict(cfg)
     parts = {key: Fingerprint(rows.digest()) for key, rows in data_sets.items()}

@@ -20,7 +20,6 @@ from ding_rlhf.evaluation.ranking import ranking_verdicts
 from ding_rlhf.framework import Context
 from ding_rlhf.model.saving import ADAPTER, auto_class_of
 from ding_rlhf.redaction import redacted
-from ding_rlhf.run.model_usage import usage
 
 FILE = "README.md"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -204,3 +203,41 @@ def _code(value: Any) -> str:
 def _fenced(text: str, language: str) -> str:
     fence = _backticks(text, 3)
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+_LOAD = """\
+from transformers import {auto_class}, AutoTokenizer
+
+folder = "."  # this folder, or its id on the Hub
+tokenizer = AutoTokenizer.from_pretrained(folder{trust})
+model = {auto_class}.from_pretrained(folder{trust})
+"""
+_SCORE = "score = model(**inputs).logits[0, 0].item()\nprint(score)"
+_GENERATE = """\
+output = model.generate(**inputs, max_new_tokens=32)
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+
+
+def usage(folder: Path, auto_class: str, has_own_code: bool, is_plain: bool, chat: ChatFormat | None) -> str:
+    """`is_plain` says that the prompts trained on went through no template, even if the model has one."""
+    is_scorer = "Classification" in auto_class
+    if is_plain or not (folder / "chat_template.jinja").exists():
+        text = '"Hello" + " there."' if is_scorer else '"Hello"'
+        inputs = f'inputs = tokenizer({text}, return_tensors="pt")' + "  # a prompt and its answer" * is_scorer
+    else:
+        inputs = _templated(chat, is_scorer)
+    load = _LOAD.format(auto_class=auto_class, trust=", trust_remote_code=True" * has_own_code)
+    return "\n".join([load, inputs, _SCORE if is_scorer else _GENERATE])
+
+
+def _templated(chat: ChatFormat | None, is_scorer: bool) -> str:
+    turns = {
+        "system": chat and redacted(chat.system_prompt),
+        "user": "Hello",
+        "assistant": "Hi." if is_scorer else None,
+    }
+    messages = [f"    { {'role': role, 'content': text}!r}," for role, text in turns.items() if text is not None]
+    options = ["messages", *["add_generation_prompt=True"] * (not is_scorer), 'return_tensors="pt"']
+    if chat and chat.template_kwargs:
+        options.append(f"**{redacted(chat.template_kwargs)!r}")
+    return "\n".join(["messages = [", *messages, "]", f"inputs = tokenizer.apply_chat_template({', '.join(options)})"])

@@ -13,22 +13,22 @@ from ding_rlhf.config.stored import python_name
 from ding_rlhf.data import PromptSet
 from ding_rlhf.data.splits import Split, hold_out
 from ding_rlhf.errors import InputError
-from ding_rlhf.run import folder as run_folder
 from ding_rlhf.run import migration
+from ding_rlhf.run.folder import RunFolder
 from ding_rlhf.run.identity import Identity
-from ding_rlhf.run.resuming import as_it_began
+from ding_rlhf.run.resume import migrate_config
 
 log = logging.getLogger(__name__)
 CountTrained = Callable[[Sequence[Any]], int]
 
 
-def trained_counter(run: Path, cfg: RLConfig, prompts: PromptSet, split: Split) -> CountTrained | None:
+def trained_row_counter(run: Path, cfg: RLConfig, prompts: PromptSet, split: Split) -> CountTrained | None:
     """Return what counts the rows that `run` trained on, or None where that cannot be known any more.
 
     `prompts` and `split` are the evaluation's own, as `cfg` describes them.
     """
     with migration.quietly():
-        stored = as_it_began(run_folder.stored_config(run), run)
+        stored = migrate_config(RunFolder(run).read_config(), run)
     data, identity = section_of(stored, "data"), Identity.read(run)
     digest = identity.parts["data.train"].meaning if identity and "data.train" in identity.parts else None
     share = data.get("held_out") if data.get("eval") is None else 0

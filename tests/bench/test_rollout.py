@@ -11,7 +11,7 @@ from rollout_files import FILES, PROMPTS, answers, bench, contents, details, sum
 import launching
 import runs
 import tiny
-from ding_rlhf.atomic_files import locked
+from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bench.rollout import timing
 from ding_rlhf.bench.rollout.batch import Measurement
 from ding_rlhf.bench.rollout.job import Job
@@ -248,7 +248,7 @@ def test_a_folder_of_something_else_is_left_alone(name, message, config):
 
 
 def test_two_processes_cannot_share_a_folder_and_ranks_are_refused(config, monkeypatch):
-    with locked(Path("run")):
+    with lock_folder(Path("run")):
         assert "Another process" in bench(code=2)
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "one process" in bench(code=2)

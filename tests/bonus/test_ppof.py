@@ -12,7 +12,7 @@ import yaml
 import runs
 import tiny
 from ding_rlhf import InputError
-from ding_rlhf.atomic_files import locked
+from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.config.layers import merged
 from ding_rlhf.data.chat.format import DEFAULT_TEMPLATE
@@ -158,7 +158,7 @@ def test_a_run_is_never_overwritten_or_shared(config, caplog):
         PPOF(cfg=config).train()
     with pytest.raises(InputError, match="cannot be resumed with 1"):
         PPOF(cfg=config, seed=1, resume=True).train()
-    with locked(Path("run")), pytest.raises(InputError, match="Another process"):
+    with lock_folder(Path("run")), pytest.raises(InputError, match="Another process"):
         PPOF(cfg=config, resume=True).train()
     assert {path: path.read_bytes() for path in before} == before
     PPOF(cfg={**config, "max_iter": 4}, resume=True).train()

@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 import runs
 import tiny
 from ding_rlhf.data.chat.detokenize import TokenTexts
-from ding_rlhf.run.records import json_line, rollouts
+from ding_rlhf.run.rollouts import rollouts
+from ding_rlhf.strict_json import json_line
 
 TEXTS = st.text("ab \n“é語本🙂", max_size=60)
 

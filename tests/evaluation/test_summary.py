@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ding_rlhf import InputError
 from ding_rlhf.evaluation import paired_difference, summarize
-from ding_rlhf.run.eval_files import read_samples, write_samples
+from ding_rlhf.run.evaluation import read_samples, write_samples
 
 
 def samples(*rows):

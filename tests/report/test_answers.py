@@ -12,7 +12,7 @@ from ding_rlhf.report import write_report
 from ding_rlhf.report.answers import glanced, parsed
 from ding_rlhf.report.log_file import LogFile, Place
 from ding_rlhf.report.shorten import spread
-from ding_rlhf.run.records import json_line
+from ding_rlhf.strict_json import json_line
 
 TEXTS = st.text() | st.just('", "reward": 7, "reward_parts": ')
 

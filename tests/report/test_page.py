@@ -15,7 +15,7 @@ import runs
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
-from ding_rlhf.atomic_files import locked
+from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.cli import main
 from ding_rlhf.report import write_report
@@ -75,7 +75,7 @@ def test_a_live_run_is_read_without_its_lock_or_its_half_written_lines(tmp_path)
     folder = write(tmp_path / "run", metrics(3), [rollout(), rollout()], {"max_iter": 9})
     for file in folder.glob("*.jsonl"):
         file.write_text(file.read_text()[:-9])
-    with locked(folder):
+    with lock_folder(folder):
         page = write_report(folder)
     assert (curves(page, "reward/mean")[0]["x"], len(answers_of(page))) == ([1, 2], 1)
     for words in ("Line 4 of metrics.jsonl is only half", "Line 2 of rollouts.jsonl is only half", "iteration 2 of 9"):

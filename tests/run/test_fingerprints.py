@@ -11,7 +11,7 @@ import tiny
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.reward_model import LanguageRewardModel
 from ding_rlhf.run import fingerprints
-from ding_rlhf.run.identity import parts_of
+from ding_rlhf.run.identity import fingerprint_config
 from ding_rlhf.user_code import load_object
 
 SCRIPT = """
@@ -243,7 +243,7 @@ def test_each_file_of_a_run_with_tools_and_a_judge_counts_under_its_key(file, ke
         "env": {"tools": "tools.py:x", "mcp": {"mine": server}, "paths": {"corpus": "corpus"}},
         "reward": {"judge": "j", "url": "http://localhost:1", "rubric": "rubric.txt"},
     }
-    before = parts_of(RLConfig.model_validate(config), {})
+    before = fingerprint_config(RLConfig.model_validate(config), {})
     Path(file).write_text(Path(file).read_text() + "x = 2\n")
-    after = parts_of(RLConfig.model_validate(config), {})
+    after = fingerprint_config(RLConfig.model_validate(config), {})
     assert [name for name in before if before[name] != after[name]] == [key]

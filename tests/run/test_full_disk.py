@@ -15,8 +15,8 @@ from ding_rlhf import middleware as mw
 from ding_rlhf.atomic_files import DiskFullError
 from ding_rlhf.middleware import loggers
 from ding_rlhf.policy.learner import Learner
-from ding_rlhf.run import folder as run_folder
 from ding_rlhf.run.checkpoint import Checkpoint
+from ding_rlhf.run.folder import RunFolder
 
 
 @contextlib.contextmanager
@@ -58,7 +58,7 @@ def full(configs):
 
 # Where the disk is full: in which function, and for which of its calls.
 PLACES = {
-    "versions.json": (run_folder, "record", lambda *_: True),
+    "versions.json": (RunFolder, "write_config", lambda *_: True),
     "metrics.jsonl": (loggers._JsonLines, "_write", lambda self, ctx: "metrics" in self.__name__ and ctx.iteration > 2),
     "rollouts.jsonl": (loggers._JsonLines, "_write", lambda self, ctx: "roll" in self.__name__ and ctx.iteration > 2),
     "eval/": (loggers, "write_evaluation", lambda folder, batch, heading, score: heading["iter"] == 4),

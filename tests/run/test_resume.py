@@ -13,12 +13,12 @@ import launching
 import runs
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
-from ding_rlhf.atomic_files import locked
+from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.config.layers import as_dict, merged
-from ding_rlhf.run import folder as run_folder
-from ding_rlhf.run import resuming
+from ding_rlhf.run import resume as resuming
 from ding_rlhf.run.checkpoint import Checkpoint
+from ding_rlhf.run.folder import RunFolder
 
 
 def flip(file):
@@ -85,7 +85,7 @@ def test_a_list_of_ones_own_cannot_share_a_folder_and_a_killed_process_frees_it(
 
 def test_a_running_list_holds_its_folder(tmp_path):
     def intrude(ctx):
-        with pytest.raises(InputError, match="Another process"), locked(tmp_path):
+        with pytest.raises(InputError, match="Another process"), lock_folder(tmp_path):
             pass
 
     assert runs.run([intrude, mw.CkptSaver(runs.make_policy(), tmp_path)])
@@ -94,7 +94,7 @@ def test_a_running_list_holds_its_folder(tmp_path):
 def test_a_run_that_is_under_way_is_not_offered_for_resuming_and_another_commands_is_named(configs):
     file = launching.write(configs["train-reward"] | {"max_iter": 1, "eval": {"freq": 0}})
     invoke("train-reward", file)
-    with locked(Path("run")):
+    with lock_folder(Path("run")):
         assert "Another process" in invoke("train-reward", file, code=2)
     resume_as_advised(invoke("train", "run", "--resume", code=2))
     Path("run/ckpt/iter_000001/manifest.json").unlink()
@@ -110,7 +110,7 @@ def resumed_with(config):
     def resume(change, age=lambda stored: None):
         stored = as_dict(PPOF(cfg=config).cfg)
         age(stored)
-        run_folder.record(Path("run"), "rl", stored)
+        RunFolder("run").write_config("rl", stored)
         cfg = PPOF(cfg=change(config) if callable(change) else merged(config, change)).cfg
         resume.found = resuming.check_resume(Path("run"), "rl", cfg, {}, rows=8, allow_changes=True)
         return [f"{change.text}." for change in resume.found]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from ding_rlhf.run.records import json_line
+from ding_rlhf.strict_json import json_line
 
 HOSTILE = '</script><img src=x onerror="window.hit=1"><b>%{x}&amp; {{ 7*7 }} $x$ <!--<script>'
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.atomic_files import writable, write_file
+from ding_rlhf.atomic_files import explain_write_errors, write_file
 from ding_rlhf.bench.rollout.batch import Batch, Measurement
 from ding_rlhf.bench.rollout.summary import summarise
 from ding_rlhf.bench.rollout.tables import HEADERS, lines_of
@@ -100,7 +100,7 @@ class Folder:
     def begin(self, about: Mapping[str, Any]) -> None:
         """`about` goes into the summary."""
         self.summary = dict(about)
-        with writable(self.path):
+        with explain_write_errors(self.path):
             if self.batches:
                 for name, size in self._sizes.items():
                     os.truncate(self.path / name, size)
@@ -110,7 +110,7 @@ class Folder:
         self.write_summary(finished=False)
 
     def add(self, batch: Batch) -> None:
-        with writable(self.path):
+        with explain_write_errors(self.path):
             for name, line in {**lines_of(batch), JOURNAL: json.dumps(vars(batch.measured)) + "\n"}.items():
                 with (self.path / name).open("ab") as file:
                     file.write(line.encode())
@@ -124,5 +124,5 @@ class Folder:
         rows_read = rows_read or (self.batches[-1].rows_read if self.batches else 0)
         figures |= {"finished": finished, "skipped_rows": rows_read - figures["prompts"], "settings": self._settings}
         self.summary = {"format_version": FORMAT_VERSION, **self.summary, **figures}
-        with writable(self.path):
+        with explain_write_errors(self.path):
             write_file(self.path / SUMMARY, json.dumps(self.summary, indent=1) + "\n")

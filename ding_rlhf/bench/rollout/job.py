@@ -25,7 +25,7 @@ from ding_rlhf.config.validation import validate
 from ding_rlhf.data import PromptSet
 from ding_rlhf.errors import blaming
 from ding_rlhf.run import fingerprints
-from ding_rlhf.run.identity import parts_of
+from ding_rlhf.run.identity import fingerprint_config
 from ding_rlhf.tasks.finding import task_config
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Job:
             rows.update(json.dumps(row.columns, default=str).encode())
         found["the rows of data.train"] = rows.hexdigest()[:24]
         only_sampling = RLConfig.model_construct(model=self.cfg.model, data=self.cfg.data, env=self.cfg.env)
-        for key, part in parts_of(only_sampling, {}).items():
+        for key, part in fingerprint_config(only_sampling, {}).items():
             if key.startswith("env"):
                 found[f"the files of {key}"] = part.meaning
         if (actor := Path(self.cfg.model.actor)).is_dir():

@@ -9,13 +9,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.atomic_files import locked
+from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bench.rollout.batch import Batch, Measurement
 from ding_rlhf.bench.rollout.folder import Folder, refuse_to_overwrite, unfinished
 from ding_rlhf.bench.rollout.job import Job
 from ding_rlhf.bonus.envs import opened
 from ding_rlhf.errors import InputError, ResourceError, RunError, blaming
-from ding_rlhf.run import folder as run_folder
+from ding_rlhf.run.folder import new_numbered_folder
 
 log = logging.getLogger(__name__)
 _DEAD_BATCHES = 3  # in a row without any answer: an outage, which must not use up the prompts
@@ -26,7 +26,7 @@ def measure(job: Job, resume: bool = True) -> Folder:
         raise InputError("bench rollout measures one process, or servers. Run it without torchrun or another launcher.")
     path = _choose_folder(job, resume)
     refuse_to_overwrite(path)  # before a lock is left in someone else's folder
-    with locked(path):
+    with lock_folder(path):
         folder = Folder(path, job.settings, resume)
         if folder.summary.get("finished"):
             log.warning("This benchmark was finished earlier, so nothing is sampled. --restart measures it again.")
@@ -50,7 +50,7 @@ def _choose_folder(job: Job, resume: bool) -> Path:
     if resume and (found := unfinished(job.settings)):
         return found
     _check_sampler(job)  # a numbered folder is claimed at once, so not for a config that cannot run
-    return run_folder.numbered_folder("rollout", None)
+    return new_numbered_folder("rollout")
 
 
 def _check_sampler(job: Job) -> None:

@@ -3,29 +3,15 @@
 from __future__ import annotations
 
 import functools
-import json
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from ding_rlhf.atomic_files import write_file
 from ding_rlhf.data.batch import EpisodeBatch, unpad
 from ding_rlhf.data.chat.detokenize import TokenTexts
-
-
-def plain(value: Any) -> Any:
-    """What strict JSON can hold: tensors become lists or numbers, NaN and infinity null, and other objects text."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else str(value)
-
-
-def json_line(record: Mapping[str, Any]) -> str:
-    return json.dumps(plain(record)) + "\n"  # ASCII, so that no reader splits a line at U+2028
+from ding_rlhf.distributed import ranks
+from ding_rlhf.strict_json import json_line
 
 
 @functools.lru_cache(maxsize=1)  # it remembers each token that it has decoded
@@ -55,18 +41,5 @@ def rollouts(batch: EpisodeBatch, iteration: int, tokenizer: Any = None) -> Iter
         }
 
 
-def eval_samples(batch: EpisodeBatch) -> list[dict[str, Any]]:
-    assert batch.scores is not None
-    groups, first_rows = batch.group_ids.tolist(), dict[int, int]()
-    return [
-        plain({
-            "input": batch.prompts[row],
-            "output": batch.responses[row],
-            "score": batch.scores[row],
-            "data_source": batch.rows[row].get("data_source"),
-            "batch_index": group,
-            "sample_index": row - first_rows.setdefault(group, row),
-            **{f"extra_{name}": part[row] for name, part in batch.score_parts.items()},
-        })
-        for row, group in enumerate(groups)
-    ]  # fmt: skip
+def save_rollouts(batches: list[EpisodeBatch], path: Path) -> None:
+    ranks.on_main(lambda: write_file(path, "".join(json_line(row) for batch in batches for row in rollouts(batch, 0))))

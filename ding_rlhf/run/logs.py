@@ -17,7 +17,7 @@ _FIGURES = ("reward/mean", "kl/mean", "length/mean", "loss", "accuracy", "learn/
 
 
 @contextlib.contextmanager
-def keeping_log(folder: Path) -> Iterator[None]:
+def log_to_run_folder(folder: Path) -> Iterator[None]:
     """Append the package's log to run.log, and then how the run ended."""
     with log_to_file(folder / "run.log"):
         try:
