@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ding_rlhf.bench import random_models
-from ding_rlhf.distributed.hardware import cast_parameters, default_device, has_flash_attention, has_graphs
+from ding_rlhf.distributed.hardware import cast_parameters, default_device, has_cuda_graphs, has_flash_attention
 from ding_rlhf.generation import LocalSampler
-from ding_rlhf.generation.local.decode import decode_in_graphs, decode_shared
+from ding_rlhf.generation.local.engine import decode_eagerly, decode_with_graphs
 from ding_rlhf.generation.protocol import Request, SamplingParams
 from ding_rlhf.model import LanguageVAC, Pair
 from ding_rlhf.policy import LanguagePolicy
@@ -34,9 +34,9 @@ class Checks:
             "tuned parts in use": self.parts_in_use,
             "gradient in fp32": lambda: self.gradient("fp32", 1e-3),
             "gradient in bf16": lambda: self.gradient("bf16", 0.1),
-            "sampling on lean steps": lambda: self.sampling(decode_shared, torch.float32, 2e-3),
-            "sampling on fixed steps": lambda: self.sampling(decode_in_graphs, torch.float32, 2e-3),
-            "sampling on fixed steps in bf16": lambda: self.sampling(decode_in_graphs, torch.bfloat16, 0.25),
+            "sampling on lean steps": lambda: self.sampling(decode_eagerly, torch.float32, 2e-3),
+            "sampling on fixed steps": lambda: self.sampling(decode_with_graphs, torch.float32, 2e-3),
+            "sampling on fixed steps in bf16": lambda: self.sampling(decode_with_graphs, torch.bfloat16, 0.25),
             "gradient when memory runs out": lambda: self.gradient("fp32", 1e-3, most_tokens=450),
         }
 
@@ -52,8 +52,8 @@ class Checks:
         """A part that stepped aside leaves the results right, so only this check shows it."""
         sampler = LocalSampler(self._stock, self._words)
         used = {"packed": sampler.model.packed, **sampler.model.kernels._asdict()}
-        used["graphs"] = sampler._loop is decode_in_graphs
-        offered = True, True, has_flash_attention(self._device), has_graphs(self._device)
+        used["graphs"] = sampler._loop is decode_with_graphs
+        offered = True, True, has_flash_attention(self._device), has_cuda_graphs(self._device)
         return used | {"passed": tuple(used.values()) == offered}
 
     def gradient(self, precision: str, allowed: float, most_tokens: int | None = None) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class Checks:
         sampler._loop = loop
         cast_parameters(sampler.model, dtype)
         params = SamplingParams(max_new_tokens=24, stop_ids=range(3, len(self._words), 16))
-        with sampler.dialogues(params) as dialogues:
+        with sampler.multi_turn(params) as dialogues:
             for key, prompt in enumerate(self._prompts * 2):
                 said |= dict.fromkeys(dialogues.begin(Request(prompt, 2, key)), prompt)
             answered = set()

@@ -55,11 +55,11 @@ def _sampling() -> Call:
 def _token_choice() -> Call:
     """A token for each of 4 answers, from a vocabulary of 32,000."""
     from ding_rlhf.generation import Request, SamplingParams
-    from ding_rlhf.generation.draft import StopRules, drafts_for
-    from ding_rlhf.generation.local.choice import Chooser
+    from ding_rlhf.generation.local.token_sampler import TokenSampler
+    from ding_rlhf.generation.sequence import StopConditions, sequences_for
 
     logits = _noise(4, 32_000)
-    choose = Chooser(drafts_for(Request([1], 4), StopRules(1)), SamplingParams(), logits.device)
+    choose = TokenSampler(sequences_for(Request([1], 4), StopConditions(1)), SamplingParams(), logits.device)
     return lambda: choose(logits)
 
 

@@ -105,7 +105,7 @@ def _refuse_above(parts: dict[str, int], copies: int, place: str, available: int
 
 
 def _remedies(needs: Needs, cfg: Any) -> str:
-    remedies = ["lower model.lora.rank" if needs.job.trained[0].adapted else "set model.lora=true"]
+    remedies = ["lower model.lora.rank" if needs.job.trained[0].lora_parameters else "set model.lora=true"]
     if needs.job.dtype.itemsize == 4:
         remedies.append("set precision=bf16")
     if torch.cuda.is_available() and cfg.distributed.zero_stage != 3:

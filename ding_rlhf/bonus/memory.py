@@ -10,7 +10,7 @@ import torch
 from ding_rlhf.bonus.capacity import refuse_large_batches, refuse_large_models
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.distributed import Sharding
-from ding_rlhf.distributed.zero_settings import bucket_size
+from ding_rlhf.distributed.zero import bucket_size
 from ding_rlhf.model.shape import Shape
 
 
@@ -48,7 +48,7 @@ class Needs:
 def estimate(job: Job, sharding: Sharding, ranks: int, device: torch.device) -> Needs:
     size, stage, actor = job.dtype.itemsize, sharding.zero_stage, job.trained[0]
     whole, frozen = (sum(shape.parameters for shape in shapes) for shapes in (job.trained, job.frozen))
-    trained = sum(shape.adapted or shape.parameters for shape in job.trained)
+    trained = sum(shape.lora_parameters or shape.parameters for shape in job.trained)
     held = {
         "weights": size * whole // (ranks if stage == 3 else 1),
         "gradients": (4 * trained, size * trained, 4 * trained // ranks, 4 * trained // ranks)[stage],
@@ -71,13 +71,15 @@ def estimate(job: Job, sharding: Sharding, ranks: int, device: torch.device) -> 
         "key-value cache": cache,
     }
     if job.overlap and not job.on_servers:  # `sampling` is then evaluation's, which runs beside the thread too
-        copied = actor.parameters if stage == 3 else actor.adapted or actor.parameters
+        copied = actor.parameters if stage == 3 else actor.lora_parameters or actor.parameters
         held |= {"overlap: weights": size * copied * min(job.overlap, 2), "overlap: key-value cache": cache}
-    is_loaded_as_stored = size == 2 and (stage or actor.adapted)
-    loaded = sum(shape.parameters * (shape.stored if is_loaded_as_stored else 4) for shape in job.trained)
+    is_loaded_as_stored = size == 2 and (stage or actor.lora_parameters)
+    loaded = sum(shape.parameters * (shape.stored_itemsize if is_loaded_as_stored else 4) for shape in job.trained)
     start_up = loaded + held.get("frozen models", 0)
     unrounded = 4 * sum(
-        shape.parameters for shape in job.trained if stage and shape.stored > size and not shape.adapted
+        shape.parameters
+        for shape in job.trained
+        if stage and shape.stored_itemsize > size and not shape.lora_parameters
     )
     return Needs(job, held, learning, sampling, start_up, host, max(4 * actor.parameters, unrounded), 12 * trained)
 

@@ -13,7 +13,7 @@ from ding_rlhf.config.schema import Adapters, ModelOptions, RunConfig
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.data.chat.format import DEFAULT_TEMPLATE
 from ding_rlhf.errors import InputError, suggestion
-from ding_rlhf.model.body import checkpointable_layers
+from ding_rlhf.model.backbone import checkpointable_layers
 from ding_rlhf.model.lora import LoRA, adapter_folder, check_adapters, lora_for
 
 

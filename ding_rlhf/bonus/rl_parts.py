@@ -193,7 +193,7 @@ def describe_job(cfg: RLConfig, dtype: torch.dtype, token_budget: int) -> Job:
     actor = Shape.read(model.actor, model, "AutoModelForCausalLM")
     critic = [Shape.read(name, model) for name in [critic_of(cfg)] if name and name != "shared"]
     frozen = [Shape.read(name, part, trained=False) for name, part in local_models(cfg)]
-    frozen += [actor] * (cfg.learn.kl_penalty_weight > 0 and not actor.adapted)
+    frozen += [actor] * (cfg.learn.kl_penalty_weight > 0 and not actor.lora_parameters)
     turns, observation = max_turns(cfg), cfg.env.max_observation_tokens if cfg.env else 0
     answer = turns * collect.max_new_tokens + (turns - 1) * observation
     group = (cfg.data.max_prompt_tokens or TYPICAL_PROMPT) + collect.answers_per_question * answer

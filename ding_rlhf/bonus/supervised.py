@@ -174,7 +174,7 @@ class SupervisedAgent(Agent):
         from ding_rlhf.model.shape import Shape
 
         shape, model = Shape.read(self.cfg.model.base, self.cfg.model, self._auto_class), self.cfg.model
-        frozen = (shape,) * (self._needs_reference and not shape.adapted)
+        frozen = (shape,) * (self._needs_reference and not shape.lora_parameters)
         return Job((shape,), frozen, dtype, token_budget, model.gradient_checkpointing, sampled_tokens=0)
 
 

@@ -11,7 +11,7 @@ from ding_rlhf.distributed.hardware import cast_parameters
 from ding_rlhf.distributed.sharding import Sharding
 
 
-def frozen(module: nn.Module, dtype: torch.dtype, sharding: Sharding, copy: bool = False) -> Callable[..., Any]:
+def place_frozen(module: nn.Module, dtype: torch.dtype, sharding: Sharding, copy: bool = False) -> Callable[..., Any]:
     """Put a model that is never trained where `sharding` says, in `dtype`, and return its forward.
 
     With `copy`, it no longer shares memory with anything. Without, it is a model of its own, and gets rank 0's weights.

@@ -37,7 +37,7 @@ _is_alone = ContextVar("is_alone", default=False)
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def single_rank() -> Iterator[None]:
     """Inside, this thread acts as the only rank. Collectives from two threads would meet in any order."""
     token = _is_alone.set(True)
     try:

@@ -113,7 +113,7 @@ def has_flash_attention(device: torch.device) -> bool:
     return device.type == "cuda" and _has_bf16(device)
 
 
-def has_graphs(device: torch.device) -> bool:
+def has_cuda_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
@@ -123,7 +123,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def replayable(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+def capture_graph(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """`step` as one CUDA graph, or as it is on a CPU. Its inputs must stay in place; each call overwrites its result.
 
     `step` is run here, so running it twice must do what running it once does.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-def whole_shape(tensor: Tensor) -> tuple[int, ...]:
+def full_shape(tensor: Tensor) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
@@ -22,7 +22,7 @@ def _gathered(tensors: Sequence[Tensor], **options: Any) -> Iterator[None]:
         yield
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     if not hasattr(tensor, "ds_id"):
         return tensor.detach()
     with _gathered([tensor]):

@@ -86,7 +86,7 @@ class EpisodeEnv(ChatEnv):
         replies = ObservationEncoder(chat, self._max_observation, self._inline_form)
         room = room_for_prompt(sampler.context, params.max_new_tokens)
         costs = [len(draw.ids) + n * params.max_new_tokens * self.max_turns for draw in draws]
-        with sampler.dialogues(params) as dialogues:
+        with sampler.multi_turn(params) as dialogues:
             rollout = Rollout(dialogues, chat, replies, reopened, self.max_turns, room, self.concurrency)
             self._playing.add(rollout)
             try:

@@ -19,7 +19,7 @@ from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.envs.episodes import Episode
 from ding_rlhf.envs.observations import ObservationEncoder
 from ding_rlhf.envs.protocol import Step
-from ding_rlhf.generation.protocol import Completion, Dialogues, Request
+from ding_rlhf.generation.protocol import Completion, MultiTurnSession, Request
 from ding_rlhf.tools.threads import on_episode_loop
 
 _STRAGGLERS = 0.01  # seconds that an idle sampler waits for one more reply, so that it begins on a batch
@@ -83,7 +83,7 @@ class Trajectory:
 class Rollout:
     """One rank's share of the episodes. Envs work in the background, and all else is done on the caller's thread."""
 
-    dialogues: Dialogues
+    dialogues: MultiTurnSession
     chat: ChatFormat
     replies: ObservationEncoder
     reopened: Callable[[str | Messages], Opening | None]  # for a prompt from an env's reset; None if it is skipped

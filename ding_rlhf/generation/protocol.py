@@ -1,13 +1,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
 
 from ding_rlhf import defaults
-from ding_rlhf.data.batch import FinishReason
+from ding_rlhf.data.batch import FinishReason, length_mask, pad
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.errors import InputError
 
@@ -81,7 +84,7 @@ class Completion:
         return chat.decode(self.ids[:-1] if self.finish_reason == "stop" else self.ids, after, specials=True)
 
 
-class Dialogues(Protocol):
+class MultiTurnSession(Protocol):
     """Answers of several turns, each at its own pace. A dialogue is known by the number that `begin` gave it."""
 
     @property
@@ -109,8 +112,8 @@ class Sampler(Protocol):
         """`n` completions for each request."""
 
 
-class DialogueSampler(Sampler, Protocol):
-    def dialogues(self, params: SamplingParams) -> AbstractContextManager[Dialogues]:
+class MultiTurnSampler(Sampler, Protocol):
+    def multi_turn(self, params: SamplingParams) -> AbstractContextManager[MultiTurnSession]:
         """Every rank enters together, and then holds dialogues of its own. A first turn is what `complete` gives."""
 
 
@@ -122,7 +125,7 @@ class DetachedSampler(Protocol):
     def capture(self, version: int) -> None:
         """Take the actor's weights as they are now, without waiting for the other thread. Every rank calls it."""
 
-    def latest(self) -> AbstractContextManager[tuple[DialogueSampler, int]]:
+    def latest(self) -> AbstractContextManager[tuple[MultiTurnSampler, int]]:
         """For the other thread: a sampler and its version, no older than the last capture, and fixed inside.
 
         Neither this nor the sampler calls on another rank.
@@ -130,3 +133,52 @@ class DetachedSampler(Protocol):
 
     def interrupt(self) -> None:
         """Make the sampling that runs on the other thread raise soon. The object is not used again."""
+
+
+def check_fits(prompt: Sequence[int], answer: int, number: int, context: int, embedded: int) -> None:
+    if not prompt:
+        raise InputError(f"Prompt {number} has no tokens.")
+    check_ids(prompt, embedded, f"Prompt {number}")
+    if len(prompt) + answer > context:
+        raise InputError(
+            f"Prompt {number} has {len(prompt)} tokens, so an answer of {answer} (max_new_tokens) would pass the "
+            f"model's context of {context}."
+        )
+
+
+def check_ids(ids: Sequence[int], size: int, what: str) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < size:
+        raise InputError(f"{what} holds a token id outside the vocabulary, which runs from 0 to {size - 1}.")
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Ragged lists with an entry for each answer. The answers to one prompt are neighbours."""
+
+    prompt_ids: list[list[int]]
+    texts: list[str]
+    ids: list[list[int]]
+    log_probs: list[list[float]]
+    finish_reasons: list[FinishReason]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> Iterator[Completion]:
+        return map(Completion, self.ids, self.log_probs, self.finish_reasons)
+
+    def padded(self, pad_id: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+        """Ids, log-probs and the mask of real tokens, each [answers, longest] and filled on the right."""
+        ids = pad(self.ids, torch.int64, pad_id)
+        lengths = torch.tensor([len(row) for row in self.ids], dtype=torch.int64)
+        return ids, pad(self.log_probs, torch.float32), length_mask(lengths, ids.shape[1])
+
+
+class Token(NamedTuple):
+    prompt: int  # its place in the call
+    answer: int  # its place among that prompt's
+    id: int
+    finish_reason: FinishReason | None  # on an answer's last token
+
+
+Watch = Callable[[Token], None]

@@ -61,7 +61,7 @@ def epoch_timer() -> Middleware:
 
 def _speeds(done: dict[work.Phase, work.Work], seconds: float) -> dict[str, float]:
     """Over all ranks: a phase lasts as long as its slowest."""
-    everyone = ranks.gather({name: (part.tokens, part.seconds, part.seconds_at_limit) for name, part in done.items()})
+    everyone = ranks.gather({name: (part.tokens, part.seconds, part.seconds_at_peak) for name, part in done.items()})
     speeds, at_limit = {}, 0.0
     for name in done:
         tokens, taken, needed = zip(*(rank[name] for rank in everyone), strict=True)
@@ -69,6 +69,6 @@ def _speeds(done: dict[work.Phase, work.Work], seconds: float) -> dict[str, floa
         if sum(tokens):
             speeds[f"tokens/per_second/{name}"] = sum(tokens) / max(taken)
             speeds[f"time/share_of_limit/{name}"] = statistics.fmean(needed) / max(taken)
-    if mine := sum(part.seconds_at_limit for part in done.values()):
+    if mine := sum(part.seconds_at_peak for part in done.values()):
         speeds["time/limit_gflops"] = sum(part.flops.total() for part in done.values()) / mine / 1e9
     return speeds | ({"time/share_of_limit/iter": at_limit / seconds} if at_limit else {})

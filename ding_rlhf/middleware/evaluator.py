@@ -10,7 +10,7 @@ from typing import Any
 from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.data.layouts.prompts import PromptRow
-from ding_rlhf.distributed.randomness import random_state_kept
+from ding_rlhf.distributed.randomness import preserve_random_state
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.envs.chat import MORE_ROOM, Draw
 from ding_rlhf.errors import InputError
@@ -39,7 +39,7 @@ def evaluate(
     `max_rows` takes a fixed random sample of all sources, or without `shuffle` the first rows.
     """
     params = dataclasses.replace(policy.sampling, **sampling)
-    with random_state_kept():
+    with preserve_random_state():
         draws, overlong = env.sample(max_rows, policy.sampler, params, shuffle)
         batch = answer_and_score(policy.sampler, env, as_reward(reward), n_samples, params, draws, policy.engine.steps)
     training_env = policy.training_env

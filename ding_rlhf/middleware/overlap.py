@@ -97,7 +97,7 @@ class _Overlapped:
         return [draws[index] for index in mine] or None
 
     def _sample(self, detached: DetachedSampler, draws: list[Draw] | None) -> _Share:
-        with group.alone(), work.counted_apart() as done:
+        with group.single_rank(), work.separate_ledger() as done:
             if draws is None:
                 return _Share(None, None, done)
             with detached.latest() as (sampler, version):

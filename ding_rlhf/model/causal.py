@@ -10,19 +10,19 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from ding_rlhf.errors import InputError
-from ding_rlhf.model.body import (
+from ding_rlhf.model.backbone import (
     Kernels,
     checkpointable_layers,
+    gradient_checkpointing,
     packed_states,
     padded_inputs,
     padded_states,
-    recomputing,
 )
-from ding_rlhf.model.kernels.head import OutputHead, Scored, TokenLoss, score_logits
-from ding_rlhf.model.loading import ModelSource, context_length, ready, stop_ids_of
+from ding_rlhf.model.kernels.head import OutputHead, TokenLoss, TokenScores, score_logits
+from ding_rlhf.model.loading import ModelSource, context_length, prepare_model, stop_ids_of
 from ding_rlhf.model.lora import LoRA, add_adapters, lora_for
 from ding_rlhf.model.pairs import Pair, answer_tokens
-from ding_rlhf.model.probe import choose_kernels, sees_ahead, why_not_chunked
+from ding_rlhf.model.probe import choose_kernels, is_bidirectional, why_not_chunked
 from ding_rlhf.model.sampling_masks import SamplingMasks
 from ding_rlhf.model.work import Cost, count_pass
 
@@ -35,7 +35,7 @@ class Network(nn.Module):
 
     def __init__(self, model: Any, role: str, checkpointing: bool = False) -> None:
         super().__init__()
-        self.hf = ready(model)
+        self.hf = prepare_model(model)
         self.role = role
         self.name = model.name_or_path or type(model).__name__
         self.context = context_length(model.config) - _reserved_positions(model)
@@ -63,10 +63,17 @@ class Network(nn.Module):
         """Pack rows, unless there is a reason `why_not` or the probe finds one."""
         chosen = why_not or choose_kernels(self.hf.base_model, self.role)
         if isinstance(chosen, str):
-            log.info("The %s runs on the plain path (padded rows), because %s.", self.role, chosen)
+            log.info(
+                "The %s runs on padded batches (the fallback path), because %s. Results are the same, but it is "
+                "slower: padding is computed too, and a prompt once for each answer.",
+                self.role,
+                chosen,
+            )
         else:
             self.packed, self.kernels = True, chosen
-            log.info("The %s runs on the tuned path (packed rows).", self.role)
+            log.info(
+                "The %s runs on packed sequences (the fast path): no padding, each prompt computed once.", self.role
+            )
 
     def count(self, pairs: Sequence[Pair]) -> None:
         count_pass(self.cost.of_pairs(pairs, torch.is_grad_enabled()), self.hf)
@@ -104,7 +111,7 @@ class CausalLM(Network):
         output = getattr(model.get_output_embeddings(), "weight", torch.empty(0, 0))
         self.head_flops = 2 * self.vocab_size * output.shape[1]  # for a token
         self._head_passes = 2 + output.requires_grad  # in training
-        if sees_ahead(model, lambda ids: model(input_ids=ids, use_cache=False).logits):
+        if is_bidirectional(model, lambda ids: model(input_ids=ids, use_cache=False).logits):
             raise InputError(f"'{self.name}' is not a causal language model: its tokens see later ones.")
         why_not = asked_for(path) or why_not_chunked(model, self.vocab_size)
         self.chunked = why_not is None
@@ -146,7 +153,7 @@ class CausalLM(Network):
         """The stock forward's logits and hidden states, before each answer token."""
         self.count(pairs)
         inputs, predicts = padded_inputs(pairs, self.device)
-        with recomputing(self.hf, self.checkpointing):
+        with gradient_checkpointing(self.hf, self.checkpointing):
             output = self.hf(**inputs, output_hidden_states=True)
         return output.logits[predicts][:, : self.vocab_size], output.hidden_states[-1][predicts]
 
@@ -157,7 +164,7 @@ class CausalLM(Network):
         entropy: bool = False,
         token_loss: TokenLoss | None = None,
         masks: SamplingMasks | None = None,
-    ) -> tuple[Scored, Tensor]:
+    ) -> tuple[TokenScores, Tensor]:
         """The answer tokens' scores, and the hidden states that those came from."""
         targets = answer_tokens(pairs, self.device)
         count_pass(self.head_flops * len(targets) * (self._head_passes if torch.is_grad_enabled() else 1), self.hf)

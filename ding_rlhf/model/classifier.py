@@ -16,7 +16,7 @@ from ding_rlhf.errors import InputError
 from ding_rlhf.model.causal import ComputePath, Network, asked_for
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.pairs import Pair, last_outputs, whole_sequences
-from ding_rlhf.model.probe import differs, objection, probe_pairs, sees_ahead
+from ding_rlhf.model.probe import differs, failure_reason, is_bidirectional, probe_pairs
 from ding_rlhf.model.scalar import ADDED_HEADS, ScalarModel, saved_head
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Classifier(Network):
         self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
         self._by_states = self._by_batch = False
         has_head = isinstance(getattr(model, "score", None), nn.Linear)
-        if has_head and not sees_ahead(model, lambda ids: model.base_model(input_ids=ids)[0]):
+        if has_head and not is_bidirectional(model, lambda ids: model.base_model(input_ids=ids)[0]):
             self._by_states = self._agrees(self._from_states)
         if self._by_states:
             self.choose_rows(asked_for(path))
@@ -52,7 +52,7 @@ class Classifier(Network):
             pairs = whole_sequences(sequences, range(len(sequences)))
             return "it differs" if differs(way(pairs), self._from_direct_calls(pairs), self.hf.dtype) else None
 
-        return objection(compare) is None
+        return failure_reason(compare) is None
 
     def forward(self, pairs: Sequence[Pair]) -> Tensor:
         if self._by_states:

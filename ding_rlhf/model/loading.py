@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Without transformers' progress bars and load reports: we check what those would warn of."""
     verbosity, bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
     hf_logging.set_verbosity_error()
@@ -67,7 +67,7 @@ class ModelSource:
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:
         try:
-            with quietly(), report_full_disk(Path(self.name)):
+            with quiet_transformers(), report_full_disk(Path(self.name)):
                 yield
         except (RunError, MemoryError, torch.OutOfMemoryError):
             raise
@@ -208,7 +208,7 @@ def stop_ids_of(generation_config: Any, tokenizer: Any) -> list[int]:
     return list(dict.fromkeys(token for token in ids if token is not None))
 
 
-def ready(model: Any) -> Any:
+def prepare_model(model: Any) -> Any:
     """Turn dropout off for good, and run GPT-2's eight-step GELU as the one op that it equals."""
     for module in list(model.modules()):
         for name, child in module.named_children():

@@ -156,7 +156,7 @@ def _load_start(model: Any, folder: Path) -> None:
 
 
 @contextmanager
-def as_at_start(model: nn.Module) -> Iterator[None]:
+def initial_weights(model: nn.Module) -> Iterator[None]:
     """Inside, the model is what training began from: the base, with the starting adapter if there was one.
 
     peft's own switches change `requires_grad`, which the optimizer engines have already acted on.

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from ding_rlhf.distributed.hardware import has_flash_attention
 from ding_rlhf.errors import describe
-from ding_rlhf.model.body import Kernels, attention_calls, packed_states, padded_states
+from ding_rlhf.model.backbone import Kernels, attention_calls, packed_states, padded_states
 from ding_rlhf.model.kernels.attention import PackedAttention
+from ding_rlhf.model.kernels.flash import VarlenAttention
 from ding_rlhf.model.kernels.head import OutputHead
 from ding_rlhf.model.kernels.packing import pack
-from ding_rlhf.model.kernels.varlen import VarlenAttention
 from ding_rlhf.model.loading import context_length
 from ding_rlhf.model.pairs import Pair
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _IDS = 64  # the probe's tokens come from the start of the vocabulary
 
 
-def objection(check: Callable[[], str | None]) -> str | None:
+def failure_reason(check: Callable[[], str | None]) -> str | None:
     """An unknown architecture may fail in any way, and then it simply takes the plain path."""
     try:
         return check()
@@ -54,7 +54,7 @@ def probe_pairs(model: Any) -> tuple[list[Pair], list[Pair]]:
     return decoys, [Pair(shared, tokens(6)), Pair(tokens(2), tokens(9))]
 
 
-def sees_ahead(model: Any, outputs: Callable[[Tensor], Tensor]) -> bool:
+def is_bidirectional(model: Any, outputs: Callable[[Tensor], Tensor]) -> bool:
     """Whether a later token changes earlier `outputs`, as it does in an encoder."""
     ids = torch.tensor([[1, 2, 3, 0], [1, 2, 0, 3]], device=model.device) % model.config.get_text_config().vocab_size
     with torch.no_grad():
@@ -63,7 +63,7 @@ def sees_ahead(model: Any, outputs: Callable[[Tensor], Tensor]) -> bool:
 
 
 def why_not_packed(body: Any, lean_layers: bool = False) -> str | None:
-    return objection(
+    return failure_reason(
         lambda: _read_config(body) or _watch_attention(body) or _compare_states(body, Kernels(lean_layers))
     )
 
@@ -75,7 +75,7 @@ def choose_kernels(body: Any, role: str) -> Kernels | str:
             return why_not
         log.info("The %s keeps its stock layers, because with the lean ones %s.", role, why_not_lean)
     flash = has_flash_attention(body.device)
-    if flash and (why_not := objection(lambda: _compare_flash(body))):
+    if flash and (why_not := failure_reason(lambda: _compare_flash(body))):
         log.info("The %s cannot use flash attention, because %s.", role, why_not)
     return Kernels(lean_layers=not why_not_lean, flash=flash and not why_not)
 
@@ -181,4 +181,4 @@ def why_not_chunked(model: Any, vocab_size: int) -> str | None:
         allowed = (1e-5 if model.dtype == torch.float32 else 1e-2) * stock.norm()
         return None if error.norm() <= allowed else "it transforms its logits"
 
-    return objection(compare)
+    return failure_reason(compare)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from ding_rlhf.atomic_files import atomic_folder
 from ding_rlhf.console import quiet_deepspeed
-from ding_rlhf.model.loading import ModelSource, quietly
+from ding_rlhf.model.loading import ModelSource, quiet_transformers
 from ding_rlhf.model.lora import describe_adapter, save_and_merge
 
 ADAPTER = "adapter"  # the subfolder; beside the merged weights, transformers would apply it a second time
@@ -26,7 +26,7 @@ def describe_model(model: Any, tokenizer: Any, template: str | None, folder: Pat
     for part in (config, config.get_text_config()):
         part.dtype = torch.float32  # loaded in bf16, the weights would lose every small update
     tokenizer.chat_template = template or tokenizer.chat_template
-    with quietly():
+    with quiet_transformers():
         config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     describe_adapter(model, folder / ADAPTER)
@@ -51,7 +51,7 @@ def write_trained(
 ) -> None:
     """`model` gives only the architecture. `weights` has a tied weight once; under LoRA, only what was trained."""
     quiet_deepspeed()
-    with atomic_folder(folder) as draft, quietly():
+    with atomic_folder(folder) as draft, quiet_transformers():
         describe(draft)
         if (draft / ADAPTER).exists():
             auto_class, source = auto_class_of(type(model).__name__), ModelSource(draft / ADAPTER, trust_remote_code)

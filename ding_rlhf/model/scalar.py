@@ -16,7 +16,7 @@ from ding_rlhf.model.causal import ComputePath, Network, asked_for
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.lora import LoRA, add_adapters
 from ding_rlhf.model.pairs import Pair
-from ding_rlhf.model.probe import sees_ahead
+from ding_rlhf.model.probe import is_bidirectional
 
 ADDED_HEADS = ("reward_head", "value_head", "v_head.summary")  # MOSS-RLHF, OpenRLHF, TRL
 
@@ -66,7 +66,7 @@ def saved_head(source: ModelSource, names: Sequence[str]) -> str | None:
 class ScalarModel(Network):
     def __init__(self, body: Any, role: str, path: ComputePath = "auto", checkpointing: bool = False) -> None:
         super().__init__(body, role, checkpointing)
-        if body.config.is_encoder_decoder or sees_ahead(body, lambda ids: body(input_ids=ids)[0]):
+        if body.config.is_encoder_decoder or is_bidirectional(body, lambda ids: body(input_ids=ids)[0]):
             raise InputError(f"The {role} '{self.name}' must be a causal model, but its tokens see later ones.")
         self.choose_rows(asked_for(path))
         self.head = ScalarHead(self)

@@ -25,10 +25,10 @@ class Shape:
     inner: int  # of the feed-forward layers that a token passes through
     key_width: int  # of all key heads together
     vocab: int
-    adapted: int | None  # parameters of its LoRA adapters, which are then the only ones trained
+    lora_parameters: int | None  # parameters of its LoRA adapters, which are then the only ones trained
     gated: bool  # as in Llama
 
-    stored: int = 2  # bytes to a number in its checkpoint
+    stored_itemsize: int = 2  # bytes to a number in its checkpoint
 
     @classmethod
     def read(cls, name: str, section: Any, auto_class: str = "AutoModel", trained: bool = True) -> Shape:
@@ -36,7 +36,7 @@ class Shape:
         source = ModelSource(name, section.trust_remote_code)
         lora = lora_for(name, section.lora and LoRA(section.lora.rank)) if trained else None
         shape = cls.of(source.skeleton(getattr(transformers, auto_class)), lora)
-        return dataclasses.replace(shape, stored=(source.config.dtype or torch.float32).itemsize)
+        return dataclasses.replace(shape, stored_itemsize=(source.config.dtype or torch.float32).itemsize)
 
     @classmethod
     def of(cls, skeleton: Any, lora: Any = None) -> Shape:
@@ -61,7 +61,7 @@ class Shape:
 
     def activations(self, tokens: int, size: int, checkpointing: bool, sharded: bool = False) -> int:
         """What autograd keeps of a micro-batch. A gated layer keeps its product too, if it is sharded or adapted."""
-        layer = size * (8 * self.width + (4 if self.gated and (sharded or self.adapted) else 2) * self.inner)
+        layer = size * (8 * self.width + (4 if self.gated and (sharded or self.lora_parameters) else 2) * self.inner)
         return tokens * (layer + self.layers * size * self.width if checkpointing else self.layers * layer)
 
     def output_head(self, tokens: int, size: int, device: torch.device) -> int:

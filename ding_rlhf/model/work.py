@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ding_rlhf.distributed.hardware import synchronize, tuning
-from ding_rlhf.model.kernels.products import product
+from ding_rlhf.model.kernels.matmul import product
 from ding_rlhf.model.pairs import Pair, stem_length
 
 Phase = Literal["sampling", "learning", "scoring"]
@@ -33,7 +33,7 @@ class Work:
         return Work(self.tokens - earlier.tokens, self.seconds - earlier.seconds, self.flops - earlier.flops)
 
     @property
-    def seconds_at_limit(self) -> float:
+    def seconds_at_peak(self) -> float:
         """How long its FLOPs would take at the rate of a large matrix product."""
         return sum(flops / product_rate(*where) for where, flops in self.flops.items())
 
@@ -56,7 +56,7 @@ def ledger() -> Ledger:
 
 
 @contextmanager
-def counted_apart() -> Iterator[Ledger]:
+def separate_ledger() -> Iterator[Ledger]:
     """For a thread whose work belongs to a later iteration, which then calls `add`."""
     token = _ledger.set(_new_ledger())
     try:

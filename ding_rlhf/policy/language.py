@@ -15,13 +15,13 @@ from torch.nn.utils.rnn import pad_sequence
 from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed.engine import AdamW
-from ding_rlhf.distributed.frozen import frozen
+from ding_rlhf.distributed.frozen import place_frozen
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import Sampler, SamplingParams
 from ding_rlhf.generation.servers import ServerPool
 from ding_rlhf.generation.sync.push import PushingSampler
 from ding_rlhf.model.causal import CausalLM
-from ding_rlhf.model.lora import as_at_start
+from ding_rlhf.model.lora import initial_weights
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.sampling_masks import SamplingMasks
 from ding_rlhf.model.saving import describe_generation, describe_model
@@ -66,7 +66,7 @@ class LanguagePolicy(Learner):
         model = self.model
         if self.has_reference and not model.lora:
             self.reference = model.actor.twin()
-            self._reference = frozen(self.reference, model.compute_dtype, model.sharding, copy=True)
+            self._reference = place_frozen(self.reference, model.compute_dtype, model.sharding, copy=True)
 
     def score(self, pairs: Sequence[Pair], temperature: float = 1.0, by_reference: bool = False) -> list[Tensor]:
         """The log-probs of each pair's answer tokens."""
@@ -75,7 +75,7 @@ class LanguagePolicy(Learner):
         if by_reference and self.reference is not None:
             return self.infer(pairs, lambda some: self._reference(some, temperature)[0].log_probs)
         options = {"mode": "compute_actor", "temperature": temperature, "entropy": False}
-        with as_at_start(self.model.actor) if by_reference else contextlib.nullcontext():
+        with initial_weights(self.model.actor) if by_reference else contextlib.nullcontext():
             return self.infer(pairs, lambda some: self.engine(some, **options).log_probs)
 
     def log_probs(self, batch: EpisodeBatch) -> Tensor:

@@ -107,7 +107,7 @@ class Learner(ABC):
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             is_in_base = self.model.lora and isinstance(tensor, nn.Parameter) and name not in trained
             if id(tensor) not in seen and name.startswith(prefix) and not is_in_base:
-                yield name, self._trained_weight(name) if name in trained else shards.whole(tensor)
+                yield name, self._trained_weight(name) if name in trained else shards.full_tensor(tensor)
             seen.add(id(tensor))
 
     def _trained_weight(self, name: str) -> Tensor:
@@ -141,7 +141,7 @@ class Learner(ABC):
             tensors = ((key, tensor) for key, tensor in tensors if key in shapes)
         for key in [*shapes, *(f"{slot}/{name}" for name in self.engine.names for slot in SLOTS)]:
             slot, _, name = key.partition("/")
-            fits = key in shapes and name in state and tuple(shapes[key]) == shards.whole_shape(state[name])
+            fits = key in shapes and name in state and tuple(shapes[key]) == shards.full_shape(state[name])
             if not fits or (slot != "weight" and name not in trained):
                 raise InputError(f"The checkpoint is of another model: it differs at {name}.")
         for key, tensor in tensors:

@@ -11,11 +11,11 @@ from ding_rlhf.distributed import ranks, shards
 from ding_rlhf.distributed.hardware import cast_parameters
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.local.sampler import LocalSampler
-from ding_rlhf.generation.protocol import Completion, DetachedSampler, Dialogues, Request, SamplingParams
+from ding_rlhf.generation.protocol import Completion, DetachedSampler, MultiTurnSession, Request, SamplingParams
 from ding_rlhf.generation.sync.snapshot import SnapshotSampler
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.pairs import Pair
-from ding_rlhf.model.probe import objection
+from ding_rlhf.model.probe import failure_reason
 from ding_rlhf.model.vac import LanguageVAC
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class PolicySampler:
                 if isinstance(twin, CausalLM):
                     self._local.on(twin).complete([Request([0, 0]), Request([0])], SamplingParams(max_new_tokens=3))
 
-        if why_not := objection(run):
+        if why_not := failure_reason(run):
             if model.precision != "auto":
                 raise InputError(f"This model cannot run in {model.precision}: {why_not}. Set precision to fp32.")
             log.warning("The model runs in fp32, because in bf16 %s.", why_not)
@@ -68,8 +68,8 @@ class PolicySampler:
             return ranks.divide(requests, costs, lambda mine: self._local.complete(mine, params), "sampling")
 
     @contextmanager
-    def dialogues(self, params: SamplingParams) -> Iterator[Dialogues]:
-        with self._whole_weights(), self._local.dialogues(params) as dialogues:
+    def multi_turn(self, params: SamplingParams) -> Iterator[MultiTurnSession]:
+        with self._whole_weights(), self._local.multi_turn(params) as dialogues:
             yield dialogues
 
     def detached(self) -> DetachedSampler:
@@ -82,7 +82,7 @@ class PolicySampler:
         try:
             if self._copy is not None:
                 for copied, sharded in zip(self._copy.parameters(), self._actor.parameters(), strict=True):
-                    copied.data = shards.whole(sharded)
+                    copied.data = shards.full_tensor(sharded)
             yield
         finally:
             self._free()

@@ -15,7 +15,7 @@ from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.chat.history import drop_old_turns
 from ding_rlhf.data.messages import Messages
 from ding_rlhf.distributed import Sharding
-from ding_rlhf.distributed.frozen import frozen
+from ding_rlhf.distributed.frozen import place_frozen
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.model.backoff import Backoff
@@ -70,7 +70,7 @@ class LanguageRewardModel(Reward):
             self.model = load_scorer(
                 source, dtype if sharding.frozen == "whole" or dtype == torch.float32 else None, where, path
             )
-        self._forward = frozen(self.model, dtype, sharding)
+        self._forward = place_frozen(self.model, dtype, sharding)
         self.name = name or Path(self.model.name).name
         self._chat = ChatFormat(tokenizer, chat_template, chat_template_kwargs, system_prompt)
         self._limit = min(self.model.context, tokenizer.model_max_length, max_tokens or self.model.context)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from ding_rlhf.data.messages import said
 from ding_rlhf.distributed import ranks
-from ding_rlhf.distributed.randomness import random_state_kept
+from ding_rlhf.distributed.randomness import preserve_random_state
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation import LocalSampler, Request, SamplingParams
 from ding_rlhf.model.loading import ModelSource, context_length
@@ -25,7 +25,7 @@ _SCORE_TOKENS = 8
 class LocalJudge:
     def __init__(self, model: str, max_new_tokens: int, **options: Any) -> None:
         log.info("Loading the judge %s.", model)
-        with random_state_kept():  # it loads in the middle of a run
+        with preserve_random_state():  # it loads in the middle of a run
             self._sampler = LocalSampler(model, **options)
         self._params = SamplingParams(max_new_tokens, temperature=0)
         self._room = _room(self._sampler.context, max_new_tokens)

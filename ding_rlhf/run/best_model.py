@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ding_rlhf.distributed import ranks
-from ding_rlhf.distributed.randomness import random_state_kept
+from ding_rlhf.distributed.randomness import preserve_random_state
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Context, Task
 from ding_rlhf.model.loading import ModelSource
@@ -62,9 +62,9 @@ class BestModel:
         def choose(score: Score) -> float:
             value = None
             if exists:
-                with random_state_kept(), self._in_policy(checkpoint):
+                with preserve_random_state(), self._in_policy(checkpoint):
                     value = score()
-            with random_state_kept():
+            with preserve_random_state():
                 latest = score() if latest_competes else None
             return self._settle(task.ctx, known, value, latest)
 

@@ -15,9 +15,9 @@ from ding_rlhf.config.layers import merged, with_settings
 from ding_rlhf.config.presets import PRESETS
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.config.validation import all_keys
-from ding_rlhf.generation.local.decode import decode_shared
-from ding_rlhf.generation.local.plain import decode_by_generate
-from ding_rlhf.model.body import Kernels
+from ding_rlhf.generation.local.engine import decode_eagerly
+from ding_rlhf.generation.local.fallback import decode_with_generate
+from ding_rlhf.model.backbone import Kernels
 
 CODE = '''
 from ding_rlhf.envs import Step
@@ -297,11 +297,11 @@ def in_folder(folder, monkeypatch):
     # The walk makes hundreds of runs of one architecture, so it does without the start-up probes and the run's record.
     monkeypatch.setattr(
         "ding_rlhf.generation.local.sampler.choose_loop",
-        lambda model: decode_shared if model.packed else decode_by_generate,
+        lambda model: decode_eagerly if model.packed else decode_with_generate,
     )
     monkeypatch.setattr("ding_rlhf.model.causal.choose_kernels", lambda body, role: Kernels())
     monkeypatch.setattr("ding_rlhf.model.causal.why_not_chunked", lambda model, vocab: None)
-    monkeypatch.setattr("ding_rlhf.model.causal.sees_ahead", lambda model, run: False)
+    monkeypatch.setattr("ding_rlhf.model.causal.is_bidirectional", lambda model, run: False)
     monkeypatch.setattr(Agent, "check_fits", lambda self, ranks: None)
     monkeypatch.setattr(Agent, "_begin", lambda self, *args: None)
 

@@ -7,10 +7,10 @@ import torch
 from generation.test_dialogues import PARAMS, REQUESTS, assert_same_turns, converse, sampler
 
 from ding_rlhf import ResourceError
-from ding_rlhf.generation.local.decode import decode_in_graphs, decode_shared
-from ding_rlhf.generation.local.plain import decode_by_generate, decode_without_cache
+from ding_rlhf.generation.local.engine import decode_eagerly, decode_with_graphs
+from ding_rlhf.generation.local.fallback import decode_with_generate, decode_without_cache
 
-LOOPS = [decode_shared, decode_in_graphs, decode_by_generate, decode_without_cache]
+LOOPS = [decode_eagerly, decode_with_graphs, decode_with_generate, decode_without_cache]
 
 
 def run_out(local, passes):
@@ -37,7 +37,7 @@ def test_answers_go_on_unchanged_and_no_token_is_heard_twice(loop, passes, caplo
 
 
 @pytest.mark.parametrize(
-    ("loop", "passes"), [(decode_shared, {14, 25}), (decode_in_graphs, {20}), (decode_by_generate, {17})]
+    ("loop", "passes"), [(decode_eagerly, {14, 25}), (decode_with_graphs, {20}), (decode_with_generate, {17})]
 )
 def test_dialogues_go_on_unchanged(loop, passes, caplog):
     local = sampler("gpt2", loop)
@@ -55,5 +55,8 @@ def test_an_answer_that_cannot_fit_alone_is_named_and_does_not_slow_later_calls(
 
 
 def test_a_twin_for_another_thread_captures_no_graph():
-    local = sampler("gpt2", decode_in_graphs)
-    assert (local.on(local.model, graphs=False)._loop, local.on(local.model)._loop) == (decode_shared, decode_in_graphs)
+    local = sampler("gpt2", decode_with_graphs)
+    assert (local.on(local.model, graphs=False)._loop, local.on(local.model)._loop) == (
+        decode_eagerly,
+        decode_with_graphs,
+    )

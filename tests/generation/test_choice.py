@@ -3,8 +3,8 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from ding_rlhf.generation import SamplingParams
-from ding_rlhf.generation.draft import Draft, StopRules
-from ding_rlhf.generation.local.choice import BLOCK, Chooser, gumbel_noise
+from ding_rlhf.generation.local.token_sampler import BLOCK, TokenSampler, gumbel_noise
+from ding_rlhf.generation.sequence import SequenceState, StopConditions
 
 DRAWS = 6000
 
@@ -18,8 +18,8 @@ def test_frequencies_match_the_softmax_and_log_probs_are_untruncated(vocab, opti
     logits = torch.randn(1, vocab, generator=torch.Generator().manual_seed(vocab)) * 2
     shaped = TopKLogitsWarper(params.top_k or vocab)(None, logits / params.temperature)
     expected = TopPLogitsWarper(params.top_p)(None, shaped).softmax(1)[0] * DRAWS
-    drafts = [Draft([0], key, StopRules(1)) for key in range(DRAWS)]
-    tokens, log_probs, *_ = Chooser(drafts, params, torch.device("cpu"))(logits.expand(DRAWS, -1))
+    drafts = [SequenceState([0], key, StopConditions(1)) for key in range(DRAWS)]
+    tokens, log_probs, *_ = TokenSampler(drafts, params, torch.device("cpu"))(logits.expand(DRAWS, -1))
     counts = tokens.bincount(minlength=vocab)
     assert not counts[expected == 0].any()
     common = expected > 5

@@ -12,8 +12,10 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf.distributed import hardware
 from ding_rlhf.generation import LocalSampler, SamplingParams
-from ding_rlhf.generation.local import cache, probe, steps
-from ding_rlhf.generation.local.decode import decode_in_graphs, decode_shared
+from ding_rlhf.generation.local import decode_step as steps
+from ding_rlhf.generation.local import kv_cache as cache
+from ding_rlhf.generation.local import probe
+from ding_rlhf.generation.local.engine import decode_eagerly, decode_with_graphs
 from ding_rlhf.generation.protocol import Request
 
 PARAMS = SamplingParams(max_new_tokens=7, stop_ids=range(3, 9))
@@ -29,7 +31,7 @@ def sampler(kind="llama", loop=None, **options):
 def converse(local, pace=0, params=PARAMS):
     """What each dialogue is told depends on its number alone; `pace` decides when it begins and hears it."""
     timing, unbegun, turns, replies, waiting = random.Random(pace), REQUESTS[::-1], {}, {}, []
-    with local.dialogues(params) as dialogues:
+    with local.multi_turn(params) as dialogues:
         while unbegun or waiting or dialogues.busy:
             while unbegun and timing.random() < 0.6:
                 for number in dialogues.begin(unbegun.pop()):
@@ -53,7 +55,7 @@ def assert_same_turns(found, expected):
     torch.testing.assert_close(*([turn.log_probs for turn in turns] for turns in (found, expected)), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("loop", [decode_shared, decode_in_graphs])
+@pytest.mark.parametrize("loop", [decode_eagerly, decode_with_graphs])
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
 def test_turns_do_not_depend_on_the_pace_the_memory_or_the_burst(kind, loop, monkeypatch):
     expected, _ = converse(sampler(kind, path="plain"))
@@ -66,7 +68,7 @@ def test_turns_do_not_depend_on_the_pace_the_memory_or_the_burst(kind, loop, mon
     assert_same_turns(converse(sampler(kind, loop), pace=3)[0], expected)
 
 
-@pytest.mark.parametrize("loop", [decode_shared, decode_in_graphs])
+@pytest.mark.parametrize("loop", [decode_eagerly, decode_with_graphs])
 def test_min_new_tokens_holds_for_every_turn(loop, monkeypatch):
     params = SamplingParams(max_new_tokens=7, min_new_tokens=3, stop_ids=range(3, 30))
     expected, _ = converse(sampler(path="plain"), params=params)
@@ -86,7 +88,7 @@ def test_no_token_of_a_dialogue_runs_twice():
 
 def test_a_first_turn_is_what_complete_gives_even_if_none_of_those_before_it_gets_a_reply():
     local, found = sampler(max_rows=3), {}
-    with local.dialogues(PARAMS) as dialogues:
+    with local.multi_turn(PARAMS) as dialogues:
         for request in REQUESTS:
             dialogues.begin(request)
         while dialogues.busy:
@@ -97,7 +99,7 @@ def test_a_first_turn_is_what_complete_gives_even_if_none_of_those_before_it_get
 
 @pytest.mark.parametrize(("reply", "message"), [([999], "outside the vocabulary"), ([9] * 120, "context of 128")])
 def test_a_reply_that_the_model_cannot_read_is_refused(reply, message):
-    with sampler().dialogues(PARAMS) as dialogues:
+    with sampler().multi_turn(PARAMS) as dialogues:
         (number,) = dialogues.begin(Request([9, 10]))
         while dialogues.busy:
             dialogues.advance()
@@ -115,9 +117,9 @@ def test_the_fixed_shape_step_gives_the_same_answers_from_one_shape(kind, monkey
         graphs.append(result := step())
         return lambda: result.copy_(step())
 
-    monkeypatch.setattr(steps, "replayable", as_a_graph)
+    monkeypatch.setattr(steps, "capture_graph", as_a_graph)
     monkeypatch.setattr(hardware, "_CPU", dataclasses.replace(hardware._CPU, decode_burst=3))
-    found = sampler(kind, decode_in_graphs).generate(prompts, **options)
+    found = sampler(kind, decode_with_graphs).generate(prompts, **options)
     assert found.ids == expected.ids
     torch.testing.assert_close(found.padded()[1], expected.padded()[1], atol=1e-4, rtol=0)
     assert len(graphs) == 1
@@ -133,13 +135,13 @@ def refused(step, device):
 
 
 @pytest.mark.parametrize(
-    ("capture", "reason"), [(hardware.replayable, None), (frozen_at_capture, "differ"), (refused, "synchronizing")]
+    ("capture", "reason"), [(hardware.capture_graph, None), (frozen_at_capture, "differ"), (refused, "synchronizing")]
 )
 def test_graphs_prove_themselves_at_start_up_or_step_aside(capture, reason, monkeypatch, caplog):
     caplog.set_level("INFO", "ding_rlhf")
-    monkeypatch.setattr(probe, "has_graphs", lambda device: True)
-    monkeypatch.setattr(steps, "replayable", capture)
-    assert sampler()._loop is (decode_shared if reason else decode_in_graphs)
+    monkeypatch.setattr(probe, "has_cuda_graphs", lambda device: True)
+    monkeypatch.setattr(steps, "capture_graph", capture)
+    assert sampler()._loop is (decode_eagerly if reason else decode_with_graphs)
     assert (
         ("cannot use CUDA graphs" in caplog.text and reason in caplog.text) if reason else "CUDA graphs" in caplog.text
     )
@@ -147,7 +149,7 @@ def test_graphs_prove_themselves_at_start_up_or_step_aside(capture, reason, monk
 
 def test_a_long_dialogue_that_waits_leaves_no_nan_in_the_cache(monkeypatch):
     monkeypatch.setattr(steps, "_LEAST_REACH", 2)
-    with sampler("mistral", decode_in_graphs).dialogues(PARAMS) as dialogues:
+    with sampler("mistral", decode_with_graphs).multi_turn(PARAMS) as dialogues:
         long = dialogues.begin(REQUESTS[0])[0]
         for go_on in (lambda: dialogues.reply(long, [9] * 60), lambda: dialogues.begin(REQUESTS[2]), lambda: None):
             while dialogues.busy:
@@ -160,6 +162,6 @@ def test_a_graph_keeps_its_inputs_alive():
     rows = torch.arange(3)
     alive = weakref.ref(rows)
     with mock.patch.object(torch, "cuda"), mock.patch.object(hardware, "_side_stream"):
-        replay = hardware.replayable(rows.neg, torch.device("cuda"))
+        replay = hardware.capture_graph(rows.neg, torch.device("cuda"))
     del rows
     assert (replay().tolist(), alive() is not None) == ([0, -1, -2], True)

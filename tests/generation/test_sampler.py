@@ -9,9 +9,9 @@ from ding_rlhf import InputError
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.distributed import hardware
 from ding_rlhf.generation import LocalSampler
-from ding_rlhf.generation.draft import StopRules
-from ding_rlhf.generation.local.decode import decode_shared
-from ding_rlhf.generation.local.plain import decode_by_generate, decode_without_cache
+from ding_rlhf.generation.local.engine import decode_eagerly
+from ding_rlhf.generation.local.fallback import decode_with_generate, decode_without_cache
+from ding_rlhf.generation.sequence import StopConditions
 
 PROMPTS = [row["prompt"] for row in tiny.ROWS]
 
@@ -37,7 +37,7 @@ def test_answers_do_not_depend_on_the_loop_the_batch_or_the_burst(kind, params, 
     assert len(set(map(len, expected.ids))) > 4  # so that slots free up at different times
     for rows in (2, 7):
         assert_same_answers(answers(sampler(kind, max_rows=rows)), expected)
-    for loop in (decode_by_generate, decode_without_cache):
+    for loop in (decode_with_generate, decode_without_cache):
         plain = sampler(kind, path="plain")
         plain._loop = loop
         assert_same_answers(answers(plain), expected)
@@ -104,11 +104,11 @@ def test_a_stop_string_counts_only_if_it_ends_at_or_after_min_new_tokens():
     chat, text = ChatFormat(tiny.tokenizer()), "abcdabab"
     ids = chat.encode(text)
     for least, expected in enumerate([2, 2, 2, 6, 6, 6, 6, 8, 8]):
-        rules = StopRules(99, strings=["ab", "never said"], chat=chat, least=least)
-        assert next(end for end in range(1, 9) if rules.reason([5], ids[:end])) == expected
+        rules = StopConditions(99, strings=["ab", "never said"], chat=chat, min_tokens=least)
+        assert next(end for end in range(1, 9) if rules.finish_reason([5], ids[:end])) == expected
 
 
-@pytest.mark.parametrize("loop", [decode_shared, decode_by_generate, decode_without_cache])
+@pytest.mark.parametrize("loop", [decode_eagerly, decode_with_generate, decode_without_cache])
 def test_a_watcher_hears_each_token_as_it_is_sampled_and_may_stop_the_call(loop):
     local, events = sampler(), []
     local._loop, options = loop, {"n": 2, "max_new_tokens": 6, "stop_ids": range(3, 9)}
@@ -192,6 +192,6 @@ def test_the_plain_loops_round_their_logits_no_more_than_the_learner_in_bf16():
     model.transformer.ln_f.bias.data[0], model.transformer.ln_f.weight.data[0] = 20, 0
     model.lm_head.weight.data[:, 0] = -10  # every logit near -200
     local = sampler(model=model.bfloat16())
-    for local._loop in (decode_by_generate, decode_without_cache):
+    for local._loop in (decode_with_generate, decode_without_cache):
         samples = local.generate(PROMPTS, max_new_tokens=5)
         torch.testing.assert_close(samples.padded()[1], local.score(PROMPTS, samples.ids).padded()[1], atol=0.1, rtol=0)

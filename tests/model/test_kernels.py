@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 import runs
 import tiny
 from ding_rlhf.distributed import engine
-from ding_rlhf.model import LanguageVAC, Pair, body, probe
-from ding_rlhf.model.body import Kernels
-from ding_rlhf.model.kernels import layers, products, varlen
-from ding_rlhf.model.kernels.attention import PackedAttention
-from ding_rlhf.model.kernels.hook import Scoring
+from ding_rlhf.model import LanguageVAC, Pair, probe
+from ding_rlhf.model import backbone as body
+from ding_rlhf.model.backbone import Kernels
+from ding_rlhf.model.kernels import flash as varlen
+from ding_rlhf.model.kernels import layers
+from ding_rlhf.model.kernels import matmul as products
+from ding_rlhf.model.kernels.attention import PackedAttention, Scoring
 from ding_rlhf.model.kernels.packing import pack
 
 PAIRS = [Pair([5, 6, 7, 0, 9], [11, 12, 13, 0]), Pair([3], [4]), Pair([5, 6, 7, 0, 9], [20, 21, 5])]
@@ -130,7 +132,7 @@ def test_flash_attention_proves_itself_at_start_up_or_steps_aside(kind, kernel, 
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
     model = LanguageVAC(tiny.lm(kind), None, tokenizer=tiny.tokenizer())
     assert (model.packed, model.actor.kernels.flash) == (True, not reason)
-    assert (reason or "tuned path") in caplog.text
+    assert (reason or "the fast path") in caplog.text
     exact = model(PAIRS, "compute_actor").log_probs
     torch.testing.assert_close(model.bfloat16()(PAIRS, "compute_actor").log_probs, exact, atol=0.2, rtol=0)
 

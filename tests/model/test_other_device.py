@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves
 import tiny
 from ding_rlhf.distributed import hardware
 from ding_rlhf.generation import SamplingParams
-from ding_rlhf.generation.draft import Draft, StopRules
-from ding_rlhf.generation.local.decode import Decoder
-from ding_rlhf.generation.local.slots import Seat
+from ding_rlhf.generation.local.engine import Decoder
+from ding_rlhf.generation.local.scheduler import Seat
+from ding_rlhf.generation.sequence import SequenceState, StopConditions
 from ding_rlhf.model import LanguageVAC, Pair
-from ding_rlhf.model.body import Kernels
+from ding_rlhf.model.backbone import Kernels
 
 PAIRS = [Pair([5, 6, 7, 0, 9], [11, 12, 13, 0]), Pair([3], [4]), Pair([5, 6, 7, 0, 9], [20, 21, 5])]
 KINDS = ["gpt2", "llama", "qwen2"]
@@ -68,7 +68,10 @@ def test_decoding_stays_on_the_device_and_is_read_back_once_a_burst(kind, fixed_
     model, burst = elsewhere(kind).actor, 2
     monkeypatch.setattr(hardware, "_GPU", dataclasses.replace(hardware._GPU, decode_burst=burst))
     params = SamplingParams(max_new_tokens=1 + 2 * burst, top_p=0.9, repetition_penalty=1.2)
-    seats = [Seat(Draft([5, 6, 7], key, StopRules(params.max_new_tokens, [0], least=3))) for key in range(3)]
+    seats = [
+        Seat(SequenceState([5, 6, 7], key, StopConditions(params.max_new_tokens, [0], min_tokens=3)))
+        for key in range(3)
+    ]
     monkeypatch.setattr(torch.Tensor, "tolist", tolist)
     with OneDevice():
         decoder = Decoder(model, params, 8, fixed_shapes)

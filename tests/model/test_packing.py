@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ding_rlhf.model.kernels import attention, packing
-from ding_rlhf.model.kernels.hook import Scoring
+from ding_rlhf.model.kernels.attention import Scoring
 from ding_rlhf.model.pairs import Pair, plan
 
 

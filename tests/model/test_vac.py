@@ -78,8 +78,8 @@ def test_models_that_cannot_serve_are_refused_by_name(models, tmp_path):
 def test_the_log_says_which_path_runs_and_why(caplog):
     caplog.set_level(logging.INFO, "ding_rlhf")
     vac(tiny.lm("llama"), tiny.lm("lfm2"))
-    assert "actor runs on the tuned path" in caplog.text
-    assert "critic runs on the plain path (padded rows), because it has layers of type conv" in caplog.text
+    assert "actor runs on packed sequences (the fast path)" in caplog.text
+    assert "critic runs on padded batches (the fallback path), because it has layers of type conv" in caplog.text
 
 
 def mixes_neighbours(body):

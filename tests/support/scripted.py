@@ -6,8 +6,8 @@ import json
 import tiny
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.generation import SamplingParams
-from ding_rlhf.generation.draft import StopRules
-from ding_rlhf.generation.local.dialogues import PlainDialogues
+from ding_rlhf.generation.local.multi_turn import PlainDialogues
+from ding_rlhf.generation.sequence import StopConditions
 
 
 class Scripted:
@@ -18,7 +18,7 @@ class Scripted:
         self._say, self.context, self.seen = say, context, []
 
     @contextlib.contextmanager
-    def dialogues(self, params):
+    def multi_turn(self, params):
         turns = {}
 
         def finish(groups):
@@ -30,7 +30,7 @@ class Scripted:
                 for token in [*self.chat.encode_answer(text), 0]:
                     draft.add(token, -1.0)
 
-        yield PlainDialogues(finish, StopRules(params.max_new_tokens, [0], params.stop_strings, self.chat))
+        yield PlainDialogues(finish, StopConditions(params.max_new_tokens, [0], params.stop_strings, self.chat))
 
 
 def play(env, sampler, n=1, **sampling):

@@ -13,8 +13,7 @@ from ding_rlhf.data.messages import Messages
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.envs.chat import Draw
 from ding_rlhf.generation import Completion, LocalSampler, Request, SamplingParams
-from ding_rlhf.generation.local.watch import Token
-from ding_rlhf.generation.protocol import Dialogues, DialogueSampler
+from ding_rlhf.generation.protocol import MultiTurnSampler, MultiTurnSession, Token
 
 if TYPE_CHECKING:
     from ding_rlhf.generation.servers import ServerSampler
@@ -97,15 +96,15 @@ def _in_episodes(job: Job, draws: Sequence[Draw], measured: Measurement) -> list
 class _TurnClock:
     """Stands for a sampler and for its dialogues, and notes when each one's latest turn ended."""
 
-    _inner: Dialogues
+    _inner: MultiTurnSession
 
-    def __init__(self, sampler: DialogueSampler) -> None:
+    def __init__(self, sampler: MultiTurnSampler) -> None:
         self._sampler, self.chat, self.context = sampler, sampler.chat, sampler.context
         self.last_turns: dict[int, float] = {}
 
     @contextlib.contextmanager
-    def dialogues(self, params: SamplingParams) -> Iterator[_TurnClock]:
-        with self._sampler.dialogues(params) as self._inner:
+    def multi_turn(self, params: SamplingParams) -> Iterator[_TurnClock]:
+        with self._sampler.multi_turn(params) as self._inner:
             yield self
 
     def advance(self) -> list[tuple[int, Completion]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ding_rlhf.generation.protocol import Completion, Dialogues, Request
+from ding_rlhf.generation.protocol import Completion, MultiTurnSession, Request
 from ding_rlhf.model import work
 from ding_rlhf.model.causal import CausalLM
 
@@ -18,7 +18,7 @@ def count_sampling(model: CausalLM, start: int, stop: int, sampled: int) -> None
 class MeteredDialogues:
     """`check` refuses the whole prefix of a turn, with the dialogue's number, if the model cannot go on from it."""
 
-    def __init__(self, inner: Dialogues, model: CausalLM, check: Callable[[Sequence[int], int], None]) -> None:
+    def __init__(self, inner: MultiTurnSession, model: CausalLM, check: Callable[[Sequence[int], int], None]) -> None:
         self._inner, self._model, self._check = inner, model, check
         self._said: dict[int, list[int]] = {}
         self._begun = 0

@@ -13,16 +13,23 @@ from ding_rlhf.data.messages import check_prompt
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
-from ding_rlhf.generation.draft import Draft, StopRules, drafts_for
-from ding_rlhf.generation.limits import check_fits, check_ids
 from ding_rlhf.generation.local.backoff import RowLimit
-from ding_rlhf.generation.local.decode import Decoder, decode_in_graphs, decode_shared
-from ding_rlhf.generation.local.dialogues import CachedDialogues, PlainDialogues
+from ding_rlhf.generation.local.engine import Decoder, decode_eagerly, decode_with_graphs
 from ding_rlhf.generation.local.metered import MeteredDialogues, count_sampling
+from ding_rlhf.generation.local.multi_turn import CachedDialogues, PlainDialogues
 from ding_rlhf.generation.local.probe import choose_loop
-from ding_rlhf.generation.local.watch import Watch, report_tokens
-from ding_rlhf.generation.protocol import Completion, Dialogues, Request, SamplingParams
-from ding_rlhf.generation.samples import Samples
+from ding_rlhf.generation.local.watch import report_tokens
+from ding_rlhf.generation.protocol import (
+    Completion,
+    MultiTurnSession,
+    Request,
+    Samples,
+    SamplingParams,
+    Watch,
+    check_fits,
+    check_ids,
+)
+from ding_rlhf.generation.sequence import SequenceState, StopConditions, sequences_for
 from ding_rlhf.model.causal import CausalLM, ComputePath
 from ding_rlhf.model.pairs import Pair, plan
 from ding_rlhf.model.work import count, phase
@@ -108,7 +115,7 @@ class LocalSampler:
         rules = self._stop_rules(params)
         for number, request in enumerate(requests, 1):
             self._check_fits(request.prompt_ids, params.max_new_tokens, number)
-        groups = [drafts_for(request, rules) for request in requests]
+        groups = [sequences_for(request, rules) for request in requests]
         if watch:
             report_tokens(groups, watch)
         with phase("sampling") as sampling:
@@ -119,11 +126,11 @@ class LocalSampler:
         return [[draft.completion() for draft in group] for group in groups]
 
     @contextmanager
-    def dialogues(self, params: SamplingParams) -> Iterator[Dialogues]:
+    def multi_turn(self, params: SamplingParams) -> Iterator[MultiTurnSession]:
         rules, inner = self._stop_rules(params), None
-        if self._loop in (decode_shared, decode_in_graphs):
+        if self._loop in (decode_eagerly, decode_with_graphs):
             inner = CachedDialogues(
-                lambda rows: Decoder(self.model, params, rows, self._loop is decode_in_graphs), self._limit, rules
+                lambda rows: Decoder(self.model, params, rows, self._loop is decode_with_graphs), self._limit, rules
             )
         yield MeteredDialogues(
             inner or PlainDialogues(lambda groups: self._finish(groups, params), rules),
@@ -131,7 +138,7 @@ class LocalSampler:
             lambda prefix, number: self._check_fits(prefix, params.max_new_tokens, number),
         )
 
-    def _finish(self, groups: Sequence[Sequence[Draft]], params: SamplingParams) -> None:
+    def _finish(self, groups: Sequence[Sequence[SequenceState]], params: SamplingParams) -> None:
         def go_on(rows: int) -> None:
             unfinished = ([draft for draft in group if not draft.finish_reason] for group in groups)
             if left := list(filter(None, unfinished)):
@@ -139,12 +146,12 @@ class LocalSampler:
 
         self._limit.surviving(go_on, sum(map(len, groups)))
 
-    def _stop_rules(self, params: SamplingParams) -> StopRules:
+    def _stop_rules(self, params: SamplingParams) -> StopConditions:
         check_ids(params.stop_ids, self.model.vocab_size, "stop_ids")
         ids = {token for token in (*self.model.stop_ids, *params.stop_ids) if 0 <= token < self.model.vocab_size}
         if params.min_new_tokens and len(ids) == self.model.vocab_size:
             raise InputError("min_new_tokens leaves no token to draw, because every token is a stop id.")
-        return StopRules(params.max_new_tokens, ids, params.stop_strings, self.chat, params.min_new_tokens)
+        return StopConditions(params.max_new_tokens, ids, params.stop_strings, self.chat, params.min_new_tokens)
 
     def on(self, model: CausalLM, graphs: bool = True) -> LocalSampler:
         """The same sampler on a twin of its model, without a second start-up check.
@@ -153,8 +160,8 @@ class LocalSampler:
         """
         other = copy.copy(self)
         other.model = model
-        if not graphs and self._loop is decode_in_graphs:
-            other._loop = decode_shared
+        if not graphs and self._loop is decode_with_graphs:
+            other._loop = decode_eagerly
         return other
 
     def _encode(self, prompt: Any, index: int) -> list[int]:

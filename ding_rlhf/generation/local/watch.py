@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from ding_rlhf.data.batch import FinishReason
-from ding_rlhf.generation.draft import Draft
+from ding_rlhf.generation.protocol import Token, Watch
+from ding_rlhf.generation.sequence import SequenceState
 
 
-class Token(NamedTuple):
-    prompt: int  # its place in the call
-    answer: int  # its place among that prompt's
-    id: int
-    finish_reason: FinishReason | None  # on an answer's last token
-
-
-Watch = Callable[[Token], None]
-
-
-def report_tokens(groups: Sequence[Sequence[Draft]], watch: Watch) -> None:
+def report_tokens(groups: Sequence[Sequence[SequenceState]], watch: Watch) -> None:
     def tell(prompt: int, answer: int, token: int, finish_reason: FinishReason | None) -> None:
         watch(Token(prompt, answer, token, finish_reason))
 

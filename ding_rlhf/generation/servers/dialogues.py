@@ -10,8 +10,7 @@ from concurrent.futures import CancelledError, Future
 
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
-from ding_rlhf.generation.limits import check_fits
-from ding_rlhf.generation.protocol import Completion, Request, SamplingParams
+from ding_rlhf.generation.protocol import Completion, Request, SamplingParams, check_fits
 from ding_rlhf.generation.servers.pool import Route, ServerPool, Trip, fatal
 from ding_rlhf.generation.servers.turn import Turn
 from ding_rlhf.generation.servers.vocabulary import Vocabulary

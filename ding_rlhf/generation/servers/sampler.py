@@ -12,8 +12,7 @@ from typing import Any
 
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.data.chat.format import ChatFormat
-from ding_rlhf.generation.limits import check_fits, check_ids
-from ding_rlhf.generation.protocol import Completion, Request, SamplingParams
+from ding_rlhf.generation.protocol import Completion, Request, SamplingParams, check_fits, check_ids
 from ding_rlhf.generation.servers.dialogues import ServerDialogues
 from ding_rlhf.generation.servers.pool import ServerPool
 from ding_rlhf.generation.servers.server import Wanted, sentence
@@ -61,7 +60,7 @@ class PoolSampler:
 
     def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
         self._check(requests, params)
-        with self.dialogues(params) as dialogues:
+        with self.multi_turn(params) as dialogues:
             groups, done = [dialogues.begin(request) for request in requests], dict[int, Completion]()
             while dialogues.busy:
                 done.update(dialogues.advance())
@@ -88,7 +87,7 @@ class PoolSampler:
         return [[self._timed(done[number], began) for number in group] for group in groups]
 
     @contextmanager
-    def dialogues(self, params: SamplingParams) -> Iterator[ServerDialogues]:
+    def multi_turn(self, params: SamplingParams) -> Iterator[ServerDialogues]:
         self._check([], params)
         with self._dialogues(params, is_timed=False) as dialogues:
             yield dialogues

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.distributed.randomness import stable_key
-from ding_rlhf.generation.draft import StopRules
 from ding_rlhf.generation.protocol import Completion, SamplingParams
+from ding_rlhf.generation.sequence import StopConditions
 from ding_rlhf.generation.servers.backend import Ask, Reply
 from ding_rlhf.generation.servers.pool import ServerPool, Trip
 from ding_rlhf.generation.servers.vocabulary import Vocabulary
@@ -30,7 +30,7 @@ class Turn:
         stop_ids = sorted(token for token in {*vocabulary.stop_ids, *params.stop_ids} if 0 <= token < vocabulary.size)
         self._params = dataclasses.replace(params, stop_ids=stop_ids)
         stops = self._params.stop_ids, params.stop_strings
-        self._rules = StopRules(sys.maxsize, *stops, vocabulary.chat, params.min_new_tokens)  # we count the length
+        self._rules = StopConditions(sys.maxsize, *stops, vocabulary.chat, params.min_new_tokens)  # we count the length
         self.ids: list[int] = []
         self.log_probs: list[float] = []
         self.tokens = 0  # that the server drew; text that we had to encode again may have another number of ids
@@ -72,7 +72,7 @@ class Turn:
             seed=stable_key(self.key, len(self.prompt) + self.tokens, stalls) % 2**31,
             log_probs=not is_timed,
             stream=is_timed,
-            has_ended=lambda more: self._rules.reason(self.prompt, [*self.ids, *more]) is not None,
+            has_ended=lambda more: self._rules.finish_reason(self.prompt, [*self.ids, *more]) is not None,
         )
 
     def _take_ids(self, reply: Reply) -> None:
@@ -84,13 +84,13 @@ class Turn:
             self._add(token, log_prob)
             self.tokens += 1
             is_full = self.tokens == self._params.max_new_tokens
-            self.finish_reason = self._rules.reason(self.prompt, self.ids) or ("length" if is_full else None)
+            self.finish_reason = self._rules.finish_reason(self.prompt, self.ids) or ("length" if is_full else None)
 
     def _take_text(self, reply: Reply, may_go_on: bool) -> None:
         chat, known = self._vocabulary.chat, len(self.ids)
         for token in chat.encode_answer(reply.text, after=chat.decode([*self.prompt, *self.ids][-8:], specials=True)):
             self._add(token)
-            if reason := self._rules.reason(self.prompt, self.ids):
+            if reason := self._rules.finish_reason(self.prompt, self.ids):
                 self.finish_reason, self.tokens = reason, self.tokens + len(self.ids) - known
                 return
         if (reply.is_stopped or not self.ids) and self._vocabulary.stop_ids:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from transformers import GenerationConfig
 
 from ding_rlhf.data.chat.format import ChatFormat
-from ding_rlhf.model.loading import ModelSource, quietly, stop_ids_of
+from ding_rlhf.model.loading import ModelSource, quiet_transformers, stop_ids_of
 
 _PROBE_TOKENS = 6  # shorter than a block of vLLM's prefix cache, so no probe is answered from it
 _PROBE_TEXTS = (
@@ -35,7 +35,7 @@ class Vocabulary:
     @classmethod
     def of(cls, source: ModelSource, chat: ChatFormat) -> Vocabulary:
         generation = GenerationConfig.from_model_config(source.config)
-        with contextlib.suppress(OSError), quietly():
+        with contextlib.suppress(OSError), quiet_transformers():
             generation = GenerationConfig.from_pretrained(source.name)
         embedded = source.config.get_text_config().vocab_size
         size = min(embedded, max(chat.tokenizer.get_vocab().values()) + 1)

@@ -17,7 +17,7 @@ from torch import Tensor
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import ranks, shards
 from ding_rlhf.errors import InputError
-from ding_rlhf.generation.protocol import Completion, Dialogues, Request, Sampler, SamplingParams
+from ding_rlhf.generation.protocol import Completion, MultiTurnSession, Request, Sampler, SamplingParams
 from ding_rlhf.generation.servers import ServerPool
 from ding_rlhf.generation.servers.sampler import PoolSampler
 from ding_rlhf.generation.servers.server import Wanted
@@ -92,7 +92,7 @@ class PushingSampler:
         return ranks.gather_within_deadline(sample, "sampling")[0]
 
     @contextmanager
-    def dialogues(self, params: SamplingParams) -> Iterator[Dialogues]:
+    def multi_turn(self, params: SamplingParams) -> Iterator[MultiTurnSession]:
         """Each rank talks to the servers, and rank 0 keeps their weights right meanwhile."""
         self.capture(self._version())
         with ExitStack() as stack:
@@ -102,7 +102,7 @@ class PushingSampler:
             if not ranks.is_main():
                 wanted = Wanted(self._vocabulary, weights)
                 sampler = PoolSampler(self.pool, wanted, self.chat, self.context, self._is_trained(params))
-            yield stack.enter_context(sampler.dialogues(params))
+            yield stack.enter_context(sampler.multi_turn(params))
 
     def detached(self) -> _Detached:
         return _Detached(self)
@@ -114,7 +114,7 @@ class PushingSampler:
         """Every rank calls it. The signature also shows weights that moved without a step, as at a resume."""
         began, signature = time.perf_counter(), self._signature()
         if self._newest is None or (self._newest.version, self._newest.signature) != (version, signature):
-            weights = merged_weights(self._actor.hf, shards.whole)
+            weights = merged_weights(self._actor.hf, shards.full_tensor)
             tensors = {name: w.to("cpu", self._dtype, copy=True) for name, w in weights if ranks.is_main()}
             self._newest = _Snapshot(version, signature, tensors)
         self.pool.counts["push_seconds"] += time.perf_counter() - began
@@ -141,7 +141,7 @@ class PushingSampler:
         return Weights(path, snapshot.signature, earlier, tuple(sample.view(torch.int16).tolist()))
 
     def _signature(self) -> Signature:
-        with work.counted_apart():
+        with work.separate_ledger():
             groups = self.local.complete(self._probes, SamplingParams(1, temperature=0))
         return tuple(group[0].log_probs[0] for group in groups)
 

@@ -52,6 +52,6 @@ class SnapshotSampler:
 
 
 def _as_it_is_now(weight: Tensor) -> Tensor:
-    whole = shards.whole(weight)
+    whole = shards.full_tensor(weight)
     is_live = weight.requires_grad and whole.data_ptr() == weight.data_ptr()
     return whole.clone() if is_live else whole

@@ -13,7 +13,7 @@ from torch import Tensor
 from ding_rlhf.distributed.gradients import gradient_total
 from ding_rlhf.distributed.hardware import tuning
 from ding_rlhf.model.kernels import spare
-from ding_rlhf.model.kernels.products import add_product, product
+from ding_rlhf.model.kernels.matmul import add_product, product
 from ding_rlhf.model.sampling_masks import SamplingMasks
 
 # The log-probs and entropies of some tokens, and which tokens those are, give their summed loss.
@@ -22,7 +22,7 @@ TokenLoss = Callable[[Tensor, Tensor, slice], Tensor]
 _Upstream = Callable[[Tensor, Tensor, slice], tuple[Tensor, Tensor | None]]
 
 
-class Scored(NamedTuple):
+class TokenScores(NamedTuple):
     log_probs: Tensor  # [tokens], fp32
     entropy: Tensor  # [tokens], fp32; zeros unless asked for
     loss: Tensor | None = None  # given a token loss; then only this carries a gradient
@@ -42,16 +42,16 @@ def score_logits(
     temperature: float,
     token_loss: TokenLoss | None = None,
     masks: SamplingMasks | None = None,
-) -> Scored:
+) -> TokenScores:
     """The plain twin of `OutputHead.score`."""
     every = (logits.float() / temperature).log_softmax(-1)
     log_probs = every.gather(1, targets[:, None])[:, 0]
     entropy = -(every.exp() * every.clamp(min=-1e30)).sum(-1)
     loss = token_loss(log_probs, entropy, slice(None)) if token_loss else None
     if masks is None:
-        return Scored(log_probs, entropy, loss)
+        return TokenScores(log_probs, entropy, loss)
     drawn_from, _ = masks.apply(logits.float() / temperature, slice(None))
-    return Scored(log_probs, entropy, loss, drawn_from.log_softmax(-1).gather(1, targets[:, None])[:, 0])
+    return TokenScores(log_probs, entropy, loss, drawn_from.log_softmax(-1).gather(1, targets[:, None])[:, 0])
 
 
 @dataclass(frozen=True)
@@ -103,15 +103,15 @@ class OutputHead:
         entropy: bool = False,
         token_loss: TokenLoss | None = None,
         masks: SamplingMasks | None = None,
-    ) -> Scored:
+    ) -> TokenScores:
         """With `token_loss`, a chunk's gradient is taken while its logits are at hand; else backward remakes them."""
         inputs = hidden.to(self.weight.dtype), self.weight, self.bias
         if token_loss is not None and masks is None and torch.is_grad_enabled():
-            return Scored(*_LossInOnePass.apply(*inputs, self, targets, temperature, token_loss))
+            return TokenScores(*_LossInOnePass.apply(*inputs, self, targets, temperature, token_loss))
         options = temperature, entropy or bool(token_loss), masks
         log_probs, entropies, masked = _RemadeInBackward.apply(*inputs, self, targets, *options)
         loss = token_loss(log_probs, entropies, slice(None)) if token_loss else None
-        return Scored(log_probs, entropies, loss, None if masks is None else masked)
+        return TokenScores(log_probs, entropies, loss, None if masks is None else masked)
 
     def sweep(
         self,

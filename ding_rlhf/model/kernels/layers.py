@@ -20,7 +20,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from ding_rlhf.distributed.gradients import gradient_total
-from ding_rlhf.model.kernels.products import add_product, is_turned, product
+from ding_rlhf.model.kernels.matmul import add_product, is_turned, product
 
 
 def _weight_gradient(weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:

@@ -266,7 +266,7 @@ def test_what_a_server_cannot_honour_is_refused(models, kind, field, value):
 
 
 def test_a_later_turn_goes_on_from_the_whole_dialogue(models):
-    with stand_in("vllm", models["actor"]) as server, sampler_on("vllm", server).dialogues(SHORT) as dialogues:
+    with stand_in("vllm", models["actor"]) as server, sampler_on("vllm", server).multi_turn(SHORT) as dialogues:
         (number,), turns = dialogues.begin(Request([5, 6])), []
         while len(turns) < 2:
             for _, turn in dialogues.advance():

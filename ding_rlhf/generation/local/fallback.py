@@ -12,17 +12,17 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ding_rlhf.data.batch import length_mask, pad
-from ding_rlhf.generation.draft import Draft, add_tokens
-from ding_rlhf.generation.local.choice import Chooser
+from ding_rlhf.generation.local.token_sampler import TokenSampler
 from ding_rlhf.generation.protocol import SamplingParams
+from ding_rlhf.generation.sequence import SequenceState, add_tokens
 from ding_rlhf.model.causal import CausalLM
-from ding_rlhf.model.loading import quietly
+from ding_rlhf.model.loading import quiet_transformers
 from ding_rlhf.model.pairs import Pair
 
 _MOST_ROWS = 64  # these caches hold every answer's prompt, and have no budget
 
 
-def _batches(groups: Sequence[Sequence[Draft]], max_rows: int) -> Iterator[list[Draft]]:
+def _batches(groups: Sequence[Sequence[SequenceState]], max_rows: int) -> Iterator[list[SequenceState]]:
     """A batch's answers are equally far along, so that none runs past the context while the others finish."""
     size, by_progress = min(max_rows, _MOST_ROWS), defaultdict(list)
     for draft in sorted((draft for group in groups for draft in group), key=lambda draft: -len(draft.prompt)):
@@ -30,8 +30,8 @@ def _batches(groups: Sequence[Sequence[Draft]], max_rows: int) -> Iterator[list[
     return (drafts[start : start + size] for drafts in by_progress.values() for start in range(0, len(drafts), size))
 
 
-def decode_by_generate(
-    model: CausalLM, groups: Sequence[Sequence[Draft]], params: SamplingParams, max_rows: int
+def decode_with_generate(
+    model: CausalLM, groups: Sequence[Sequence[SequenceState]], params: SamplingParams, max_rows: int
 ) -> None:
     """`generate` runs the model and keeps its cache, of whatever kind. We choose the tokens and when to stop."""
     saved, model.hf.generation_config = model.hf.generation_config, GenerationConfig()
@@ -42,8 +42,8 @@ def decode_by_generate(
         model.hf.generation_config = saved
 
 
-def _generate(model: CausalLM, drafts: list[Draft], params: SamplingParams) -> None:
-    choose, states = Chooser(drafts, params, model.device), [torch.empty(0)]
+def _generate(model: CausalLM, drafts: list[SequenceState], params: SamplingParams) -> None:
+    choose, states = TokenSampler(drafts, params, model.device), [torch.empty(0)]
 
     def keep_state(layer: Any, inputs: tuple[Tensor, ...]) -> None:
         states[0] = inputs[0][:, -1]
@@ -63,7 +63,7 @@ def _generate(model: CausalLM, drafts: list[Draft], params: SamplingParams) -> N
     watching = (
         model.hf.get_output_embeddings().register_forward_pre_hook(keep_state) if model.chunked else nullcontext()
     )
-    with quietly(), watching:
+    with quiet_transformers(), watching:
         model.hf.generate(
             input_ids=ids,
             attention_mask=mask.long(),
@@ -75,11 +75,11 @@ def _generate(model: CausalLM, drafts: list[Draft], params: SamplingParams) -> N
 
 
 def decode_without_cache(
-    model: CausalLM, groups: Sequence[Sequence[Draft]], params: SamplingParams, max_rows: int
+    model: CausalLM, groups: Sequence[Sequence[SequenceState]], params: SamplingParams, max_rows: int
 ) -> None:
     """The stock forward over the whole text for every token: slow, but right for any causal model."""
     for drafts in _batches(groups, max_rows):
         while drafts := [draft for draft in drafts if not draft.finish_reason]:
             pairs = [Pair([*draft.prompt, *draft.ids], [0]) for draft in drafts]
             logits = model.head.logits(model.states(pairs)) if model.chunked else model.stock_outputs(pairs)[0]
-            add_tokens(drafts, [Chooser(drafts, params, model.device)(logits.float())])
+            add_tokens(drafts, [TokenSampler(drafts, params, model.device)(logits.float())])

@@ -17,19 +17,19 @@ from ding_rlhf.errors import InputError, RunError
 from ding_rlhf.generation.protocol import Completion, Request
 
 
-class StopRules:
+class StopConditions:
     def __init__(
         self,
         limit: int,
         ids: Collection[int] = (),
         strings: Sequence[str] = (),
         chat: ChatFormat | None = None,
-        least: int = 0,
+        min_tokens: int = 0,
     ) -> None:
-        self.limit, self.least, self.ids, self._strings, self._chat = limit, least, set(ids), strings, chat
+        self.limit, self.least, self.ids, self._strings, self._chat = limit, min_tokens, set(ids), strings, chat
         self._reach = max((len(string.encode()) for string in strings), default=0)  # a token is at least a byte
 
-    def reason(self, prompt: Sequence[int], ids: list[int]) -> FinishReason | None:
+    def finish_reason(self, prompt: Sequence[int], ids: list[int]) -> FinishReason | None:
         if ids[-1] in self.ids:
             return "stop"
         if self._strings and self._chat is not None and len(ids) >= self.least:
@@ -53,10 +53,10 @@ class Choices(NamedTuple):
 
 
 @dataclass
-class Draft:
+class SequenceState:
     prompt: Sequence[int]
     key: int
-    rules: StopRules
+    rules: StopConditions
     offset: int = 0  # tokens of earlier turns and replies, which are the end of `prompt`
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
@@ -73,26 +73,26 @@ class Draft:
             raise RunError("The model's logits are not finite. Its weights are damaged, or training has diverged.")
         self.ids.append(token)
         self.log_probs.append(log_prob)
-        self.finish_reason = self.rules.reason(self.prompt, self.ids)
+        self.finish_reason = self.rules.finish_reason(self.prompt, self.ids)
         if self.on_token:
             self.on_token(token, self.finish_reason)
 
-    def next_turn(self, reply: Sequence[int]) -> Draft:
+    def next_turn(self, reply: Sequence[int]) -> SequenceState:
         said = [*self.ids, *reply]
-        return Draft([*self.prompt, *said], self.key, self.rules, self.offset + len(said))
+        return SequenceState([*self.prompt, *said], self.key, self.rules, self.offset + len(said))
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
         return Completion(self.ids, self.log_probs, self.finish_reason, self.sampling_masks, self.masked_log_probs)
 
 
-def drafts_for(request: Request, rules: StopRules) -> list[Draft]:
+def sequences_for(request: Request, rules: StopConditions) -> list[SequenceState]:
     if request.n < 1:
         raise InputError(f"n must be 1 or more, but is {request.n}.")
-    return [Draft(request.prompt_ids, stable_key(request.key, answer), rules) for answer in range(request.n)]
+    return [SequenceState(request.prompt_ids, stable_key(request.key, answer), rules) for answer in range(request.n)]
 
 
-def add_tokens(drafts: Sequence[Draft], steps: Sequence[Choices]) -> None:
+def add_tokens(drafts: Sequence[SequenceState], steps: Sequence[Choices]) -> None:
     """Read the choices of some decode steps back from the device, and add them to the drafts."""
     tokens = torch.stack([step.tokens for step in steps]).tolist()
     log_probs = torch.stack([step.log_probs for step in steps]).tolist()

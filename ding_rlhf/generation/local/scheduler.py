@@ -7,15 +7,15 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ding_rlhf.generation.draft import Draft
-from ding_rlhf.generation.local.cache import CacheShape, Capacity, SharedCache
+from ding_rlhf.generation.local.kv_cache import CacheShape, Capacity, SharedCache
+from ding_rlhf.generation.sequence import SequenceState
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.pairs import stem_length
 
 
 @dataclass(eq=False)
 class Seat:
-    draft: Draft  # the latest turn
+    draft: SequenceState  # the latest turn
     stored: int = 0  # tokens after the group's prompt that are in the cache
     is_closed: bool = False  # no turn will follow
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ding_rlhf.generation.draft import Choices, Draft
 from ding_rlhf.generation.protocol import SamplingParams
+from ding_rlhf.generation.sequence import Choices, SequenceState
 from ding_rlhf.model.sampling_masks import encode_masks, repetition_factors
 
 BLOCK = 256
@@ -55,10 +55,10 @@ def truncate(logits: Tensor, top_k: int, top_p: float) -> Tensor:
     return logits.masked_fill(logits < edge.amin(1, keepdim=True), -torch.inf)
 
 
-class Chooser:
+class TokenSampler:
     """Chooses the next token of each draft, call after call. Only sampling masks are read back from the device."""
 
-    def __init__(self, drafts: Sequence[Draft], params: SamplingParams, device: torch.device) -> None:
+    def __init__(self, drafts: Sequence[SequenceState], params: SamplingParams, device: torch.device) -> None:
         self._params = params
         self._keys = torch.tensor([draft.key for draft in drafts], device=device)
         self._positions = torch.tensor([draft.offset + len(draft.ids) for draft in drafts], device=device)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from ding_rlhf.model.kernels.hook import Scoring
+from ding_rlhf.model.kernels.attention import Scoring
 from ding_rlhf.model.kernels.packing import PackedRow
 
 _SHARES_KEY_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters

@@ -13,11 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ding_rlhf.data.batch import length_mask, pad
-from ding_rlhf.model.kernels.attention import PackedAttention
-from ding_rlhf.model.kernels.hook import Attend, Scoring, attending
+from ding_rlhf.model.kernels.attention import Attend, PackedAttention, Scoring, attending
+from ding_rlhf.model.kernels.flash import VarlenAttention
 from ding_rlhf.model.kernels.layers import lean_layers
 from ding_rlhf.model.kernels.packing import PackedRow, pack
-from ding_rlhf.model.kernels.varlen import VarlenAttention
 from ding_rlhf.model.pairs import Pair
 
 # Each answer attends to a copy of its prompt's keys. Past this many for a token, backward makes them again.
@@ -80,7 +79,7 @@ def packed_states(body: Any, pairs: Sequence[Pair], checkpointing: bool, kernels
         with attending(body, attend), kernels.layers(layer):
             yield
 
-    with recomputing(body, checkpointing, setting), kernels.layers(body):
+    with gradient_checkpointing(body, checkpointing, setting), kernels.layers(body):
         return run_row(body, ids, positions, attend).index_select(0, outputs)
 
 
@@ -99,7 +98,7 @@ def padded_inputs(pairs: Sequence[Pair], device: torch.device) -> tuple[dict[str
 def padded_states(body: Any, pairs: Sequence[Pair], checkpointing: bool = False) -> Tensor:
     """[answer tokens, width]."""
     inputs, predicts = padded_inputs(pairs, body.device)
-    with recomputing(body, checkpointing):
+    with gradient_checkpointing(body, checkpointing):
         return body(**inputs)[0][predicts]
 
 
@@ -108,7 +107,7 @@ def checkpointable_layers(model: Any) -> list[GradientCheckpointingLayer]:
 
 
 @contextmanager
-def recomputing(
+def gradient_checkpointing(
     model: Any, enabled: bool, setting: Callable[[Any], AbstractContextManager[Any]] = nullcontext
 ) -> Iterator[None]:
     """Gradient checkpointing by layer. The stock kind needs training mode, which would turn dropout on."""

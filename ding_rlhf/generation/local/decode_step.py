@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ding_rlhf.distributed.hardware import replayable
-from ding_rlhf.generation.local.cache import Layer, SharedCache, unseen_keys
-from ding_rlhf.model.body import run_row
-from ding_rlhf.model.kernels.hook import Scoring
+from ding_rlhf.distributed.hardware import capture_graph
+from ding_rlhf.generation.local.kv_cache import Layer, SharedCache, unseen_keys
+from ding_rlhf.model.backbone import run_row
+from ding_rlhf.model.kernels.attention import Scoring
 
 _LEAST_REACH, _LEAST_ROWS = 256, 128  # a smaller step is hardly faster, and each shape costs a capture
 # The last token of each row, to its [rows, width] state. Each call moves on by a token, and none waits for the device.
@@ -133,7 +133,7 @@ class FixedSteps:
         attention = _Attention(
             self._cache.layers, self._prompts[:slots], self._stored[:slots], every, capacity.prompt, answer_reach
         )
-        return replayable(lambda: attention.run(body, tokens), body.device)
+        return capture_graph(lambda: attention.run(body, tokens), body.device)
 
 
 def _round_up(number: int, least: int) -> int:

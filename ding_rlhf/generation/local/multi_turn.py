@@ -8,17 +8,17 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ding_rlhf.generation.draft import Draft, StopRules, drafts_for
 from ding_rlhf.generation.local.backoff import RowLimit
-from ding_rlhf.generation.local.decode import Decoder
-from ding_rlhf.generation.local.slots import Seat
+from ding_rlhf.generation.local.engine import Decoder
+from ding_rlhf.generation.local.scheduler import Seat
 from ding_rlhf.generation.protocol import Completion, Request
+from ding_rlhf.generation.sequence import SequenceState, StopConditions, sequences_for
 
 
 class CachedDialogues:
     """A dialogue's keys and values stay in the cache between its turns."""
 
-    def __init__(self, make_decoder: Callable[[int], Decoder], limit: RowLimit, rules: StopRules) -> None:
+    def __init__(self, make_decoder: Callable[[int], Decoder], limit: RowLimit, rules: StopConditions) -> None:
         self._make_decoder, self._limit, self._rules, self._numbers = make_decoder, limit, rules, itertools.count()
         self._decoder, self._is_broken = make_decoder(limit.rows), False
         self._seats: dict[int, Seat] = {}
@@ -29,7 +29,7 @@ class CachedDialogues:
         return bool(self._speaking)
 
     def begin(self, request: Request) -> list[int]:
-        seats = {next(self._numbers): Seat(draft) for draft in drafts_for(request, self._rules)}
+        seats = {next(self._numbers): Seat(draft) for draft in sequences_for(request, self._rules)}
         self._decoder.add(list(seats.values()))
         self._seats |= seats
         self._speaking += seats
@@ -70,9 +70,9 @@ class CachedDialogues:
 class PlainDialogues:
     """The plain twin: each turn runs its whole prefix again."""
 
-    def __init__(self, finish: Callable[[Sequence[Sequence[Draft]]], None], rules: StopRules) -> None:
+    def __init__(self, finish: Callable[[Sequence[Sequence[SequenceState]]], None], rules: StopConditions) -> None:
         self._finish, self._rules, self._numbers = finish, rules, itertools.count()
-        self._drafts: dict[int, Draft] = {}
+        self._drafts: dict[int, SequenceState] = {}
         self._waiting: list[list[int]] = []
 
     @property
@@ -80,7 +80,7 @@ class PlainDialogues:
         return bool(self._waiting)
 
     def begin(self, request: Request) -> list[int]:
-        drafts = {next(self._numbers): draft for draft in drafts_for(request, self._rules)}
+        drafts = {next(self._numbers): draft for draft in sequences_for(request, self._rules)}
         self._drafts |= drafts
         self._waiting.append(list(drafts))
         return list(drafts)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from ding_rlhf.distributed.hardware import cache_bytes, cache_dtype
-from ding_rlhf.model.body import attention_calls
-from ding_rlhf.model.kernels.attention import bias_of, masked_attention
-from ding_rlhf.model.kernels.hook import Attend, Scoring
+from ding_rlhf.model.backbone import attention_calls
+from ding_rlhf.model.kernels.attention import Attend, Scoring, bias_of, masked_attention
 from ding_rlhf.model.kernels.packing import PackedRow
 
 

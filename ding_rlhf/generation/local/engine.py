@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ding_rlhf.distributed.hardware import tuning
-from ding_rlhf.generation.draft import Draft, add_tokens
-from ding_rlhf.generation.local.cache import Stretch
-from ding_rlhf.generation.local.choice import Chooser
-from ding_rlhf.generation.local.slots import Group, Seat, Slots
-from ding_rlhf.generation.local.steps import FixedSteps, LeanSteps, Seating
+from ding_rlhf.generation.local.decode_step import FixedSteps, LeanSteps, Seating
+from ding_rlhf.generation.local.kv_cache import Stretch
+from ding_rlhf.generation.local.scheduler import Group, Seat, Slots
+from ding_rlhf.generation.local.token_sampler import TokenSampler
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.model.body import run_row
+from ding_rlhf.generation.sequence import SequenceState, add_tokens
+from ding_rlhf.model.backbone import run_row
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.kernels.packing import pack
 from ding_rlhf.model.pairs import Pair
@@ -23,12 +23,16 @@ from ding_rlhf.model.pairs import Pair
 _KEYS_TO_A_TOKEN = 32  # replies that run together gather at most this many keys for each token of the budget
 
 
-def decode_shared(model: CausalLM, groups: Sequence[Sequence[Draft]], params: SamplingParams, max_rows: int) -> None:
+def decode_eagerly(
+    model: CausalLM, groups: Sequence[Sequence[SequenceState]], params: SamplingParams, max_rows: int
+) -> None:
     """Finish every draft. Those of a group answer one prompt."""
     Decoder(model, params, max_rows).finish(groups)
 
 
-def decode_in_graphs(model: CausalLM, groups: Sequence[Sequence[Draft]], params: SamplingParams, max_rows: int) -> None:
+def decode_with_graphs(
+    model: CausalLM, groups: Sequence[Sequence[SequenceState]], params: SamplingParams, max_rows: int
+) -> None:
     Decoder(model, params, max_rows, fixed_shapes=True).finish(groups)
 
 
@@ -41,7 +45,7 @@ class Decoder:
         self._steps = self._kind(self._body, self._slots.cache)
         self._has_news = False
 
-    def finish(self, groups: Sequence[Sequence[Draft]]) -> None:
+    def finish(self, groups: Sequence[Sequence[SequenceState]]) -> None:
         for group in sorted(groups, key=lambda group: -len(group[0].prompt)):  # like lengths pad each other least
             self.add([Seat(draft, is_closed=True) for draft in group])
         with self._kernels.layers(self._body):
@@ -75,8 +79,8 @@ class Decoder:
             self._burst()
         self._slots.retire()
 
-    def _choose(self, drafts: Sequence[Draft], logits: Tensor) -> None:
-        add_tokens(drafts, [Chooser(drafts, self._params, self._device)(logits)])
+    def _choose(self, drafts: Sequence[SequenceState], logits: Tensor) -> None:
+        add_tokens(drafts, [TokenSampler(drafts, self._params, self._device)(logits)])
 
     def _run_prompts(self, fresh: Sequence[Group]) -> None:
         row = pack([Pair(group.prompt, [0]) for group in fresh])
@@ -121,7 +125,7 @@ class Decoder:
         stored = [[seat.stored for seat in group.seats] + [0] * (width - len(group.seats)) for group in live]
         reach = max(seat.stored for seat in active.values()) + count
         step = self._steps(Seating([len(group.prompt) for group in live], stored, list(active), reach))
-        choose = Chooser(drafts, self._params, self._device)
+        choose = TokenSampler(drafts, self._params, self._device)
         tokens = torch.tensor([(draft.ids or draft.prompt)[-1] for draft in drafts], device=self._device)
         chosen = []
         for _ in range(count):
