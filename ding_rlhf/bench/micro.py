@@ -34,12 +34,12 @@ def _gae() -> Call:
 def _packing() -> Call:
     """16 prompts with a shared start and 4 answers each, cut into micro-batches and packed."""
     from ding_rlhf.model.kernels.packing import pack
-    from ding_rlhf.model.pairs import Pair, plan
+    from ding_rlhf.model.pairs import Pair, plan_micro_batches
 
     rng = random.Random(0)
     prompts = [[*range(32), *rng.choices(range(500), k=rng.randrange(20, 100))] for _ in range(16)]
     pairs = [Pair(prompt, rng.choices(range(500), k=rng.randrange(8, 128))) for prompt in prompts for _ in range(4)]
-    return lambda: [pack([pairs[row] for row in rows]) for rows in plan(pairs, 1536, packed=True)]
+    return lambda: [pack([pairs[row] for row in rows]) for rows in plan_micro_batches(pairs, 1536, packed=True)]
 
 
 def _sampling() -> Call:

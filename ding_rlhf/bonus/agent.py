@@ -25,7 +25,7 @@ from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline, Task
 from ding_rlhf.framework import task as default_task
-from ding_rlhf.framework.step import by_name, flattened, owner_of
+from ding_rlhf.framework.step import by_name, flatten, owner_of
 from ding_rlhf.run.changes import ADDED_STEP
 from ding_rlhf.run.fingerprints import Fingerprint, of_object
 from ding_rlhf.run.folder import RunFolder, new_numbered_folder
@@ -93,7 +93,7 @@ class Agent(ABC):
         pipeline = Pipeline(self._built_in_middleware())
         for edit in self._edits:
             edit.apply(pipeline, {name: getattr(self, name) for name in self.part_names})
-        self._steps_of_config = list(flattened(pipeline))
+        self._steps_of_config = list(flatten(pipeline))
         return pipeline
 
     @abstractmethod
@@ -172,7 +172,7 @@ class Agent(ABC):
         if "middleware" not in vars(self):
             return {}
         known = set(map(id, self._steps_of_config))
-        added = [step for step in flattened(self.middleware) if id(step) not in known]
+        added = [step for step in flatten(self.middleware) if id(step) not in known]
         return {ADDED_STEP + name: of_object(step) for name, step in by_name(added).items()}
 
     def _trained_rows(self) -> int:

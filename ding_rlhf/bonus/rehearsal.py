@@ -14,7 +14,7 @@ from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.errors import InputError, ResourceError, blaming
 from ding_rlhf.framework import OnlineRLContext, Pipeline
 from ding_rlhf.framework.order import check_order
-from ding_rlhf.framework.step import by_name, flattened
+from ding_rlhf.framework.step import by_name, flatten
 from ding_rlhf.net.client import HttpClient
 
 _REACH_SECONDS = 10.0
@@ -28,7 +28,7 @@ def check_edited_order(agent: Agent) -> None:
     pipeline = Pipeline(stand_ins(agent.step_names))
     for edit in edits:
         edit.put(pipeline, functools.partial(edit.step, dict.fromkeys(agent.part_names)))
-    check_order(by_name(flattened(pipeline)), OnlineRLContext().kept())
+    check_order(by_name(flatten(pipeline)), OnlineRLContext().kept())
 
 
 def check_folders(agent: Agent) -> None:

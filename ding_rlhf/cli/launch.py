@@ -15,7 +15,7 @@ import click
 
 from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE
 from ding_rlhf.errors import InputError, ResourceError
-from ding_rlhf.framework.signals import handling_signals
+from ding_rlhf.framework.signals import handle_signals
 
 nproc_option = click.option("--nproc", type=click.IntRange(min=1), help="Start this many ranks on this machine.")
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
@@ -44,7 +44,7 @@ def launch(arguments: Sequence[str], count: int, saves_at_signal: bool = False) 
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port(), LAUNCHER_VARIABLE: os.getpid()}
     shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     ranks = _Ranks(saves_at_signal)
-    with handling_signals(ranks.stop):
+    with handle_signals(ranks.stop):
         try:
             for rank in range(count):
                 variables = {**defaults, **os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank}

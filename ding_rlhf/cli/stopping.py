@@ -18,7 +18,7 @@ from ding_rlhf.config.stored import secrets_notice
 from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE, end_every_rank
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Interrupted
-from ding_rlhf.framework.signals import handling_signals
+from ding_rlhf.framework.signals import handle_signals
 from ding_rlhf.run.folder import RunFolder
 
 
@@ -31,7 +31,7 @@ def exiting_on_signals() -> Iterator[None]:
         received.append(number)
         raise KeyboardInterrupt
 
-    with handling_signals(cut_short):
+    with handle_signals(cut_short):
         try:
             yield
         except Interrupted as stop:

@@ -96,7 +96,7 @@ class EpisodeBatch:
         """Say that `setting` has just changed `rewards`, so that a list which then ignores them can be refused."""
         self.shaped_by, self.rewards_were_read = (*self.shaped_by, setting), False
 
-    def drawn_log_probs(self) -> Tensor:
+    def behavior_log_probs(self) -> Tensor:
         """[answers, tokens]: the sampler's log-probs under the distribution that it drew each token from."""
         return self.log_probs if self.masked_log_probs is None else self.masked_log_probs
 
@@ -151,7 +151,7 @@ class EpisodeBatch:
         return EpisodeBatch(**{**fields, "rewards_were_read": were_read})
 
     @staticmethod
-    def joined(batches: Sequence[EpisodeBatch]) -> EpisodeBatch:
+    def concat(batches: Sequence[EpisodeBatch]) -> EpisodeBatch:
         """One after another. A field that any of them lacks is None."""
         width = max(batch.mask.shape[1] for batch in batches)
 

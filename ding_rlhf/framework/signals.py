@@ -27,7 +27,7 @@ class Interrupted(KeyboardInterrupt, SystemExit):
 
 
 @contextmanager
-def handling_signals(handler: Callable[[signal.Signals], None]) -> Iterator[None]:
+def handle_signals(handler: Callable[[signal.Signals], None]) -> Iterator[None]:
     """Calls `handler` for Ctrl-C and SIGTERM. Off the main thread, where Python runs no handler, it does nothing."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -49,7 +49,7 @@ def handling_signals(handler: Callable[[signal.Signals], None]) -> Iterator[None
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
 
-def outlive_readers() -> None:
+def redirect_broken_pipes() -> None:
     """A signal to the whole job also ends a `| tee log`, and our next line would fail. It goes to the terminal."""
     if not hasattr(select, "poll"):
         return

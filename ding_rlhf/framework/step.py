@@ -88,11 +88,11 @@ class Serial:
             yield
 
 
-def flattened(steps: Iterable[Middleware]) -> Iterator[Middleware]:
+def flatten(steps: Iterable[Middleware]) -> Iterator[Middleware]:
     for step in steps:
         group = owner_of(step, "members")
         if isinstance(group, Serial):
-            yield from flattened(group.members)
+            yield from flatten(group.members)
         else:
             yield step
 

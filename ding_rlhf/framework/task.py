@@ -11,7 +11,7 @@ from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework.context import Context
 from ding_rlhf.framework.order import check_order
-from ding_rlhf.framework.step import Middleware, Serial, by_name, flattened, owner_of, suspended, timed
+from ding_rlhf.framework.step import Middleware, Serial, by_name, flatten, owner_of, suspended, timed
 
 log = logging.getLogger(__name__)
 Listener = Callable[..., Any]
@@ -88,7 +88,7 @@ class Task:
         if not callable(middleware):
             raise InputError(f"Middleware must be callable with the context, but got {middleware!r}.")
         self._steps.append(middleware)
-        for step in flattened([middleware]):
+        for step in flatten([middleware]):
             if (listener := owner_of(step, "attach")) is not None:
                 self._attaching = step
                 try:
@@ -116,7 +116,7 @@ class Task:
 
     def run(self, max_step: int | None = None) -> None:
         """Run `max_step` iterations, or until `finish`. Iterations restored from a checkpoint count as run."""
-        check_order(by_name(flattened(self._steps)), self.ctx.kept())
+        check_order(by_name(flatten(self._steps)), self.ctx.kept())
         steps = by_name(self._steps)
         for wrapper in self._wrappers:
             steps = {name: wrapper(step) for name, step in steps.items()}
@@ -169,7 +169,7 @@ class Task:
 
     def emit(self, event: str, *args: Any, **kwargs: Any) -> None:
         """Call the listeners in the order they were added. Their errors reach the caller."""
-        names = {id(step): name for name, step in by_name(flattened(self._steps)).items()}
+        names = {id(step): name for name, step in by_name(flatten(self._steps)).items()}
         for entry in list(self._listeners[event]):
             if entry not in self._listeners[event]:  # an earlier listener removed it
                 continue
@@ -181,7 +181,7 @@ class Task:
                 entry.listener(*args, **kwargs)
 
     def _stateful(self) -> dict[str, Any]:
-        owners = {name: owner_of(step, "state_dict") for name, step in by_name(flattened(self._steps)).items()}
+        owners = {name: owner_of(step, "state_dict") for name, step in by_name(flatten(self._steps)).items()}
         for name, owner in owners.items():
             if owner is not None and not hasattr(owner, "load_state_dict"):
                 raise InputError(f"Middleware '{name}' has state_dict but no load_state_dict, so it cannot resume.")

@@ -46,15 +46,15 @@ class _DynamicSampling(Serial):
             batch = scratch.train_data
             useful += batch.group_ids[group_centred(batch.scores, batch.group_ids) != 0].unique().tolist()
             rounds.append(scratch)
-        scored = EpisodeBatch.joined([scratch.train_data for scratch in rounds])
+        scored = EpisodeBatch.concat([scratch.train_data for scratch in rounds])
         unscored = [scratch.left_out_data for scratch in rounds if scratch.left_out_data is not None]
         kept = torch.isin(scored.group_ids, torch.tensor(useful[: self._wanted], dtype=torch.int64))
-        ctx.train_data, ctx.left_out_data = scored.select(kept), EpisodeBatch.joined([scored.select(~kept), *unscored])
+        ctx.train_data, ctx.left_out_data = scored.select(kept), EpisodeBatch.concat([scored.select(~kept), *unscored])
         ctx.is_last = ctx.is_last or rounds[-1].is_last
         overlong = Counter(
             {key: int(sum(r.metrics.get(f"data/{key}", 0) for r in rounds)) for key in ("cut", "skipped")}
         )
-        sampled = EpisodeBatch.joined([scored, *unscored])
+        sampled = EpisodeBatch.concat([scored, *unscored])
         ctx.metrics |= rounds[-1].metrics | answer_metrics(sampled, overlong) | score_metrics(sampled)
         if "time/env_wait" in ctx.metrics:
             ctx.metrics["time/env_wait"] = sum(scratch.metrics["time/env_wait"] for scratch in rounds)

@@ -127,7 +127,7 @@ class _Overlapped:
 def _whole(shares: Sequence[EpisodeBatch]) -> EpisodeBatch:
     batch = shares[0]
     if len(shares) > 1:
-        batch = EpisodeBatch.joined(shares)
+        batch = EpisodeBatch.concat(shares)
         batch = batch.select(batch.group_ids.argsort(stable=True))
         batch.env_counts = {name: counts.nan_to_num() for name, counts in batch.env_counts.items()}
     batch.sampled_apart = True

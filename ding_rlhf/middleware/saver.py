@@ -19,10 +19,10 @@ from ding_rlhf.framework import Context, Task
 from ding_rlhf.middleware.stopping import advising_on_error, saving_at_signal
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.run import fingerprints, plain_state
-from ding_rlhf.run.model_card import ModelCard
 from ding_rlhf.run.best_model import BestModel
 from ding_rlhf.run.checkpoint import Checkpoint, trained_rows
 from ding_rlhf.run.evaluation import Selection
+from ding_rlhf.run.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 

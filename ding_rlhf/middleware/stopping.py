@@ -13,7 +13,7 @@ from pathlib import Path
 from ding_rlhf.atomic_files import DiskFullError, report_full_disk
 from ding_rlhf.distributed import ranks
 from ding_rlhf.framework import Context, Interrupted, Task
-from ding_rlhf.framework.signals import handling_signals, outlive_readers
+from ding_rlhf.framework.signals import handle_signals, redirect_broken_pipes
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def saving_at_signal(task: Task, save: Callable[[], None], what_is_safe: Callabl
         nonlocal received
         if not received:
             received = int(number)
-            outlive_readers()
+            redirect_broken_pipes()
             notice(f"{number.name}: stopping once this iteration is saved. A second signal stops at once.")
             return
         notice(f"Stopping at once. {what_is_safe()} {task.resume_advice}")
@@ -50,7 +50,7 @@ def saving_at_signal(task: Task, save: Callable[[], None], what_is_safe: Callabl
             raise _Stop
 
     with handlers:
-        handlers.enter_context(handling_signals(on_signal))
+        handlers.enter_context(handle_signals(on_signal))
         handlers.callback(task.off, "next", stop_if_asked)
         task.on("next", stop_if_asked)
         with contextlib.suppress(_Stop):

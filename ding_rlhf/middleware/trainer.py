@@ -58,7 +58,7 @@ def multistep_trainer(
                 log_probs, losses = accumulate_objective(policy, minibatch, objective)
                 if not ctx.train_output:  # before any update, the two should differ only by rounding
                     ctx.metrics["policy/sampler_gap"] = float(
-                        (log_probs - minibatch.drawn_log_probs())[minibatch.mask].abs().mean()
+                        (log_probs - minibatch.behavior_log_probs())[minibatch.mask].abs().mean()
                     )
                 ctx.train_output.append(metrics | losses | {"learn/grad_norm": policy.step(factors)})
                 ctx.train_iter += 1
@@ -81,13 +81,13 @@ def _old_log_probs(
 ) -> torch.Tensor | None:
     """None where the first pass will give them, since it comes before the weights move."""
     if batch.sampled_apart and objective.importance_cap is None:
-        return batch.drawn_log_probs()  # the ratio itself then corrects for the sampler
+        return batch.behavior_log_probs()  # the ratio itself then corrects for the sampler
     if batch.sampled_apart:
         return None if is_one_step else policy.log_probs(batch)
     if is_one_step and (batch.policy_versions == policy.engine.steps).all():
         return None
     # The sampler's differ from the learner's by rounding, which is nothing to a token's clip but more than GSPO's.
-    return policy.log_probs(batch) if objective.needs_whole_answers else batch.drawn_log_probs()
+    return policy.log_probs(batch) if objective.needs_whole_answers else batch.behavior_log_probs()
 
 
 def scheduled_factor(ctx: Context, schedule: Schedule, warmup_iters: int) -> float:

@@ -1,121 +1,52 @@
+"""`CausalLM`: a Hugging Face causal language model that gives the log-probs and entropies of answer tokens."""
+
 from __future__ import annotations
 
-import copy
-import logging
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from ding_rlhf.errors import InputError
-from ding_rlhf.model.backbone import (
-    Kernels,
-    checkpointable_layers,
-    gradient_checkpointing,
-    packed_states,
-    padded_inputs,
-    padded_states,
-)
+from ding_rlhf.model.backbone import gradient_checkpointing, padded_inputs
 from ding_rlhf.model.kernels.head import OutputHead, TokenLoss, TokenScores, score_logits
-from ding_rlhf.model.loading import ModelSource, context_length, prepare_model, stop_ids_of
+from ding_rlhf.model.loading import ModelSource, stop_ids_of
 from ding_rlhf.model.lora import LoRA, add_adapters, lora_for
+from ding_rlhf.model.network import ComputePath, Network
 from ding_rlhf.model.pairs import Pair, answer_tokens
-from ding_rlhf.model.probe import choose_kernels, is_bidirectional, why_not_chunked
+from ding_rlhf.model.probe import is_bidirectional, why_not_chunked
 from ding_rlhf.model.sampling_masks import SamplingMasks
-from ding_rlhf.model.work import Cost, count_pass
-
-log = logging.getLogger(__name__)
-ComputePath = Literal["auto", "plain"]
-
-
-class Network(nn.Module):
-    """A stock model, `hf`, with the choice between packed and padded rows. It never leaves evaluation mode."""
-
-    def __init__(self, model: Any, role: str, checkpointing: bool = False) -> None:
-        super().__init__()
-        self.hf = prepare_model(model)
-        self.role = role
-        self.name = model.name_or_path or type(model).__name__
-        self.context = context_length(model.config) - _reserved_positions(model)
-        self.packed, self.kernels = False, Kernels()
-        self.cost = Cost.of(model.base_model)
-        self.checkpointing = checkpointing
-        if checkpointing and not checkpointable_layers(model):
-            raise InputError(f"The {role} '{self.name}' does not support gradient checkpointing.")
-
-    def train(self, mode: bool = True) -> Any:
-        return super().train(False)  # dropout would make the ratio and the KL noisy
-
-    @property
-    def device(self) -> torch.device:
-        return self.hf.device
-
-    def twin(self) -> Self:
-        """A second model on the same memory, frozen. Give its parameters new `data` before either model changes."""
-        memo: dict[int, Any] = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in self.parameters()}
-        if hasattr(self, "tokenizer"):
-            memo[id(self.tokenizer)] = self.tokenizer
-        return copy.deepcopy(self, memo)
-
-    def choose_rows(self, why_not: str | None) -> None:
-        """Pack rows, unless there is a reason `why_not` or the probe finds one."""
-        chosen = why_not or choose_kernels(self.hf.base_model, self.role)
-        if isinstance(chosen, str):
-            log.info(
-                "The %s runs on padded batches (the fallback path), because %s. Results are the same, but it is "
-                "slower: padding is computed too, and a prompt once for each answer.",
-                self.role,
-                chosen,
-            )
-        else:
-            self.packed, self.kernels = True, chosen
-            log.info(
-                "The %s runs on packed sequences (the fast path): no padding, each prompt computed once.", self.role
-            )
-
-    def count(self, pairs: Sequence[Pair]) -> None:
-        count_pass(self.cost.of_pairs(pairs, torch.is_grad_enabled()), self.hf)
-
-    def states(self, pairs: Sequence[Pair]) -> Tensor:
-        """[answer tokens, width]: the last hidden state before each answer token."""
-        self.count(pairs)
-        if self.packed:
-            return packed_states(self.hf.base_model, pairs, self.checkpointing, self.kernels)
-        return padded_states(self.hf.base_model, pairs, self.checkpointing)
-
-
-def _reserved_positions(model: nn.Module) -> int:
-    """RoBERTa and its kin count positions from past their pad id."""
-    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
-    return next((table.padding_idx + 1 for table in tables if isinstance(table, nn.Embedding) and table.padding_idx), 0)
-
-
-def asked_for(path: ComputePath) -> str | None:
-    if path not in ("auto", "plain"):
-        raise InputError(f"Unknown path '{path}'. Choose from: auto, plain.")
-    return "that was asked for" if path == "plain" else None
+from ding_rlhf.model.work import count_pass
 
 
 class CausalLM(Network):
-    """Log-probs of answer tokens."""
+    """A causal language model with its tokenizer: the actor, the reference model, or a sampler's model.
+
+    Attributes:
+        embedded: How many token ids the model can read.
+        vocab_size: How many it may generate. Rows of the output layer past the tokenizer's last id are padding.
+        head_flops: The output layer's FLOPs for one token.
+        chunked: Whether the output layer runs a chunk of tokens at a time, so that all logits never exist at once.
+    """
 
     def __init__(
         self, model: Any, tokenizer: Any, path: ComputePath = "auto", checkpointing: bool = False, role: str = "actor"
     ) -> None:
         super().__init__(model, role, checkpointing)
         self.tokenizer = tokenizer
-        self.embedded = model.config.get_text_config().vocab_size  # ids that the model can read
-        self.vocab_size = min(self.embedded, max(tokenizer.get_vocab().values()) + 1)  # ids that it may write
-        output = getattr(model.get_output_embeddings(), "weight", torch.empty(0, 0))
-        self.head_flops = 2 * self.vocab_size * output.shape[1]  # for a token
-        self._head_passes = 2 + output.requires_grad  # in training
+        self.embedded: int = model.config.get_text_config().vocab_size
+        self.vocab_size: int = min(self.embedded, max(tokenizer.get_vocab().values()) + 1)
+        output_weight = getattr(model.get_output_embeddings(), "weight", torch.empty(0, 0))
+        self.head_flops = 2 * self.vocab_size * output_weight.shape[1]
+        # In training: the logits, the hidden states' gradient and, unless it is frozen, the weight's gradient.
+        self._head_products = 3 if output_weight.requires_grad else 2
         if is_bidirectional(model, lambda ids: model(input_ids=ids, use_cache=False).logits):
             raise InputError(f"'{self.name}' is not a causal language model: its tokens see later ones.")
-        why_not = asked_for(path) or why_not_chunked(model, self.vocab_size)
-        self.chunked = why_not is None
-        self.choose_rows(why_not)
+        obstacle = why_not_chunked(model, self.vocab_size) if path == "auto" else None
+        self.chunked = path == "auto" and obstacle is None
+        self.choose_path(path, obstacle)
 
     @classmethod
     def load(
@@ -128,7 +59,7 @@ class CausalLM(Network):
         lora: LoRA | None = None,
         **options: Any,
     ) -> CausalLM:
-        """`model` is a hub id, a folder, or a loaded model, which is then used in place."""
+        """Load `model` from a hub id or a folder. A model that is already loaded is wrapped, without a copy."""
         if isinstance(model, nn.Module):
             if tokenizer is None:
                 raise InputError("A model that is already loaded needs its tokenizer too: pass tokenizer=...")
@@ -140,22 +71,24 @@ class CausalLM(Network):
 
     @property
     def stop_ids(self) -> list[int]:
+        """The token ids that end an answer, from the model's generation config and its tokenizer."""
         return stop_ids_of(getattr(self.hf, "generation_config", None), self.tokenizer)
 
     @property
     def head(self) -> OutputHead:
+        """The chunked output layer, on the model's current weights."""
         return OutputHead.of(self.hf, self.vocab_size)
 
     def states(self, pairs: Sequence[Pair]) -> Tensor:
         return super().states(pairs) if self.chunked else self.stock_outputs(pairs)[1]
 
     def stock_outputs(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
-        """The stock forward's logits and hidden states, before each answer token."""
+        """Run the stock forward. Return logits [answer tokens, vocabulary] and hidden states [answer tokens, width]."""
         self.count(pairs)
-        inputs, predicts = padded_inputs(pairs, self.device)
+        inputs, predicts_answer = padded_inputs(pairs, self.device)
         with gradient_checkpointing(self.hf, self.checkpointing):
             output = self.hf(**inputs, output_hidden_states=True)
-        return output.logits[predicts][:, : self.vocab_size], output.hidden_states[-1][predicts]
+        return output.logits[predicts_answer][:, : self.vocab_size], output.hidden_states[-1][predicts_answer]
 
     def forward(
         self,
@@ -165,9 +98,13 @@ class CausalLM(Network):
         token_loss: TokenLoss | None = None,
         masks: SamplingMasks | None = None,
     ) -> tuple[TokenScores, Tensor]:
-        """The answer tokens' scores, and the hidden states that those came from."""
+        """Return the answer tokens' log-probs and entropies, and the hidden states that predict those tokens.
+
+        `LanguageVAC.forward` describes the arguments.
+        """
         targets = answer_tokens(pairs, self.device)
-        count_pass(self.head_flops * len(targets) * (self._head_passes if torch.is_grad_enabled() else 1), self.hf)
+        products = self._head_products if torch.is_grad_enabled() else 1
+        count_pass(self.head_flops * len(targets) * products, self.hf)
         if self.chunked:
             states = self.states(pairs)
             return self.head.score(states, targets, temperature, entropy, token_loss, masks), states

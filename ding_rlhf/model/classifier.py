@@ -13,9 +13,9 @@ from transformers import AutoModelForSequenceClassification
 
 from ding_rlhf.data.batch import length_mask, pad
 from ding_rlhf.errors import InputError
-from ding_rlhf.model.causal import ComputePath, Network, asked_for
 from ding_rlhf.model.loading import ModelSource
-from ding_rlhf.model.pairs import Pair, last_outputs, whole_sequences
+from ding_rlhf.model.network import ComputePath, Network
+from ding_rlhf.model.pairs import Pair, last_output_indices, sequences_to_pairs
 from ding_rlhf.model.probe import differs, failure_reason, is_bidirectional, probe_pairs
 from ding_rlhf.model.scalar import ADDED_HEADS, ScalarModel, saved_head
 
@@ -24,7 +24,7 @@ _ROLE = "reward model"
 
 
 class Classifier(Network):
-    """A Hugging Face sequence classifier. It takes the pairs of `whole_sequences`, and gives [pairs, labels]."""
+    """A Hugging Face sequence classifier. It takes the pairs of `sequences_to_pairs`, and gives [pairs, labels]."""
 
     def __init__(self, model: Any, path: ComputePath = "auto", checkpointing: bool = False) -> None:
         super().__init__(model, _ROLE, checkpointing)
@@ -34,7 +34,7 @@ class Classifier(Network):
         if has_head and not is_bidirectional(model, lambda ids: model.base_model(input_ids=ids)[0]):
             self._by_states = self._agrees(self._from_states)
         if self._by_states:
-            self.choose_rows(asked_for(path))
+            self.choose_path(path)
         else:
             self._by_batch = self._agrees(self._from_batch)
             log.info("The %s runs on %s.", _ROLE, "padded rows" if self._by_batch else "one text at a time")
@@ -49,7 +49,7 @@ class Classifier(Network):
             ends = [*([] if self._pad_id is None else [self._pad_id]), 2]
             pairs = [pair for some in probe_pairs(self.hf) for pair in some]
             sequences = [[*pair.prompt, *pair.answer, end] for pair in pairs for end in ends]
-            pairs = whole_sequences(sequences, range(len(sequences)))
+            pairs = sequences_to_pairs(sequences, range(len(sequences)))
             return "it differs" if differs(way(pairs), self._from_direct_calls(pairs), self.hf.dtype) else None
 
         return failure_reason(compare) is None
@@ -61,7 +61,7 @@ class Classifier(Network):
 
     def _from_states(self, pairs: Sequence[Pair]) -> Tensor:
         pairs = [self._without_trailing_pads(pair) for pair in pairs]
-        states, head = self.states(pairs)[last_outputs(pairs)], self.hf.score
+        states, head = self.states(pairs)[last_output_indices(pairs)], self.hf.score
         return functional.linear(states.float(), head.weight.float(), None if head.bias is None else head.bias.float())
 
     def _without_trailing_pads(self, pair: Pair) -> Pair:
@@ -92,7 +92,7 @@ class LastValue(ScalarModel):
     takes_batches = True
 
     def forward(self, pairs: Sequence[Pair]) -> Tensor:
-        return super().forward(pairs)[last_outputs(pairs), None]
+        return super().forward(pairs)[last_output_indices(pairs), None]
 
 
 def has_added_head(source: ModelSource) -> bool:

@@ -21,11 +21,11 @@ class Pair(NamedTuple):
     answer: Sequence[int]
 
 
-SHORTEST_STEM = 16  # fewer tokens save less than their own attention call costs
+MIN_SHARED_PREFIX = 16  # fewer tokens save less than their own attention call costs
 Groups = Sequence[Sequence[int]]  # lists of indices of pairs
 
 
-def by_prompt(pairs: Sequence[Pair]) -> list[list[int]]:
+def group_by_prompt(pairs: Sequence[Pair]) -> list[list[int]]:
     """Indices of the pairs, in one list for each distinct prompt."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for index, pair in enumerate(pairs):
@@ -33,14 +33,14 @@ def by_prompt(pairs: Sequence[Pair]) -> list[list[int]]:
     return list(groups.values())
 
 
-def stem_length(prompts: Iterable[Sequence[int]]) -> int:
+def shared_prefix_length(prompts: Iterable[Sequence[int]]) -> int:
     """Of the start that different prompts all share, such as a system prompt. Each keeps a token of its own."""
     distinct = set(map(tuple, prompts))
     length = common_prefix_length(*(prompt[:-1] for prompt in distinct)) if len(distinct) > 1 else 0
-    return length if length >= SHORTEST_STEM else 0
+    return length if length >= MIN_SHARED_PREFIX else 0
 
 
-def plan(
+def plan_micro_batches(
     pairs: Sequence[Pair], budget: int, packed: bool, world: int = 1, together: Groups | None = None
 ) -> list[list[int]]:
     """Micro-batches of at most `budget` tokens, as many as a multiple of `world`.
@@ -58,7 +58,7 @@ def plan(
 
 def _packed_size(pairs: Sequence[Pair], rows: Sequence[int]) -> int:
     prompts = {tuple(pairs[row].prompt) for row in rows}
-    repeats = stem_length(prompts) * (len(prompts) - 1)
+    repeats = shared_prefix_length(prompts) * (len(prompts) - 1)
     return sum(map(len, prompts)) - repeats + sum(len(pairs[row].answer) - 1 for row in rows)
 
 
@@ -73,7 +73,7 @@ def micro_batch_size(pairs: Sequence[Pair], rows: Sequence[int], packed: bool) -
 
 def _shared_prompts(pairs: Sequence[Pair], budget: int, world: int) -> Groups:
     """The answers to each prompt, cut apart only where they pass the budget or a rank's share."""
-    groups = by_prompt(pairs)
+    groups = group_by_prompt(pairs)
     limit = min(budget, math.ceil(sum(_packed_size(pairs, group) for group in groups) / world))
     units: list[list[int]] = []
     for group in groups:
@@ -88,7 +88,7 @@ def _shared_prompts(pairs: Sequence[Pair], budget: int, world: int) -> Groups:
 
 
 def _plan_packed(pairs: Sequence[Pair], units: Groups, budget: int, world: int) -> list[list[int]]:
-    stem = min(stem_length(pair.prompt for pair in pairs), budget - 1)  # a micro-batch holds it once
+    stem = min(shared_prefix_length(pair.prompt for pair in pairs), budget - 1)  # a micro-batch holds it once
     costs, budget = [_packed_size(pairs, unit) - stem for unit in units], budget - stem
     count = world * math.ceil(sum(min(c, budget) for c in costs) / (budget * world))
     while True:
@@ -130,7 +130,7 @@ def run_in_parts(
     """
     if ranks.world_size() > 1:  # with different plans, the ranks would hang or mix up their results
         ranks.require_same(hash(tuple((*pair.prompt, -1, *pair.answer) for pair in pairs)), "the batch")
-    mine = plan(pairs, budget, packed, ranks.world_size(), together)[ranks.rank() :: ranks.world_size()]
+    mine = plan_micro_batches(pairs, budget, packed, ranks.world_size(), together)[ranks.rank() :: ranks.world_size()]
     done: list[tuple[list[int], Tensor]] = []
     for number, rows in enumerate(mine, 1):
         output = run(MicroBatch(rows or list(together[0] if together else [0]), not rows, number == len(mine))).detach()
@@ -148,7 +148,7 @@ def answer_tokens(pairs: Sequence[Pair], device: torch.device) -> Tensor:
     return torch.tensor([token for pair in pairs for token in pair.answer], device=device)
 
 
-def whole_sequences(sequences: Sequence[Sequence[int]], groups: Sequence[Hashable]) -> list[Pair]:
+def sequences_to_pairs(sequences: Sequence[Sequence[int]], groups: Sequence[Hashable]) -> list[Pair]:
     """Pairs whose last output has seen a whole sequence. Those of a group share their common start as the prompt."""
     members: dict[Hashable, list[Sequence[int]]] = {}
     for sequence, group in zip(sequences, groups, strict=True):
@@ -157,6 +157,6 @@ def whole_sequences(sequences: Sequence[Sequence[int]], groups: Sequence[Hashabl
     return [Pair(s[: shared[g]], [*s[shared[g] :], 0]) for s, g in zip(sequences, groups, strict=True)]
 
 
-def last_outputs(pairs: Sequence[Pair]) -> list[int]:
+def last_output_indices(pairs: Sequence[Pair]) -> list[int]:
     """Where each pair's last output lies among the joined outputs."""
     return [end - 1 for end in itertools.accumulate(len(pair.answer) for pair in pairs)]

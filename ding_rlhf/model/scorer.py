@@ -1,26 +1,31 @@
+"""`LanguageScorer`: the reward model that `train-reward` trains."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import Sharding
-from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
+from ding_rlhf.distributed.hardware import Precision
 from ding_rlhf.errors import InputError
-from ding_rlhf.model.causal import ComputePath, Network
 from ding_rlhf.model.classifier import Classifier
-from ding_rlhf.model.loading import ModelSource, loading_dtype
+from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.lora import LoRA, add_adapters
+from ding_rlhf.model.network import ComputePath, TrainableModel
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.scalar import ADDED_HEADS, saved_head
 
 
-class LanguageScorer(nn.Module):
-    """A reward model to train: `base`, a hub id or folder, as a sequence classifier with one output."""
+class LanguageScorer(TrainableModel):
+    """A trainable reward model: `base`, a hub id or a folder, loaded as a sequence classifier with one output.
+
+    The other arguments are those of `LanguageVAC`.
+    """
 
     def __init__(
         self,
@@ -37,55 +42,54 @@ class LanguageScorer(nn.Module):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         system_prompt: str | None = None,
     ) -> None:
-        super().__init__()
-        self.device, self.sharding = default_device(), sharding or Sharding()
-        self.compute_dtype, self.lora = compute_dtype(precision, self.device), lora
-        self.token_budget = token_budget or tuning(self.device).token_budget
-        self.has_set_budget = token_budget is not None  # else a learner on a GPU sizes it from free memory
-        self.trust_remote_code = trust_remote_code
+        super().__init__(precision, None, token_budget, lora, sharding, trust_remote_code)
         source = ModelSource(base, trust_remote_code)
         if source.adapter is not None:
             raise InputError(f"{source.adapter} is an adapter. A reward model must start from a merged model.")
-        tokenizer, dtype = source.tokenizer(), loading_dtype(self.compute_dtype, self.sharding, frozen=bool(lora))
-        model = source.load(AutoModelForSequenceClassification, dtype, self.device, new_head=True)
-        _name_a_pad_token(model.config.get_text_config(), tokenizer)
+        tokenizer = source.tokenizer()
+        model = source.load(AutoModelForSequenceClassification, self.load_dtype, self.device, new_head=True)
+        _set_pad_token(model.config.get_text_config(), tokenizer)
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         self.chat = ChatFormat(tokenizer, None, chat_template_kwargs, system_prompt)
-        _take_added_head(source, model)
-        heads = {
-            name for name, child in model.named_children() if child is not model.base_model and [*child.parameters()]
-        }
-        heads |= {name.rpartition(".")[0] for name in model.new_weights if name.partition(".")[0] not in heads}
-        self.scorer = Classifier(add_adapters(model, lora, sorted(heads)), path, gradient_checkpointing)
-        self.scorer.new_weights = [f"hf.{name}" for name in model.new_weights]  # type: ignore[assignment]
-        if "score.weight" in model.new_weights:  # after the probe, which a head of zeros would always pass
+        _load_added_head(source, model)
+        self.scorer = Classifier(add_adapters(model, lora, _head_modules(model)), path, gradient_checkpointing)
+        self.scorer.new_weights = [f"hf.{name}" for name in model.new_weights]
+        if "score.weight" in model.new_weights:  # after the start-up check, which a head of zeros would always pass
             torch.nn.init.zeros_(model.score.weight)
-        self.packed, self.context = self.scorer.packed, min(self.scorer.context, tokenizer.model_max_length)
-
-    @property
-    def networks(self) -> list[Network]:
-        return [self.scorer]
+        self.context = min(self.scorer.context, tokenizer.model_max_length)
 
     def forward(self, pairs: Sequence[Pair]) -> Tensor:
-        """[pairs], for the pairs of `whole_sequences`."""
+        """Return the score of each sequence: [pairs]. The pairs come from `sequences_to_pairs`."""
         return self.scorer(pairs)[:, 0]
 
 
-def _take_added_head(source: ModelSource, model: Any) -> None:
-    """A base saved with a `value_head` or the like goes on from it. A bias shifts all scores alike, and is left out."""
-    if name := saved_head(source, ADDED_HEADS):
-        weight = source.tensor(f"{name}.weight")
-        if "score.weight" not in model.new_weights or weight.shape != model.score.weight.shape:
-            raise InputError(f"The {name} of '{source.name}' does not fit a sequence classifier with one output.")
-        model.score.weight.data.copy_(weight)
-        model.new_weights.remove("score.weight")
+def _head_modules(model: Any) -> list[str]:
+    """Return the modules that are trained in full under LoRA: those outside the body, and those with new weights."""
+    heads = {name for name, child in model.named_children() if child is not model.base_model and [*child.parameters()]}
+    with_new_weights = {name.rpartition(".")[0] for name in model.new_weights if name.partition(".")[0] not in heads}
+    return sorted(heads | with_new_weights)
 
 
-def _name_a_pad_token(config: Any, tokenizer: Any) -> None:
-    """Stock transformers cannot score a batch without one. The end token serves, so the vocabulary stays as it is."""
+def _load_added_head(source: ModelSource, model: Any) -> None:
+    """Initialise the classifier's head from a `value_head` or the like, if the base was saved with one.
+
+    Its bias is left out, since shifting all scores alike changes no comparison.
+    """
+    name = saved_head(source, ADDED_HEADS)
+    if name is None:
+        return
+    weight = source.tensor(f"{name}.weight")
+    if "score.weight" not in model.new_weights or weight.shape != model.score.weight.shape:
+        raise InputError(f"The {name} of '{source.name}' does not fit a sequence classifier with one output.")
+    model.score.weight.data.copy_(weight)
+    model.new_weights.remove("score.weight")
+
+
+def _set_pad_token(config: Any, tokenizer: Any) -> None:
+    """Give the model a pad token, without which transformers cannot score a batch. The vocabulary does not grow."""
     if tokenizer.pad_token is None:
-        known = getattr(config, "pad_token_id", None)
-        is_token = known is not None and 0 <= known < len(tokenizer)
-        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(known) if is_token else tokenizer.eos_token
+        pad_id = getattr(config, "pad_token_id", None)
+        is_valid = pad_id is not None and 0 <= pad_id < len(tokenizer)
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id) if is_valid else tokenizer.eos_token
     config.pad_token_id = tokenizer.pad_token_id
     tokenizer.padding_side = "right"  # on the left it would shift a causal model's positions

@@ -1,45 +1,65 @@
+"""`LanguageVAC`: the actor-critic that RL, SFT and DPO train."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import Sharding
-from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
+from ding_rlhf.distributed.hardware import Precision
 from ding_rlhf.errors import InputError, suggestion
-from ding_rlhf.model.causal import CausalLM, ComputePath, Network
+from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.kernels.head import TokenLoss
-from ding_rlhf.model.loading import ModelSource, loading_dtype
+from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.lora import LoRA, lora_for
+from ding_rlhf.model.network import ComputePath, TrainableModel
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.sampling_masks import SamplingMasks
 from ding_rlhf.model.scalar import ScalarHead, ScalarModel
 
 Mode = Literal["compute_actor", "compute_critic", "compute_actor_critic"]
+MODES = get_args(Mode)
 
 
 class VACOutput(NamedTuple):  # a tuple, because ZeRO-3 must find the tensors in it
-    """Each tensor is [answer tokens], the answers joined in order. What the mode does not compute is None."""
+    """What `LanguageVAC` returns. A field that the call did not ask for is None.
+
+    All but `loss` are fp32 tensors of shape [answer tokens]: the tokens of every answer, concatenated in order.
+
+    Attributes:
+        log_probs: Each token's log-prob under the full softmax, at the given temperature.
+        entropy: The entropy of that softmax.
+        values: The critic's value of the state before each token.
+        loss: A scalar: `token_loss` summed over all tokens. When it is set, `log_probs` and `entropy` may be detached.
+        masked_log_probs: Each token's log-prob under the sampling `masks`.
+    """
 
     log_probs: Tensor | None = None
     entropy: Tensor | None = None
     values: Tensor | None = None
-    loss: Tensor | None = None  # the sum of `token_loss`
-    masked_log_probs: Tensor | None = None  # under the sampling `masks`
+    loss: Tensor | None = None
+    masked_log_probs: Tensor | None = None
 
 
-class LanguageVAC(nn.Module):
-    """An actor-critic over any Hugging Face causal language model.
+class LanguageVAC(TrainableModel):
+    """An actor-critic over any Hugging Face causal language model. VAC is DI-engine's "value actor-critic".
 
-    `actor` is a hub id, a folder or a loaded model. `critic` is "shared" for a value head on the actor, None for no
-    critic, or a second model: a causal LM, or a reward model whose head starts the value head. With `lora`,
-    or an adapter's folder as `actor`, only adapters and the value head are trained.
+    Args:
+        actor: A hub id, a folder, or a loaded model, which then needs `tokenizer` too.
+        critic: "shared" for a value head on the actor, None for no critic, or a second model: a causal LM, or a reward
+            model whose head initialises the value head.
+        precision: What the networks compute in. The optimizer always updates fp32 master weights.
+        token_budget: The most tokens in a micro-batch. On a GPU the default is fitted to the free memory.
+        path: "plain" forces the fallback path, which pads its batches.
+        lora: Train only adapters and the value head. An adapter's folder as `actor` does so too.
+        sharding: How the weights and the optimizer's state are spread over the ranks.
+        chat_template: Replaces the tokenizer's template. It is rendered with `chat_template_kwargs`.
+        system_prompt: Added to each conversation that has none.
     """
-
-    modes = ("compute_actor", "compute_critic", "compute_actor_critic")
 
     def __init__(
         self,
@@ -59,77 +79,64 @@ class LanguageVAC(nn.Module):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         system_prompt: str | None = None,
     ) -> None:
-        super().__init__()
-        self.device = default_device() if device is None else torch.device(device)
-        self.compute_dtype = compute_dtype(precision, self.device)  # a policy casts to it, and keeps fp32 masters
-        self.token_budget = token_budget or tuning(self.device).token_budget
-        self.has_set_budget = token_budget is not None  # else a learner on a GPU sizes it from free memory
-        self.sharding = sharding or Sharding()
-        self.precision, self.trust_remote_code = precision, trust_remote_code
-        self.lora = lora_for(actor, lora)
-        dtype = loading_dtype(self.compute_dtype, self.sharding, frozen=bool(self.lora))
+        super().__init__(precision, device, token_budget, lora_for(actor, lora), sharding, trust_remote_code)
+        dtype = self.load_dtype
         options: dict[str, Any] = {"path": path, "checkpointing": gradient_checkpointing}
         self.actor = CausalLM.load(actor, tokenizer, dtype, self.device, trust_remote_code, self.lora, **options)
         self.chat = ChatFormat(self.actor.tokenizer, chat_template, chat_template_kwargs, system_prompt)
         self.critic: ScalarHead | ScalarModel | None = None
         if isinstance(critic, nn.Module):
-            self.critic = _critic_from(critic, self.device, options)
+            self.critic = ScalarModel(critic.base_model.to(self.device), "critic", **options)
+            head = getattr(critic, "score", None)
+            if isinstance(head, nn.Linear):
+                self.critic.load_head(head.weight, head.bias)
         elif critic == "shared":
             self.critic = ScalarHead(self.actor)
         elif critic is not None:
             source = ModelSource(critic, trust_remote_code)
             check_same_vocabulary(source, self.actor.tokenizer)
-            self.critic = ScalarModel.load(
-                source, "critic", dtype, self.device, self.lora and self.lora.fresh(), **options
-            )
+            critic_lora = self.lora.fresh() if self.lora else None
+            self.critic = ScalarModel.load(source, "critic", dtype, self.device, critic_lora, **options)
         self.context = min(network.context for network in self.networks)
-        self.packed = all(network.packed for network in self.networks)
 
-    @property
-    def networks(self) -> list[Network]:
-        return [self.actor, *([self.critic] if isinstance(self.critic, ScalarModel) else [])]
+    def forward(
+        self,
+        pairs: Sequence[Pair],
+        mode: Mode = "compute_actor_critic",
+        *,
+        temperature: float = 1.0,
+        entropy: bool = True,
+        token_loss: TokenLoss | None = None,
+        masks: SamplingMasks | None = None,
+    ) -> VACOutput:
+        """Run the actor, the critic or both on one micro-batch.
 
-    def forward(self, pairs: Sequence[Pair], mode: Mode = "compute_actor_critic", **options: Any) -> VACOutput:
-        if mode not in self.modes:
-            raise InputError(f"Unknown mode '{mode}'. {suggestion(mode, self.modes)}")
+        Args:
+            pairs: The prompt ids and the answer ids of each sequence.
+            mode: Which of the two to run.
+            temperature: What the logits are divided by.
+            entropy: Whether to return the entropies.
+            token_loss: The loss of a chunk of tokens. The output layer calls it, and takes its gradient, while the
+                chunk's logits are in memory. Without it, backward must compute the logits a second time.
+            masks: The sampler's truncation of each token's distribution, to compute `masked_log_probs` under.
+        """
+        if mode not in MODES:
+            raise InputError(f"Unknown mode '{mode}'. {suggestion(mode, MODES)}")
         if not pairs or not all(len(prompt) and len(answer) for prompt, answer in pairs):
             raise InputError("The model takes one or more (prompt ids, answer ids) pairs, with neither part empty.")
-        return getattr(self, mode)([Pair(*pair) for pair in pairs], **options)
-
-    def compute_actor(
-        self,
-        pairs: Sequence[Pair],
-        temperature: float = 1.0,
-        entropy: bool = True,
-        token_loss: TokenLoss | None = None,
-        masks: SamplingMasks | None = None,
-    ) -> VACOutput:
-        scored, _ = self.actor(pairs, temperature, entropy, token_loss, masks)
-        return VACOutput(
-            scored.log_probs, scored.entropy if entropy else None, None, scored.loss, scored.masked_log_probs
-        )
-
-    def compute_critic(self, pairs: Sequence[Pair]) -> VACOutput:
-        return VACOutput(values=self._values(pairs, None))
-
-    def compute_actor_critic(
-        self,
-        pairs: Sequence[Pair],
-        temperature: float = 1.0,
-        entropy: bool = True,
-        token_loss: TokenLoss | None = None,
-        masks: SamplingMasks | None = None,
-    ) -> VACOutput:
+        pairs = [Pair(*pair) for pair in pairs]
+        if mode == "compute_critic":
+            return VACOutput(values=self._values(pairs))
         scored, states = self.actor(pairs, temperature, entropy, token_loss, masks)
         return VACOutput(
-            scored.log_probs,
-            scored.entropy if entropy else None,
-            self._values(pairs, states),
-            scored.loss,
-            scored.masked_log_probs,
+            log_probs=scored.log_probs,
+            entropy=scored.entropy if entropy else None,
+            values=self._values(pairs, states) if mode == "compute_actor_critic" else None,
+            loss=scored.loss,
+            masked_log_probs=scored.masked_log_probs,
         )
 
-    def _values(self, pairs: Sequence[Pair], actor_states: Tensor | None) -> Tensor:
+    def _values(self, pairs: Sequence[Pair], actor_states: Tensor | None = None) -> Tensor:
         if self.critic is None:
             raise InputError(
                 "Values were asked for, but the model has no critic. Set the critic to 'shared' or a model. In a "
@@ -140,18 +147,11 @@ class LanguageVAC(nn.Module):
         return self.critic(self.actor.states(pairs) if actor_states is None else actor_states)
 
 
-def _critic_from(model: Any, device: torch.device, options: dict[str, Any]) -> ScalarModel:
-    critic = ScalarModel(model.base_model.to(device), "critic", **options)
-    if isinstance(head := getattr(model, "score", None), nn.Linear):
-        critic.start_head(head.weight, head.bias)
-    return critic
-
-
 def check_same_vocabulary(critic: ModelSource, actor_tokenizer: Any) -> None:
-    """The critic reads the actor's ids, so each must mean the same to it. It may have more, such as a pad token."""
-    theirs = critic.tokenizer().get_vocab()
-    for token, number in actor_tokenizer.get_vocab().items():
-        if theirs.get(token) != number:
+    """Refuse a critic that reads any of the actor's ids as another token. It may have more ids, such as for padding."""
+    critic_vocabulary = critic.tokenizer().get_vocab()
+    for token, token_id in actor_tokenizer.get_vocab().items():
+        if critic_vocabulary.get(token) != token_id:
             raise InputError(
                 f"The critic '{critic.name}' has another vocabulary than the actor: it differs at {token!r}. "
                 "Use a model of the actor's family, or 'shared'."

@@ -16,7 +16,7 @@ from torch import nn
 
 from ding_rlhf.distributed.hardware import synchronize, tuning
 from ding_rlhf.model.kernels.matmul import product
-from ding_rlhf.model.pairs import Pair, stem_length
+from ding_rlhf.model.pairs import Pair, shared_prefix_length
 
 Phase = Literal["sampling", "learning", "scoring"]
 _RETIME_SECONDS = 20
@@ -122,7 +122,7 @@ class Cost:
 
     def of_prompts(self, prompts: Iterable[Sequence[int]], backward: bool = False) -> int:
         distinct = set(map(tuple, prompts))
-        stem = stem_length(distinct)
+        stem = shared_prefix_length(distinct)
         return self.of_span(0, stem, backward) + sum(self.of_span(stem, len(each), backward) for each in distinct)
 
     def of_pairs(self, pairs: Sequence[Pair], backward: bool = False) -> int:

@@ -65,7 +65,7 @@ class LanguagePolicy(Learner):
     def _keep_start(self) -> None:
         model = self.model
         if self.has_reference and not model.lora:
-            self.reference = model.actor.twin()
+            self.reference = model.actor.frozen_view()
             self._reference = place_frozen(self.reference, model.compute_dtype, model.sharding, copy=True)
 
     def score(self, pairs: Sequence[Pair], temperature: float = 1.0, by_reference: bool = False) -> list[Tensor]:

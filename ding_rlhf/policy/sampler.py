@@ -31,7 +31,7 @@ class PolicySampler:
     def __init__(self, model: LanguageVAC, check_now: bool = True) -> None:
         self._actor = model.actor
         # Decoding through shards would gather every layer for every token, and keep the ranks in lockstep.
-        self._copy = model.actor.twin() if model.sharding.zero_stage == 3 else None
+        self._copy = model.actor.frozen_view() if model.sharding.zero_stage == 3 else None
         self.chat, self.context = model.chat, model.context
         if check_now:
             _ = self._local
@@ -50,7 +50,7 @@ class PolicySampler:
 
         def run() -> None:
             for network in model.networks:
-                twin = network.twin()
+                twin = network.frozen_view()
                 cast_parameters(twin, model.compute_dtype)
                 twin([Pair([0, 0], [0])])
                 if isinstance(twin, CausalLM):
@@ -73,7 +73,7 @@ class PolicySampler:
             yield dialogues
 
     def detached(self) -> DetachedSampler:
-        sampler = self._local.on((self._copy or self._actor).twin(), graphs=False)
+        sampler = self._local.on((self._copy or self._actor).frozen_view(), graphs=False)
         sampler.chat = self.chat.copy()
         return SnapshotSampler(self._actor, sampler)
 

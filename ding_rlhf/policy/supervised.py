@@ -21,7 +21,7 @@ from ding_rlhf.data.chat.training_ids import demonstration_fits
 from ding_rlhf.data.splits import content_key, generic_prompts, prompt_key
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.ranking import ranking_intervals
-from ding_rlhf.model.pairs import Pair, whole_sequences
+from ding_rlhf.model.pairs import Pair, sequences_to_pairs
 from ding_rlhf.policy.language import LanguagePolicy
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.policy.reward_learner import RewardLearner
@@ -204,7 +204,7 @@ class RewardLoss(_RankingLoss):
         whole = [self._chat.encode_exchange(row.prompt, answer, self.limit) for answer in row.answers]
         if not all(whole):
             raise InputError("the tokenizer finds no tokens in an answer.")
-        pairs = whole_sequences([self._chat.truncate_left(ids, self.limit) for ids in whole], [0] * len(whole))
+        pairs = sequences_to_pairs([self._chat.truncate_left(ids, self.limit) for ids in whole], [0] * len(whole))
         return Example(row, pairs, max(map(len, whole)) > self.limit)
 
     def accumulate(self, examples: Sequence[Example]) -> dict[str, float]:

@@ -41,7 +41,7 @@ class _Targets:
             batch.ref_log_probs,
             batch.values,
             batch.returns,
-            batch.drawn_log_probs() if batch.sampled_apart else None,
+            batch.behavior_log_probs() if batch.sampled_apart else None,
         )
         return cls(*(None if f is None else f[rows][present].to(device) for f in fields))  # type: ignore[arg-type]
 

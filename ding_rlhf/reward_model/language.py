@@ -19,10 +19,10 @@ from ding_rlhf.distributed.frozen import place_frozen
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.model.backoff import Backoff
-from ding_rlhf.model.causal import ComputePath
 from ding_rlhf.model.classifier import Classifier, LastValue, has_added_head, load_scorer
 from ding_rlhf.model.loading import ModelSource
-from ding_rlhf.model.pairs import Pair, run_in_parts, whole_sequences
+from ding_rlhf.model.network import ComputePath
+from ding_rlhf.model.pairs import Pair, run_in_parts, sequences_to_pairs
 from ding_rlhf.reward_model.base import ANSWER_CUT, ModelName, Reward, Scores, ScoringError, without_failures
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class LanguageRewardModel(Reward):
     ) -> list[dict[str, float]]:
         """Each exchange's "score", whether it was "cut", and `ANSWER_CUT` if so. `origins` name them in messages."""
         encoded = [self._encode(*exchange) for exchange in zip(prompts, responses, origins, strict=True)]
-        pairs = whole_sequences([ids for ids, _ in encoded], list(map(repr, prompts)))
+        pairs = sequences_to_pairs([ids for ids, _ in encoded], list(map(repr, prompts)))
 
         def outputs(some: list[Pair]) -> Tensor:
             return self._from_logits(self._forward(some))

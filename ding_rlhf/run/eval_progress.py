@@ -42,7 +42,7 @@ def answer_in_parts(
         if time.monotonic() - told > _LOG_SECONDS:
             told = time.monotonic()
             log.info("%d of %d prompts are done.", done, len(draws))
-    return EpisodeBatch.joined([part.batch for part in parts]) if ranks.is_main() else None
+    return EpisodeBatch.concat([part.batch for part in parts]) if ranks.is_main() else None
 
 
 class _Part:

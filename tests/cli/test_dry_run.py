@@ -16,7 +16,7 @@ from ding_rlhf.bonus.step_names import stand_ins
 from ding_rlhf.cli import main
 from ding_rlhf.config.layers import merged
 from ding_rlhf.config.presets import PRESETS
-from ding_rlhf.framework.step import by_name, flattened, owner_of
+from ding_rlhf.framework.step import by_name, flatten, owner_of
 from ding_rlhf.model.loading import ModelSource
 
 STEPS = """
@@ -95,7 +95,7 @@ def test_a_right_order_passes(edit, dry_run):
 def declarations(steps):
     return [
         (name, *(getattr(owner_of(step, kind), kind, None) for kind in ("reads", "writes")))
-        for name, step in by_name(flattened(steps)).items()
+        for name, step in by_name(flatten(steps)).items()
     ]
 
 

@@ -21,7 +21,7 @@ from ding_rlhf.cli import main
 from ding_rlhf.config.layers import merged
 from ding_rlhf.config.presets import PRESETS
 from ding_rlhf.framework import declare
-from ding_rlhf.framework.step import by_name, flattened
+from ding_rlhf.framework.step import by_name, flatten
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.rl_utils.kl import kl_loss
 
@@ -293,7 +293,7 @@ def test_an_edit_may_name_a_step_that_an_earlier_one_makes(config):
 @pytest.mark.parametrize("algorithm", PRESETS)
 def test_the_names_that_edits_are_checked_against_are_those_of_the_list(algorithm, config):
     agent = PPOF(cfg=merged(config, {"algorithm": algorithm, "log": {"rollouts": algorithm == "ppo"}}))
-    assert set(agent.step_names) == {*agent.middleware.names, *by_name(flattened(agent.middleware))}
+    assert set(agent.step_names) == {*agent.middleware.names, *by_name(flatten(agent.middleware))}
 
 
 @pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])

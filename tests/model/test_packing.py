@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ding_rlhf.model.kernels import attention, packing
 from ding_rlhf.model.kernels.attention import Scoring
-from ding_rlhf.model.pairs import Pair, plan
+from ding_rlhf.model.pairs import Pair, plan_micro_batches
 
 
 @st.composite
@@ -50,7 +50,7 @@ def test_packed_attention_equals_plain_attention_on_each_sequence(pairs, window,
 @pytest.mark.parametrize("packed", [True, False])
 @given(pairs=pair_lists(), budget=st.integers(1, 300), world=st.integers(1, 4))
 def test_a_plan_has_each_pair_once_within_the_budget_and_equal_counts_for_all_ranks(packed, pairs, budget, world):
-    batches = plan(pairs, budget, packed, world)
+    batches = plan_micro_batches(pairs, budget, packed, world)
     assert sorted(row for rows in batches for row in rows) == list(range(len(pairs)))
     assert len(batches) % world == 0
     for chosen in ([pairs[row] for row in rows] for rows in batches if len(rows) > 1):

@@ -9,7 +9,7 @@ import tiny
 from ding_rlhf.generation import LocalSampler
 from ding_rlhf.model import LanguageVAC, Pair
 from ding_rlhf.model.kernels.packing import pack
-from ding_rlhf.model.pairs import micro_batch_size, plan
+from ding_rlhf.model.pairs import micro_batch_size, plan_micro_batches
 
 STEM = list(range(3, 23))
 PAIRS = [
@@ -44,7 +44,7 @@ def test_the_sampler_runs_it_once_too():
 @given(st.lists(st.tuples(ends, ends), min_size=1, max_size=12), st.integers(1, 80))
 def test_a_plan_counts_it_once_in_each_micro_batch(parts, budget):
     pairs = [Pair([*STEM, *rest], answer) for rest, answer in parts]
-    batches = plan(pairs, budget, packed=True)
+    batches = plan_micro_batches(pairs, budget, packed=True)
     assert sorted(row for rows in batches for row in rows) == list(range(len(pairs)))
     for rows in batches:
         size = len(pack([pairs[row] for row in rows]).ids)

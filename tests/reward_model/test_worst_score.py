@@ -81,7 +81,7 @@ def test_an_evaluation_in_parts_takes_the_worst_score_from_all_of_them(batch):
     parts = [batch.select([place]) for place in range(4)]
     for part in parts:
         scores(part, slow_on_long(lambda text: -len(text)))
-    whole = type(batch).joined(parts)
+    whole = type(batch).concat(parts)
     scoring.finish_evaluation(whole)
     assert whole.scores.tolist() == [-1, -3, -2, -3]
 

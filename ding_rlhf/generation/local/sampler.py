@@ -30,8 +30,9 @@ from ding_rlhf.generation.protocol import (
     check_ids,
 )
 from ding_rlhf.generation.sequence import SequenceState, StopConditions, sequences_for
-from ding_rlhf.model.causal import CausalLM, ComputePath
-from ding_rlhf.model.pairs import Pair, plan
+from ding_rlhf.model.causal import CausalLM
+from ding_rlhf.model.network import ComputePath
+from ding_rlhf.model.pairs import Pair, plan_micro_batches
 from ding_rlhf.model.work import count, phase
 
 
@@ -92,7 +93,7 @@ class LocalSampler:
             raise InputError(f"temperature must be above 0 to score answers, but is {temperature}.")
         pairs = [self._pair(prompt, answer, i) for i, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))]
         log_probs: list[list[float]] = [[] for _ in pairs]
-        for rows in plan(pairs, tuning(self.model.device).token_budget, self.model.packed):
+        for rows in plan_micro_batches(pairs, tuning(self.model.device).token_budget, self.model.packed):
             joined = self.model([pairs[row] for row in rows], temperature)[0].log_probs
             for row, part in zip(rows, joined.split([len(pairs[row].answer) for row in rows]), strict=True):
                 log_probs[row] = part.tolist()

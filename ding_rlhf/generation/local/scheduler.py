@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ding_rlhf.generation.local.kv_cache import CacheShape, Capacity, SharedCache
 from ding_rlhf.generation.sequence import SequenceState
 from ding_rlhf.model.causal import CausalLM
-from ding_rlhf.model.pairs import stem_length
+from ding_rlhf.model.pairs import shared_prefix_length
 
 
 @dataclass(eq=False)
@@ -99,7 +99,7 @@ class Slots:
         if self.waiting and len(self.live) == slots and not any(group.is_active for group in self.live):
             self._evict(min(len(self.waiting), max(slots // 4, 1)))  # slow replies must not hold up the others
         fresh: list[Group] = []
-        stem = stem_length(group.prompt for group in itertools.islice(self.waiting, slots - len(self.live)))
+        stem = shared_prefix_length(group.prompt for group in itertools.islice(self.waiting, slots - len(self.live)))
         while self.waiting and len(self.live) < slots:
             token_budget -= len(self.waiting[0].prompt) - (stem if fresh else 0)
             if fresh and token_budget < 0:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ding_rlhf.model.pairs import Pair, by_prompt, stem_length
+from ding_rlhf.model.pairs import Pair, group_by_prompt, shared_prefix_length
 
 MAX_QUERIES = 256  # in a block: bounds its mask, and spares long sequences the keys that lie ahead
 
@@ -49,9 +49,9 @@ def pack(pairs: Sequence[Pair]) -> PackedRow:
         for start in range(0, len(own), MAX_QUERIES):
             blocks.append(Block(own[start : start + MAX_QUERIES], (*seen, own[: start + MAX_QUERIES])))
 
-    stem = append(pairs[0].prompt[: stem_length(pair.prompt for pair in pairs)], 0)
+    stem = append(pairs[0].prompt[: shared_prefix_length(pair.prompt for pair in pairs)], 0)
     add_blocks(stem)
-    for first, *others in by_prompt(pairs):
+    for first, *others in group_by_prompt(pairs):
         rest = append(pairs[first].prompt[len(stem) :], len(stem))
         prompt = [*stem, *rest]
         for index in (first, *others):
