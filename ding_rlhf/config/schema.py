@@ -1,120 +1,178 @@
-"""Every config key, with its default and its bounds. docs/reference/config.md explains them."""
+"""Every config key, with its type, bounds and default. docs/reference/config.md describes each for users.
+
+`RLConfig` is the config of `train`. `SFTConfig`, `RewardConfig` and `DPOConfig`, at the end, are those of the
+supervised stages. Keys typed `Any` take a Python object as well as the text that names one.
+"""
 
 from __future__ import annotations
 
+import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
-from ding_rlhf.config.data_schema import Prompts
-from ding_rlhf.config.env_schema import Episodes
-from ding_rlhf.config.eval_schema import Evaluation
-from ding_rlhf.config.log_schema import RolloutLog
-from ding_rlhf.config.reward_schema import RewardParts
-from ding_rlhf.config.sampler_schema import Servers
-from ding_rlhf.config.schema_types import (
-    Beta,
-    Count,
-    NonNegative,
-    Number,
-    Positive,
-    Section,
-    Share,
-    Text,
-    TopP,
-    Whole,
-    as_list,
-    switched,
-)
+from ding_rlhf import defaults
+from ding_rlhf.data.chat.overlong import Overlong
+from ding_rlhf.diagnosis import WarningName
+from ding_rlhf.extras import require_extra
 
 GROUP_ESTIMATORS = ("group_normalized", "group_centred", "leave_one_out")
+CONNECTION_KEYS = ("api_key_env", "concurrency", "retries", "timeout")  # of a reward part that has a `url`
+HELD_OUT_BESIDE_EVAL = "data.held_out does nothing beside data.eval, which is evaluated instead: drop one of them"
+_MAX_TRAINING_PROMPTS_EVALUATED = 128
 
 
-def _as_lag(value: Any) -> Any:
+# ---- Value types ----
+
+
+def _reject_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+def _bool_to_int(value: Any) -> Any:
     return int(value) if isinstance(value, bool) else value
 
 
-class Adapters(Section):
-    rank: Count = 16
-    alpha: Positive = 32.0
-    target_modules: Annotated[list[Text] | None, BeforeValidator(as_list)] = None
+def _path_to_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def as_list(value: Any) -> Any:
+    """Wrap a single value in a list, so that a list of one needs no brackets. None stays None."""
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+def as_section(value: Any) -> Any:
+    """Read `true` as an optional section with its defaults, and `false` as no section."""
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
+
+
+Number = Annotated[float, BeforeValidator(_reject_bool)]
+NonNegativeInt = Annotated[int, BeforeValidator(_reject_bool), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_reject_bool), Field(ge=1)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+FractionBelowOne = Annotated[Number, Field(ge=0, lt=1)]
+TopP = Annotated[Number, Field(gt=0, le=1)]
+Text = Annotated[str, BeforeValidator(_path_to_text), Field(min_length=1)]
+Schedule = Literal["constant", "linear", "cosine"]
+
+
+class Section(BaseModel):
+    """The base of every config section: immutable, and strict about unknown keys and non-finite numbers."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_empty(cls, given: Any) -> Any:
+        return {} if given is None else given  # YAML reads a heading with no keys as null
+
+    def changed_keys(self) -> list[str]:
+        """Return the keys whose values differ from their defaults."""
+        fields = type(self).model_fields
+        return [key for key, value in self if value != fields[key].get_default(call_default_factory=True)]
+
+
+# ---- Sections that every stage has ----
+
+
+class LoRASection(Section):
+    """`model.lora`: train low-rank adapters in place of the full weights."""
+
+    rank: Count = defaults.LORA_RANK
+    alpha: Positive = defaults.LORA_ALPHA
+    target_modules: Annotated[list[Text] | None, BeforeValidator(as_list)] = None  # None: every linear layer
 
 
 class ModelOptions(Section):
-    lora: Annotated[Adapters | None, BeforeValidator(switched)] = None
+    """The keys of `model` that say how the trained model is loaded and run."""
+
+    lora: Annotated[LoRASection | None, BeforeValidator(as_section)] = None
     gradient_checkpointing: bool = False
-    token_budget: Count | None = None
-    path: Literal["auto", "plain"] = "auto"
+    token_budget: Count | None = None  # tokens in a micro-batch; None: chosen for the device
+    path: Literal["auto", "plain"] = "auto"  # "plain" turns the fast path off
     trust_remote_code: bool = False
 
 
-class ActorCritic(ModelOptions):
-    actor: Text
-    critic: Text | None = "shared"
+class DataOptions(Section):
+    """The keys of `data` that say where rows come from and how they are read."""
+
+    train: Any
+    eval: Any = None
+    layout: Text | None = None  # None: recognised from the columns
+    # Each of these two is one value for every file, or a mapping from a file's name or pattern to its value.
+    encoding: Text | dict[str, Text] | None = None
+    quoting: bool | dict[str, bool] | None = None
+    shuffle: bool = True
+    overlong: Overlong = defaults.OVERLONG
 
 
-class Collect(Section):
-    n_prompts: Count = 32
-    answers_per_question: Count = 3
-    max_new_tokens: Count = 64
-    min_new_tokens: Whole = 0
-    temperature: Positive = 1.0
-    top_p: TopP = 1.0
-    top_k: Whole = 0
-    repetition_penalty: Positive = 1.0
-    stop_ids: Annotated[list[Whole], BeforeValidator(as_list)] = Field(default_factory=list)
-    stop_strings: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list)
+class OptimizerOptions(Section):
+    """The keys of `learn` that set up AdamW and its schedule."""
 
-
-class Optimizer(Section):
-    learning_rate: NonNegative = 1e-5
-    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_iters: Whole = 0
+    learning_rate: NonNegative = defaults.LEARNING_RATE
+    lr_schedule: Schedule = "constant"
+    warmup_iters: NonNegativeInt = 0
     weight_decay: NonNegative = 0.0
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    grad_norm: Positive | None = 1.0
+    betas: tuple[FractionBelowOne, FractionBelowOne] = defaults.ADAM_BETAS
+    grad_norm: Positive | None = defaults.GRAD_NORM  # None: no clipping
 
 
-class Learn(Optimizer):
-    epoch_per_collect: Count = 1
-    batch_size: Count | None = None
-    estimator: Any = "gae"
-    loss: Any = "clipped"
-    aggregation: Any = "token_mean"
-    clip_ratio: Positive = 0.2
-    clip_ratio_high: Positive | None = None
-    importance_cap: Annotated[Number, Field(ge=1)] | None = 2.0
-    entropy_weight: Number = 0.0
-    adv_norm: bool = True
-    discount_factor: Share = 1.0
-    gae_lambda: Share = 0.95
-    value_weight: NonNegative = 0.5
-    value_clip: Positive | None = 0.2
-    critic_learning_rate: NonNegative | None = None
-    critic_warmup_iters: Whole = 0
-    kl_penalty_weight: NonNegative = 0.05
-    kl_estimator: Literal["k1", "k2", "k3"] = "k1"
-    kl_in: Literal["reward", "loss"] = "reward"
-    kl_target: Positive | None = None
-    kl_horizon: Count = 10_000
-    reward_norm: bool = False
-    reward_clip: Positive | None = None
-    missing_eos_penalty: NonNegative = 0.0
-    overlong_penalty: NonNegative = 0.0
-    overlong_buffer: Count | None = None
-    dynamic_sampling_rounds: Whole = 0
-    ptx_weight: NonNegative = 0.0
-    ptx_batch_size: Count = 8
-    ptx_max_tokens: Annotated[Count, Field(ge=2)] = 512
+class WandbSection(Section):
+    """`log.wandb`: the arguments of `wandb.init`."""
+
+    project: Text | None = None
+    entity: Text | None = None
+    name: Text | None = None
+    group: Text | None = None
+    tags: Annotated[list[Text] | None, BeforeValidator(as_list)] = None
+    mode: Literal["online", "offline"] | None = None
+    timeout: Annotated[Positive, Field(le=86_400)] = defaults.WANDB_TIMEOUT  # seconds to wait at the run's end
 
 
-class Checkpointing(Section):
-    freq: Whole = 10
-    keep: Count = 2
+class LogOptions(Section):
+    """The keys of `log` that choose the progress lines and the dashboards."""
+
+    every: Count = 1  # iterations between progress lines
+    tensorboard: bool = False
+    wandb: Annotated[WandbSection | None, BeforeValidator(as_section)] = None
+
+    def check_installed(self) -> None:
+        """Refuse a dashboard whose package is missing. No validator does, since a config is also read to evaluate."""
+        if self.tensorboard:
+            require_extra("tensorboard", "log.tensorboard")
+        if self.wandb is not None:
+            require_extra("wandb", "log.wandb")
+
+
+class CheckpointSection(Section):
+    """`checkpoint`: how often to save, and how many checkpoints to keep."""
+
+    freq: NonNegativeInt = defaults.CHECKPOINT_FREQ  # 0: only at the end
+    keep: Count = defaults.CHECKPOINTS_KEPT
+
+
+class DistributedSection(Section):
+    """`distributed`. A key that is None is left to a DeepSpeed file or the launcher: see `config.sharding`."""
+
+    zero_stage: Annotated[NonNegativeInt, Field(le=3)] | None = None
+    offload_optimizer: bool | None = None
+    offload_parameters: bool | None = None
+    frozen: Literal["whole", "shard", "offload"] | None = None  # where the reference and reward models are held
+    deepspeed_config: Text | dict[str, Any] | None = None
+    timeout: Positive = defaults.DISTRIBUTED_TIMEOUT  # seconds that a rank may keep the others waiting
 
 
 class MiddlewareEdit(Section):
+    """An item of `middleware`: a step to add or remove. With no place named, `use` goes at the end of the list."""
+
     use: Any = None
     args: dict[str, Any] = Field(default_factory=dict)
     replace: Text | None = None
@@ -123,7 +181,7 @@ class MiddlewareEdit(Section):
     remove: Text | None = None
 
     @model_validator(mode="after")
-    def _one_place(self) -> Self:
+    def _check_one_place(self) -> Self:
         if sum(place is not None for place in (self.replace, self.before, self.after, self.remove)) > 1:
             raise ValueError("it takes only one of `replace`, `before`, `after` and `remove`")
         if (self.use is None) == (self.remove is None):
@@ -131,49 +189,288 @@ class MiddlewareEdit(Section):
         return self
 
 
-class Distributed(Section):
-    zero_stage: Annotated[Whole, Field(le=3)] | None = None
-    offload_optimizer: bool | None = None
-    offload_parameters: bool | None = None
-    frozen: Literal["whole", "shard", "offload"] | None = None
-    deepspeed_config: Text | dict[str, Any] | None = None
-    timeout: Positive = 1800.0
-
-
 class RunConfig(Section):
-    """What every kind of training has."""
+    """The top-level keys that every stage has."""
 
-    exp_name: Text | None = None
-    seed: Annotated[Whole, Field(lt=2**63)] = 0
+    exp_name: Text | None = None  # the run folder; None: runs/<task>-<n>
+    seed: Annotated[NonNegativeInt, Field(lt=2**63)] = 0
     max_iter: Count | None = None
     max_epochs: Count | None = None
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    chat_template: Text | None = None
+    chat_template: Text | None = None  # Jinja text, or a file of it
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     system_prompt: str | None = None
-    checkpoint: Checkpointing = Field(default_factory=Checkpointing)
-    distributed: Distributed = Field(default_factory=Distributed)
+    checkpoint: CheckpointSection = Field(default_factory=CheckpointSection)
+    distributed: DistributedSection = Field(default_factory=DistributedSection)
     middleware: Annotated[list[MiddlewareEdit], BeforeValidator(as_list)] = Field(default_factory=list)
 
 
+# ---- RL ----
+
+
+class ModelSection(ModelOptions):
+    """`model`: the actor and the critic."""
+
+    actor: Text
+    critic: Text | None = "shared"  # "shared": a value head on the actor
+
+
+class DataSection(DataOptions):
+    """`data`: the prompts."""
+
+    held_out: FractionBelowOne | None = None  # None: a tenth of the prompts, within bounds
+    ptx: Any = None  # text for the language-modelling loss
+    prompt_key: Text | None = None
+    max_prompt_tokens: Count | None = None
+
+
+_MCP_KEYS = ("paths", "start_timeout")
+_TOOL_KEYS = ("parser", "describe_tools", "inline_results", "call_reward", *_MCP_KEYS)
+
+
+class EnvSection(Section):
+    """`env`: episodes of several turns, with the user's own env (`use`) or with tools (`tools`, `mcp`)."""
+
+    use: Any = None
+    args: dict[str, Any] = Field(default_factory=dict)
+    tools: Annotated[list[Any], BeforeValidator(lambda given: as_list(given) or [])] = Field(default_factory=list)
+    mcp: Any = None
+    paths: dict[str, Text] = Field(default_factory=dict)  # files that fill `${name}` in `mcp`
+    parser: Any = "auto"
+    describe_tools: bool = True
+    inline_results: Text | None = None
+    call_reward: Any = None
+    max_turns: Count = defaults.MAX_TURNS
+    max_observation_tokens: Count = defaults.MAX_OBSERVATION_TOKENS
+    timeout: Positive = defaults.ENV_TIMEOUT  # seconds for a tool call or a step
+    start_timeout: Positive = defaults.MCP_START_TIMEOUT
+    concurrency: Count = defaults.ENV_CONCURRENCY  # episodes at a time on each rank
+
+    @model_validator(mode="after")
+    def _check_one_kind(self) -> Self:
+        if (self.use is not None) == bool(self.tools or self.mcp is not None):
+            raise ValueError("it needs either `use`, for an env of your own, or else `tools` or `mcp`")
+        for key in self.changed_keys():
+            if key in _TOOL_KEYS and self.use is not None:
+                raise ValueError(f"`{key}` goes with `tools` or `mcp`, not `use`")
+            if key in _MCP_KEYS and self.mcp is None:
+                raise ValueError(f"`{key}` goes with `mcp`")
+        if self.call_reward is not None and self.max_turns == 1:
+            raise ValueError("`call_reward` needs `max_turns` of 2 or more, since the last turn's calls are not run")
+        if self.use is None and self.args:
+            raise ValueError("`args` go with `use`")
+        if self.inline_results and "{result}" not in self.inline_results:
+            raise ValueError("`inline_results` must have {result} in it, where the tool's answer goes")
+        return self
+
+    @property
+    def gives_rewards(self) -> bool:
+        """Whether episodes earn rewards from the env itself, which makes `reward` optional."""
+        return self.use is not None or self.call_reward is not None
+
+
+_JUDGE_KEYS = ("rubric", "scale", "max_new_tokens", "args")
+_KEYS_BY_REWARD_KIND = {
+    "model": ("label", "max_tokens", "trust_remote_code"),
+    "function": ("args", "workers", "timeout", "timeout_score"),
+    "judge": (*_JUDGE_KEYS, "trust_remote_code"),
+    "judge and url": (*_JUDGE_KEYS, *CONNECTION_KEYS),
+    "url": CONNECTION_KEYS,
+}
+
+
+class RewardPart(Section):
+    """An item of `reward`: a reward model, a function, a judge (local, or behind `url`), or a served reward."""
+
+    model: Text | None = None
+    label: int | str | None = None  # reward the probability of this class
+    max_tokens: Count | None = None
+    trust_remote_code: bool = False
+    function: Any = None
+    args: dict[str, Any] = Field(default_factory=dict)
+    workers: Count | None = None  # processes to run the function in
+    timeout: Positive | None = None
+    timeout_score: Number | None = None
+    judge: Text | None = None
+    rubric: Text | None = None
+    scale: tuple[Number, Number] | None = None
+    max_new_tokens: Count | None = None  # of the judge's verdict
+    url: Text | None = None
+    api_key_env: Text | None = None
+    concurrency: Count | None = None
+    retries: NonNegativeInt | None = None
+    weight: Number = 1.0  # 0 only logs the part
+    name: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_bare_function(cls, given: Any) -> Any:
+        return {"function": given} if callable(given) or hasattr(given, "check_columns") else given
+
+    @model_validator(mode="after")
+    def _check_one_kind(self) -> Self:
+        kinds = [key for key in ("model", "function", "judge", "url") if getattr(self, key) is not None]
+        kind = " and ".join(kinds)
+        if kind not in _KEYS_BY_REWARD_KIND:
+            raise ValueError("it needs either `model` or `function`, or else `judge`, `url` or both")
+        for key in self.changed_keys():
+            if key not in (*kinds, *_KEYS_BY_REWARD_KIND[kind], "weight", "name"):
+                alone = " alone" if kind == "judge" else ""
+                raise ValueError(f"`{key}` does not go with `{'` and `'.join(kinds)}`{alone}")
+            if key not in ("function", "weight") and hasattr(self.function, "check_columns"):
+                raise ValueError(f"`{key}` cannot apply to a reward that is already built. Pass it to that")
+        if self.timeout_score is not None and self.timeout is None:
+            raise ValueError("`timeout_score` goes with `timeout`")
+        if self.judge and not self.rubric:
+            raise ValueError("`judge` needs a `rubric`")
+        return self
+
+
+RewardParts = Annotated[list[RewardPart], BeforeValidator(as_list), Field(min_length=1)]
+
+
+class CollectSection(Section):
+    """`collect`: how many rollouts an iteration has, and how they are sampled."""
+
+    n_prompts: Count = defaults.N_PROMPTS
+    answers_per_question: Count = 3
+    max_new_tokens: Count = defaults.MAX_NEW_TOKENS
+    min_new_tokens: NonNegativeInt = 0
+    temperature: Positive = 1.0
+    top_p: TopP = 1.0
+    top_k: NonNegativeInt = 0
+    repetition_penalty: Positive = 1.0
+    stop_ids: Annotated[list[NonNegativeInt], BeforeValidator(as_list)] = Field(default_factory=list)
+    stop_strings: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list)
+
+    @property
+    def n_answers(self) -> int:
+        """The number of answers in an iteration."""
+        return self.n_prompts * self.answers_per_question
+
+    def sampling(self) -> dict[str, Any]:
+        """Return the arguments of `SamplingParams` for training rollouts."""
+        return self.model_dump(exclude={"n_prompts", "answers_per_question"})
+
+
+class SamplerSection(Section):
+    """`sampler`: the inference servers that sample in place of the training process."""
+
+    server: Literal["vllm", "sglang", "llama_cpp", "openai"]
+    urls: Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)]
+    api_key_env: Annotated[list[Text | None] | None, BeforeValidator(as_list)] = None  # one for all, or one per URL
+    model: Text | None = None  # the servers' name for the model
+    weights: Text | None = None  # a folder that the servers see at the same path
+    concurrency: Count = defaults.SERVER_CONCURRENCY  # requests at a time to each URL
+    retries: NonNegativeInt = defaults.SERVER_RETRIES
+    timeout: Positive = defaults.SERVER_TIMEOUT
+    patience: NonNegative = defaults.SERVER_PATIENCE  # seconds to wait for a restart when every server is down
+    tolerance: Positive = defaults.SERVER_TOLERANCE  # mean log-prob gap to the learner after a weight sync, in nats
+
+    @model_validator(mode="after")
+    def _check_key_count(self) -> Self:
+        if self.api_key_env is not None and len(self.api_key_env) not in (1, len(self.urls)):
+            raise ValueError(f"api_key_env must name one variable, or one for each of the {len(self.urls)} urls")
+        return self
+
+
+class LearnSection(OptimizerOptions):
+    """`learn`: the update. The defaults are PPO's, and `config.presets` has the other algorithms'."""
+
+    epoch_per_collect: Count = 1
+    batch_size: Count | None = None  # answers in a minibatch; None: the whole batch
+    # Each of these three is a name from `presets.PARTS`, or the user's own function.
+    estimator: Any = "gae"
+    loss: Any = "clipped"
+    aggregation: Any = "token_mean"
+    clip_ratio: Positive = defaults.CLIP_RATIO
+    clip_ratio_high: Positive | None = None  # None: the same as clip_ratio
+    importance_cap: Annotated[Number, Field(ge=1)] | None = defaults.IMPORTANCE_CAP  # for off-policy rollouts
+    entropy_weight: Number = 0.0
+    adv_norm: bool = True
+    discount_factor: Fraction = 1.0
+    gae_lambda: Fraction = defaults.GAE_LAMBDA
+    # The critic
+    value_weight: NonNegative = defaults.VALUE_WEIGHT
+    value_clip: Positive | None = defaults.VALUE_CLIP
+    critic_learning_rate: NonNegative | None = None  # None: the actor's
+    critic_warmup_iters: NonNegativeInt = 0
+    # The KL to the reference model
+    kl_penalty_weight: NonNegative = defaults.KL_WEIGHT
+    kl_estimator: Literal["k1", "k2", "k3"] = "k1"
+    kl_in: Literal["reward", "loss"] = "reward"
+    kl_target: Positive | None = None  # nats per answer; None: a fixed weight
+    kl_horizon: Count = defaults.KL_HORIZON
+    # Reward shaping
+    reward_norm: bool = False
+    reward_clip: Positive | None = None
+    missing_eos_penalty: NonNegative = 0.0
+    overlong_penalty: NonNegative = 0.0
+    overlong_buffer: Count | None = None  # None: a fifth of collect.max_new_tokens
+    dynamic_sampling_rounds: NonNegativeInt = 0
+    # The language-modelling loss on data.ptx
+    ptx_weight: NonNegative = 0.0
+    ptx_batch_size: Count = defaults.PTX_BATCH_SIZE
+    ptx_max_tokens: Annotated[Count, Field(ge=2)] = defaults.PTX_MAX_TOKENS
+
+
+class EvalSection(Section):
+    """`eval`: periodic and standalone evaluation. A sampling key or `reward` that is None follows training's."""
+
+    freq: NonNegativeInt = defaults.EVAL_FREQ  # 0 turns evaluation off
+    max_rows: Count | None = None
+    shuffle: bool = True
+    n_samples: Count = 1
+    n_prompts: Count | None = None  # that a standalone evaluation answers between saves
+    pass_score: Number = defaults.PASS_SCORE  # the least score that counts in pass@k
+    max_new_tokens: Count | None = None
+    temperature: NonNegative | None = None
+    top_p: TopP | None = None
+    top_k: NonNegativeInt | None = None
+    reward: RewardParts | None = None
+    stop_value: Number | None = None
+
+    @model_validator(mode="after")
+    def _check_stop_value(self) -> Self:
+        if self.stop_value is not None and not self.freq:
+            raise ValueError("eval.stop_value could never be reached, since eval.freq 0 turns evaluation off")
+        return self
+
+    def sampling_overrides(self) -> dict[str, Any]:
+        """Return the arguments of `SamplingParams` in which evaluation differs from training."""
+        return self.model_dump(include={"max_new_tokens", "temperature", "top_p", "top_k"}, exclude_none=True)
+
+
+class LogSection(LogOptions):
+    """`log`: what is kept and shown of the rollouts."""
+
+    rollouts: bool = False  # write every answer to rollouts.jsonl
+    examples: NonNegativeInt = 4  # before-and-after answers printed at the end
+    samples: NonNegativeInt = defaults.LOGGED_SAMPLES  # answers in a dashboard's table
+    ignore_warnings: Annotated[list[WarningName], BeforeValidator(as_list)] = Field(default_factory=list)
+
+
 class RLConfig(RunConfig):
+    """The config of `ding-rlhf train` and `PPOF`."""
+
     algorithm: Text = "ppo"
-    model: ActorCritic
-    data: Prompts
-    env: Episodes | None = None
+    model: ModelSection
+    data: DataSection
+    env: EnvSection | None = None
     reward: RewardParts = Field(default=None, validate_default=True)
-    collect: Collect = Field(default_factory=Collect)
-    sampler: Servers | None = None
-    overlap: Annotated[Whole, BeforeValidator(_as_lag)] = 0
-    learn: Learn = Field(default_factory=Learn)
-    eval: Evaluation = Field(default_factory=Evaluation)
-    log: RolloutLog = Field(default_factory=RolloutLog)
+    collect: CollectSection = Field(default_factory=CollectSection)
+    sampler: SamplerSection | None = None
+    overlap: Annotated[NonNegativeInt, BeforeValidator(_bool_to_int)] = 0  # iterations that sampling may run ahead
+    learn: LearnSection = Field(default_factory=LearnSection)
+    eval: EvalSection = Field(default_factory=EvalSection)
+    log: LogSection = Field(default_factory=LogSection)
 
     @field_validator("reward", mode="wrap")
     @classmethod
     def _unless_the_env_rewards(cls, given: Any, check: Any, known: ValidationInfo) -> Any:
+        """Require `reward`, unless the env gives rewards."""
         env = known.data.get("env") or getattr(known.data.get("data"), "train", None)
-        # A faulty env section is missing here, and has a message of its own.
+        # An invalid env section is absent from `known.data`, and has an error of its own.
         if given in (None, []) and (getattr(env, "gives_rewards", False) or "env" not in known.data):
             return []
         if given is None:
@@ -182,12 +479,13 @@ class RLConfig(RunConfig):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
+        """Check the rules that span sections."""
         if (self.data.ptx is None) != (self.learn.ptx_weight == 0):
             raise ValueError("data.ptx and learn.ptx_weight go together: set both or neither")
         if self.learn.estimator == "gae" and self.model.critic is None:
             raise ValueError("GAE needs a model.critic: 'shared', or a model")
-        compares = self.learn.estimator in GROUP_ESTIMATORS or self.learn.dynamic_sampling_rounds
-        if compares and self.collect.answers_per_question < 2:
+        needs_groups = self.learn.estimator in GROUP_ESTIMATORS or self.learn.dynamic_sampling_rounds
+        if needs_groups and self.collect.answers_per_question < 2:
             raise ValueError(
                 "this algorithm compares a prompt's answers: collect.answers_per_question must be 2 or more"
             )
@@ -199,6 +497,125 @@ class RLConfig(RunConfig):
             raise ValueError("collect.min_new_tokens must not pass collect.max_new_tokens")
         if (self.learn.overlong_buffer or 0) > self.collect.max_new_tokens:
             raise ValueError("learn.overlong_buffer must not pass collect.max_new_tokens")
-        if self.eval.stop_value is not None and not self.eval.freq:
-            raise ValueError("eval.stop_value needs evaluation, but eval.freq is 0")
         return self
+
+    @property
+    def max_turns(self) -> int:
+        """The most turns in an episode, under the `env` section or an env given from Python."""
+        return self.env.max_turns if self.env else getattr(self.data.train, "max_turns", 1)
+
+    def eval_sampling(self) -> dict[str, Any]:
+        """Return the arguments of `SamplingParams` for evaluation."""
+        return self.collect.sampling() | self.eval.sampling_overrides()
+
+    def evaluator_options(self) -> dict[str, Any]:
+        """Return the keyword arguments of `interaction_evaluator`."""
+        is_size_chosen = self.data.eval is not None or self.data.held_out
+        max_rows = self.eval.max_rows or (None if is_size_chosen else _MAX_TRAINING_PROMPTS_EVALUATED)
+        options = {"n_samples": self.eval.n_samples, "max_rows": max_rows, "shuffle": self.eval.shuffle}
+        return options | self.eval.sampling_overrides()
+
+
+# ---- SFT, reward-model training and DPO. An iteration is one optimizer step, so they log and save less often. ----
+
+
+class SupervisedModel(ModelOptions):
+    """`model`: the model to start from."""
+
+    base: Text
+
+
+class SupervisedData(DataOptions):
+    """`data`: demonstrations or preferences."""
+
+    held_out: FractionBelowOne = 0.0
+    split_by: Literal["auto", "prompt"] = "auto"
+    max_tokens: Annotated[Count, Field(ge=2)] | None = None  # None: the model's context
+
+    @model_validator(mode="after")
+    def _check_one_evaluation_set(self) -> Self:
+        if self.eval is None or not self.held_out:
+            return self
+        if "held_out" in self.model_fields_set:
+            raise ValueError(HELD_OUT_BESIDE_EVAL)
+        vars(self)["held_out"] = 0.0  # the default gives way to data.eval
+        return self
+
+
+class RewardData(SupervisedData):
+    """`data` for a reward model, which is always worth evaluating."""
+
+    held_out: FractionBelowOne = 0.1
+
+
+class SupervisedLearn(OptimizerOptions):
+    """`learn` for SFT."""
+
+    learning_rate: NonNegative = 2e-5
+    lr_schedule: Schedule = "linear"
+    batch_size: Count = defaults.SUPERVISED_BATCH_SIZE
+
+
+class RewardLearn(SupervisedLearn):
+    """`learn` for a reward model."""
+
+    learning_rate: NonNegative = defaults.REWARD_MODEL_LEARNING_RATE
+    centring_weight: NonNegative = 0.0  # pulls the scores toward a mean of 0
+
+
+class DPOLearn(SupervisedLearn):
+    """`learn` for DPO."""
+
+    learning_rate: NonNegative = 2e-6
+    beta: Positive = defaults.DPO_BETA
+
+
+class SupervisedEval(Section):
+    """`eval`: the loss on held-out rows."""
+
+    freq: NonNegativeInt = defaults.SUPERVISED_EVAL_FREQ
+    max_rows: Count | None = 2000
+    shuffle: bool = True
+
+
+class SupervisedCheckpoint(CheckpointSection):
+    """`checkpoint` for the supervised stages."""
+
+    freq: NonNegativeInt = 200
+
+
+class SupervisedLog(LogOptions):
+    """`log` for the supervised stages."""
+
+    every: Count = 10
+
+
+class SFTConfig(RunConfig):
+    """The config of `ding-rlhf sft` and `SFT`, and the base of the other supervised stages'."""
+
+    model: SupervisedModel
+    data: SupervisedData
+    learn: SupervisedLearn = Field(default_factory=SupervisedLearn)
+    eval: SupervisedEval = Field(default_factory=SupervisedEval)
+    checkpoint: SupervisedCheckpoint = Field(default_factory=SupervisedCheckpoint)
+    log: SupervisedLog = Field(default_factory=SupervisedLog)
+
+    @model_validator(mode="after")
+    def _check_rows_to_evaluate(self) -> Self:
+        changed = [key for key in self.eval.changed_keys() if key != "shuffle"]
+        if changed and self.eval.freq and self.data.eval is None and not self.data.held_out:
+            raise ValueError(f"eval.{changed[0]} has nothing to evaluate: set data.eval or data.held_out")
+        return self
+
+
+class RewardConfig(SFTConfig):
+    """The config of `ding-rlhf train-reward` and `RewardTrainer`."""
+
+    data: RewardData
+    learn: RewardLearn = Field(default_factory=RewardLearn)
+
+
+class DPOConfig(SFTConfig):
+    """The config of `ding-rlhf dpo` and `DPO`."""
+
+    learn: DPOLearn = Field(default_factory=DPOLearn)
