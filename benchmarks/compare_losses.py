@@ -18,7 +18,7 @@ import trl
 from datasets import Dataset
 
 from ding_rlhf.bonus import DPO, PPOF, RewardTrainer
-from ding_rlhf.bonus.rl_list import objective
+from ding_rlhf.bonus.rl_middleware import objective
 from ding_rlhf.config.presets import load_parts
 from ding_rlhf.framework import OnlineRLContext
 from ding_rlhf.policy.update import accumulate_objective

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from ding_rlhf.bonus.memory import Job, Shape, estimate
 from ding_rlhf.distributed import Sharding
+from ding_rlhf.preflight.memory import Job, Shape, estimate
 
 FIELDS = (
     "hidden_size",

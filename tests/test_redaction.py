@@ -9,10 +9,9 @@ import yaml
 from ding_rlhf import redaction
 from ding_rlhf.bonus import DPO, SFT, RewardTrainer
 from ding_rlhf.config import secret_references
-from ding_rlhf.config.layers import as_layer, overridden
+from ding_rlhf.config.layers import apply_overrides, load_layer
 from ding_rlhf.config.schema import RLConfig
-from ding_rlhf.config.shown_overrides import without_secrets
-from ding_rlhf.config.stored import secrets_notice, storable
+from ding_rlhf.config.stored import redact_overrides, secrets_notice, storable
 from ding_rlhf.config.validation import all_keys, validate
 from ding_rlhf.console import show_log
 from ding_rlhf.errors import InputError
@@ -77,7 +76,7 @@ def test_a_secret_is_stored_as_a_reference_and_read_back(given, stored, secret, 
     assert variable in secrets_notice(with_args(given))
     monkeypatch.setenv(variable, str(secret))
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-    read = as_layer(tmp_path / "config.yaml", RLConfig)
+    read = load_layer(tmp_path / "config.yaml", RLConfig)
     assert read == with_args(given)
     assert storable(read) == config
 
@@ -104,7 +103,7 @@ def test_a_real_setting_is_stored_and_read_as_it_is(args, monkeypatch):
     for name in ("QUESTION", "answer", "A", "B"):
         monkeypatch.setenv(name, "mangled")
     assert storable(with_args(args)) == with_args(args)
-    assert validate(as_layer(REST | with_args(args), RLConfig), RLConfig).reward[0].args == args
+    assert validate(load_layer(REST | with_args(args), RLConfig), RLConfig).reward[0].args == args
     assert secrets_notice(with_args(args)) == ""
 
 
@@ -122,7 +121,7 @@ def test_the_names_of_files_and_paths_say_nothing_of_their_values():
 def test_prose_keeps_its_own_variables_and_passwords_but_no_key(monkeypatch):
     monkeypatch.setenv("HOME_TOWN", "mangled")
     config = {"system_prompt": "${HOME_TOWN}", "reward": [{"rubric": "Pass if it says password=swordfish"}]}
-    assert storable(as_layer(config, RLConfig)) == config
+    assert storable(load_layer(config, RLConfig)) == config
     repeated = storable({"system_prompt": f"Call with {KEY}.", **with_args({"api_key": KEY})})
     assert repeated["system_prompt"] == "Call with ${DING_RLHF_SYSTEM_PROMPT}."
 
@@ -138,7 +137,7 @@ def test_names_depend_on_the_place_alone_and_never_collide():
 def test_a_users_own_reference_is_filled_in_and_stored_under_its_name(monkeypatch):
     monkeypatch.setenv("MINE", "innocent-looking")
     args = {"api_key": "${MINE}", "tenant": "${MINE}", "db": "mysql://me:${MINE}@host"}
-    config = as_layer(with_args(args), RLConfig)
+    config = load_layer(with_args(args), RLConfig)
     assert config == json.loads(json.dumps(with_args(args)).replace("${MINE}", "innocent-looking"))
     assert storable(config) == with_args(args)
     assert hide_secrets("for innocent-looking") == "for <hidden>"
@@ -150,20 +149,20 @@ def test_every_missing_variable_is_named_at_once(monkeypatch):
     given = REST | with_args({"api_key": "hush"}) | {"env": {"mcp": servers, "paths": {"INDEX": "/index"}}}
     stored = storable(given | {"middleware": [{"use": "a.b:c", "args": {"pin": 1234}}]})
     with pytest.raises(InputError) as refusal:
-        validate(as_layer(stored, RLConfig), RLConfig)
+        validate(load_layer(stored, RLConfig), RLConfig)
     assert str(refusal.value).splitlines()[1:] == [
         "  DING_RLHF_REWARD_API_KEY (for reward.0.args.api_key)",
         "  DING_RLHF_MIDDLEWARE_PIN (for middleware.0.args.pin)",
         "  MCP_SEARCH_TOKEN (for env.mcp, 'args' of the server 'search')",
         "  MCP_SEARCH_A (for env.mcp, 'env' of the server 'search')",
     ]
-    mended = overridden(
-        as_layer(stored, RLConfig), ["env=null", "middleware=[]", "reward.0.args.api_key=new"], RLConfig
+    mended = apply_overrides(
+        load_layer(stored, RLConfig), ["env=null", "middleware=[]", "reward.0.args.api_key=new"], RLConfig
     )
     assert validate(mended, RLConfig).reward[0].args == {"api_key": "new"}
     monkeypatch.setenv("DING_RLHF_MIDDLEWARE_PIN", "not a number")
     with pytest.raises(InputError, match=r"DING_RLHF_MIDDLEWARE_PIN must hold a number \(int\)\.$"):
-        as_layer(stored, RLConfig)
+        load_layer(stored, RLConfig)
 
 
 def test_overrides_are_shown_with_the_stored_configs_references(monkeypatch):
@@ -175,15 +174,15 @@ def test_overrides_are_shown_with_the_stored_configs_references(monkeypatch):
         "reward.0.args.cmd.1=quiet",
         f"system_prompt=Key: {SHAPED}",
     ]
-    config = overridden(REST | with_args({}), overrides, RLConfig)
-    shown = without_secrets(overrides, config)
+    config = apply_overrides(REST | with_args({}), overrides, RLConfig)
+    shown = redact_overrides(overrides, config)
     assert shown[0] == "max_iter=1"
     assert not any(secret in str(shown) for secret in ("replaced", "hush", "quiet", " x", SHAPED))
     assert hide_secrets(" ".join(shown)) == " ".join(shown)
     for name, value in {"PIN": "1234", "API_KEY": "hush", "CMD_TOKEN": "quiet"}.items():
         monkeypatch.setenv(f"DING_RLHF_REWARD_{name}", value)
     monkeypatch.setenv("DING_RLHF_SYSTEM_PROMPT", SHAPED)
-    assert overridden(REST | with_args({}), shown, RLConfig) == config
+    assert apply_overrides(REST | with_args({}), shown, RLConfig) == config
 
 
 @pytest.mark.parametrize(
@@ -229,5 +228,5 @@ def test_the_programs_own_handlers_get_the_log_filtered(caplog):
 def test_a_complaint_about_a_config_shows_no_part_of_a_secret(text, tmp_path):
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(InputError, match=r"Bad value|not valid YAML.*line 1") as refusal:
-        validate(REST | as_layer(tmp_path / "config.yaml", RLConfig), RLConfig)
+        validate(REST | load_layer(tmp_path / "config.yaml", RLConfig), RLConfig)
     assert KEY[:4] not in str(refusal.value)

@@ -14,7 +14,7 @@ from ding_rlhf.bench import random_models
 from ding_rlhf.bench.results import LEARNER, SAMPLER, Run, Speed
 from ding_rlhf.bench.suite_file import Cell, Experiment, is_speed
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.errors import suggestion
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Context, Task
@@ -67,7 +67,7 @@ def run_experiment(cell: Cell, seed: int, folder: Path) -> Run:
     experiment, config = cell.experiment, cell.config()
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         if shape := experiment.random_model:
-            config = merged(config, {"model": {"actor": random_models.save(shape, default_device(), Path(scratch))}})
+            config = merge(config, {"model": {"actor": random_models.save(shape, default_device(), Path(scratch))}})
         agent, meter = PPOF(cfg=config, seed=seed, exp_name=folder), _Meter(experiment.budget.seconds)
         steps = agent.middleware
         if "CkptSaver" in steps.names:

@@ -23,7 +23,7 @@ from ding_rlhf.redaction import hide_secrets
 
 _SLOW_IMPORTS = (
     *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
-    *("ding_rlhf.bonus.rl_list", "ding_rlhf.bonus.rl_parts", "ding_rlhf.middleware.trainer"),
+    *("ding_rlhf.bonus.rl_middleware", "ding_rlhf.bonus.policy", "ding_rlhf.middleware.trainer"),
 )
 _EXIT_SECONDS = 5  # that a process may take to end, once its work is done
 

@@ -19,11 +19,10 @@ from ding_rlhf.bench.micro import MICROBENCHMARKS
 from ding_rlhf.bench.random_models import SHAPES
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.config.files import read_mapping
-from ding_rlhf.config.layers import as_layer, merged, with_settings
-from ding_rlhf.config.schema import RLConfig
-from ding_rlhf.config.schema_types import Count, Number, Positive, Section, Text, Whole, as_list
+from ding_rlhf.config.layers import apply_settings, load_layer, merge
+from ding_rlhf.config.schema import Count, NonNegativeInt, Number, Positive, RLConfig, Section, Text, as_list
 from ding_rlhf.config.stored import storable
-from ding_rlhf.config.unused_settings import without_superseded_settings
+from ding_rlhf.config.unused_settings import reset_superseded_settings
 from ding_rlhf.config.validation import validate
 from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.tasks.finding import task_config
@@ -61,7 +60,7 @@ class Experiment(Section):
     at_least: dict[str, Number] = Field(default_factory=dict)
     at_most: dict[str, Number] = Field(default_factory=dict)
     rounds: Count = 1
-    retries: Whole = 0
+    retries: NonNegativeInt = 0
     timeout: Positive | None = None
     smoke: Literal["short", "whole", "skip"] = "short"
 
@@ -97,15 +96,15 @@ class Cell:
     def config(self) -> dict[str, Any]:
         """Each process reads it for itself, since a Python config may hold what cannot be pickled."""
         task, file, budget = self.experiment.task, Path(self.experiment.config or ""), self.experiment.budget
-        given = as_layer(task_config(task) if task else self.base / file.expanduser(), RLConfig)
-        config = with_settings(given, list(self.settings.items()), RLConfig, self.base)
+        given = load_layer(task_config(task) if task else self.base / file.expanduser(), RLConfig)
+        config = apply_settings(given, list(self.settings.items()), RLConfig, self.base)
         # As overrides do, the settings leave behind what they make unused, and so does the cell's choice.
-        common = with_settings(given, list(self.experiment.settings.items()), RLConfig, self.base)
-        config = without_superseded_settings(without_superseded_settings(config, given), common)
+        common = apply_settings(given, list(self.experiment.settings.items()), RLConfig, self.base)
+        config = reset_superseded_settings(reset_superseded_settings(config, given), common)
         if budget.iterations or not (config.get("max_iter") or config.get("max_epochs")):
-            config = merged(config, {"max_iter": budget.iterations or _ENDLESS})
+            config = merge(config, {"max_iter": budget.iterations or _ENDLESS})
         shape = self.experiment.random_model  # a run makes that model, and puts its folder here
-        return merged(config, {"model": {"actor": shape}} if shape else {})
+        return merge(config, {"model": {"actor": shape}} if shape else {})
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ding_rlhf.atomic_files import check_unlocked
 from ding_rlhf.bonus.edits import prepare_edits
 from ding_rlhf.bonus.publishing import about_run
-from ding_rlhf.config.files import is_template_file
+from ding_rlhf.config.files import chat_options
 from ding_rlhf.config.layers import as_dict
 from ding_rlhf.config.schema import ModelOptions, RunConfig
 from ding_rlhf.config.sharding import resolve_sharding
 from ding_rlhf.config.stored import secrets_notice
 from ding_rlhf.console import show_log
 from ding_rlhf.data.chat import template_clock
-from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline, Task
 from ding_rlhf.framework import task as default_task
@@ -36,9 +35,9 @@ from ding_rlhf.run.resume import RunRecord
 if TYPE_CHECKING:
     import torch
 
-    from ding_rlhf.bonus.memory import Job, Needs
     from ding_rlhf.data.layouts.row_set import RowSet
     from ding_rlhf.policy.learner import Learner
+    from ding_rlhf.preflight.memory import Job, MemoryEstimate
 
 log = logging.getLogger(__name__)
 
@@ -105,12 +104,12 @@ class Agent(ABC):
     @abstractmethod
     def _job(self, dtype: torch.dtype, token_budget: int) -> Job: ...
 
-    def needs(self, ranks: int = 1) -> Needs:
+    def needs(self, ranks: int = 1) -> MemoryEstimate:
         """The memory and disk that the run would take on `ranks` ranks, from its models' configs alone."""
         import torch
 
-        from ding_rlhf.bonus.memory import estimate
         from ding_rlhf.distributed.hardware import compute_dtype, tuning
+        from ding_rlhf.preflight.memory import estimate
 
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         dtype = compute_dtype(self._options["precision"], device)
@@ -189,7 +188,7 @@ class Agent(ABC):
 
     def check_fits(self, ranks: int) -> None:
         """Refuse a run that cannot fit this machine's memory on so many ranks."""
-        from ding_rlhf.bonus.memory import refuse_if_too_large
+        from ding_rlhf.preflight.memory import refuse_if_too_large
 
         refuse_if_too_large(self, ranks)
 
@@ -276,16 +275,3 @@ class Agent(ABC):
 def _resume_advice(agent: Agent) -> str:
     arguments = f"exp_name={str(agent.folder)!r}, resume=True"
     return f"To go on, make the {type(agent).__name__} again with {arguments}, and call train as before."
-
-
-def chat_options(cfg: RunConfig) -> dict[str, Any]:
-    template = cfg.chat_template
-    if template and is_template_file(template):
-        if not Path(template).is_file():
-            raise InputError(f"chat_template must be a Jinja template or a file of one, but {template} does not exist.")
-        template = read_text(Path(template))
-    return {
-        "chat_template": template,
-        "chat_template_kwargs": cfg.chat_template_kwargs,
-        "system_prompt": cfg.system_prompt,
-    }

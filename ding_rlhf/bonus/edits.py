@@ -7,20 +7,11 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from ding_rlhf.bonus.code_words import words_in_code
-from ding_rlhf.config.schema import MiddlewareEdit, RLConfig
+from ding_rlhf.config.schema import MiddlewareEdit
+from ding_rlhf.config.user_middleware import load_middleware, words_in_code
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.framework import Middleware, Pipeline, declare
-from ding_rlhf.user_code import load_object, name_of, raised_at
-
-_CRITIC_WORDS = {
-    "estimate_values",
-    "compute_critic",
-    "compute_actor_critic",
-    "critic",
-    "train_data.values",
-    "train_data.returns",
-}
+from ding_rlhf.user_code import name_of, raised_at
 
 
 class Edit:
@@ -34,7 +25,7 @@ class Edit:
         self.target = entry.replace or entry.before or entry.after or entry.remove
         if entry.remove:
             return
-        self._use: Callable[..., Any] = _loaded(entry)
+        self._use: Callable[..., Any] = load_middleware(entry)
         if not callable(self._use):
             raise InputError(f"The middleware {entry.use!r} is not a function or a class.")
         signature, known = inspect.signature(self._use), [*part_names, *entry.args]
@@ -123,19 +114,3 @@ def prepare_edits(entries: Sequence[MiddlewareEdit], names: Collection[str], par
 def placeholder(name: str) -> Middleware:
     """A step that does nothing, and holds a place in the list for edits to name."""
     return declare(name=name)(lambda ctx: None)
-
-
-def _loaded(entry: MiddlewareEdit) -> Any:
-    return load_object(entry.use) if isinstance(entry.use, str) else entry.use
-
-
-def asks_for(entry: MiddlewareEdit, part_name: str) -> bool:
-    """Whether the edit's middleware is given this part of the run."""
-    use = _loaded(entry)
-    return callable(use) and part_name in inspect.signature(use).parameters and part_name not in entry.args
-
-
-def uses_critic(cfg: RLConfig) -> bool:
-    """Whether any step asks for values: GAE, or a user's middleware whose code does, or that declares that it does."""
-    has_gae = cfg.learn.estimator == "gae" and all("gae_estimator" not in (e.replace, e.remove) for e in cfg.middleware)
-    return has_gae or any(_CRITIC_WORDS & words_in_code(_loaded(entry)) for entry in cfg.middleware)

@@ -9,8 +9,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.config.env_schema import Episodes
-from ding_rlhf.config.schema import RLConfig
+from ding_rlhf.config.schema import EnvSection, RLConfig
 from ding_rlhf.data import PromptSet
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.tools import Toolbox
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from ding_rlhf.envs import ChatEnv
 
 
-class EnvMaker:
+class EnvFactory:
     """Makes a run's envs, which share one set of servers. `given` is an env that the user built."""
 
     def __init__(self, cfg: RLConfig, given: ChatEnv | None) -> None:
@@ -44,12 +43,8 @@ class EnvMaker:
         return (ToolEnv if cfg.env.use is None else MultiTurnEnv)(prompts, **self._parts, **rules)
 
 
-def max_turns(cfg: RLConfig) -> int:
-    return cfg.env.max_turns if cfg.env else getattr(cfg.data.train, "max_turns", 1)
-
-
 @contextlib.contextmanager
-def opened(env: ChatEnv, concurrency: int | None) -> Iterator[None]:
+def open_env(env: ChatEnv, concurrency: int | None) -> Iterator[None]:
     if concurrency and hasattr(env, "concurrency"):
         env.concurrency = concurrency
     env.open()
@@ -57,7 +52,7 @@ def opened(env: ChatEnv, concurrency: int | None) -> Iterator[None]:
         yield
 
 
-def _load_parts(section: Episodes) -> dict[str, Any]:
+def _load_parts(section: EnvSection) -> dict[str, Any]:
     if section.use is not None:
         return {"env": _callable("env.use", section.use, **section.args), "timeout": section.timeout}
     for name, path in section.paths.items():

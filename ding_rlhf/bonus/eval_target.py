@@ -9,26 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import ding_rlhf
-from ding_rlhf.config.layers import as_dict, as_layer, merged, overridden, section_of
-from ding_rlhf.config.presets import with_preset
-from ding_rlhf.config.schema import Distributed, RLConfig
-from ding_rlhf.config.secret_references import waiving_secrets
+from ding_rlhf.config.layers import apply_overrides, as_dict, load_layer, merge, section_of
+from ding_rlhf.config.presets import apply_preset
+from ding_rlhf.config.schema import DistributedSection, RLConfig
+from ding_rlhf.config.secret_references import waive_secrets
 from ding_rlhf.config.stored import python_name, storable
 from ding_rlhf.config.validation import validate
-from ding_rlhf.errors import InputError, suggestion
+from ding_rlhf.errors import InputError
 from ding_rlhf.run import fingerprints, migration
 from ding_rlhf.run.changes import is_under
 from ding_rlhf.run.folder import RunFolder
 from ding_rlhf.run.identity import fingerprint_config
 from ding_rlhf.run.resume import migrate_config, restore_preset_objects
-from ding_rlhf.tasks.finding import task_config, task_names
+from ding_rlhf.tasks.finding import is_task, task_config
 
 _PROGRESS_VERSION = 2
 _ONLY_FOR_TRAINING = (
     *("learn", "middleware", "checkpoint", "log", "max_iter", "max_epochs", "overlap"),
     *("model.critic", "model.lora", "model.gradient_checkpointing", "data.ptx", "data.shuffle"),
     *("collect.answers_per_question", "eval.freq", "eval.stop_value"),
-    *(f"distributed.{key}" for key in Distributed.model_fields if key != "timeout"),
+    *(f"distributed.{key}" for key in DistributedSection.model_fields if key != "timeout"),
 )
 _ONLY_ROWS = (None, "list", "tuple", "dict", "Dataset", "DatasetDict", "PromptSet", "ChatEnv")  # as data.train
 _NO_EFFECT = ("exp_name", "distributed", "eval.n_prompts", "eval.pass_score", "eval.max_rows", "eval.freq")
@@ -62,12 +62,12 @@ def find_subject(source: Any, changes: Any, env: Any = None) -> Subject:
         checkpoint = weights if is_checkpoint(weights) else None
         actor = str(weights / "description" if checkpoint else weights)
         config.pop("sampler", None)  # those servers may be gone, or busy with the run itself
-        config = merged(config, {"exp_name": str(run), "model": {"actor": actor}})
+        config = merge(config, {"exp_name": str(run), "model": {"actor": actor}})
     else:
-        config = as_layer(_config_file(source) if isinstance(source, str | os.PathLike) else source, RLConfig)
+        config = load_layer(_config_file(source) if isinstance(source, str | os.PathLike) else source, RLConfig)
     changed = with_changes(config, changes)
     if _has_other_rows(config, changed):
-        changed = with_changes(merged(config, {"eval": {"max_rows": None}}), changes)  # the limit was for other rows
+        changed = with_changes(merge(config, {"eval": {"max_rows": None}}), changes)  # the limit was for other rows
     prepared = _for_evaluation(changed, env)
     _refuse_ignored_keys(config, changed)
     return Subject(prepared, run, checkpoint if checkpoint and prepared["model"]["actor"] == actor else None, env)
@@ -80,7 +80,7 @@ def _has_other_rows(base: Mapping[str, Any], changed: Mapping[str, Any]) -> bool
 
 def _refuse_ignored_keys(base: Mapping[str, Any], changed: Mapping[str, Any]) -> None:
     """A config may hold what only training reads, but a key that is given to this evaluation must act."""
-    whole, before = with_preset(changed), dict(_leaves(storable(base)))
+    whole, before = apply_preset(changed), dict(_leaves(storable(base)))
     given = [key for key, value in _leaves(storable(changed)) if key not in before or before[key] != value]
     evaluation = section_of(whole, "eval")
     for key in given:
@@ -97,8 +97,8 @@ def _refuse_ignored_keys(base: Mapping[str, Any], changed: Mapping[str, Any]) ->
 def with_changes(config: Mapping[str, Any], changes: Any) -> dict[str, Any]:
     """`changes` is a config to go on top, or a list of `key=value`."""
     if isinstance(changes, Sequence) and not isinstance(changes, str):
-        return overridden(config, changes, RLConfig)
-    return merged(config, as_layer(changes, RLConfig))
+        return apply_overrides(config, changes, RLConfig)
+    return merge(config, load_layer(changes, RLConfig))
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -123,7 +123,7 @@ def _config_of(run: Path) -> dict[str, Any]:
             f"model.actor={run / 'model'}"
         )
     with migration.quietly():
-        return migrate_config(restore_preset_objects(as_layer(run / "config.yaml", RLConfig)), run)
+        return migrate_config(restore_preset_objects(load_layer(run / "config.yaml", RLConfig)), run)
 
 
 def weights_in(given: Path, run: Path) -> Path:
@@ -140,17 +140,6 @@ def weights_in(given: Path, run: Path) -> Path:
         # A card names its iteration, while a copy changes the files' times. The last iteration is always saved.
         return run / "model" if cards[0].read_bytes() == cards[1].read_bytes() else manifests[0].parent
     return max(models + manifests, key=lambda file: file.stat().st_mtime_ns).parent
-
-
-def is_task(source: str) -> bool:
-    """Whether a command's argument names a ready task. A file or a run of that name comes first."""
-    if source in task_names():
-        return not Path(source).is_file() and not Path(source, "versions.json").exists()
-    if not Path(source).expanduser().exists() and not Path(source).suffix:
-        raise InputError(
-            f"'{source}' is neither a config file nor a task, nor a run. {suggestion(source, task_names())}"
-        )
-    return False
 
 
 def _config_file(source: str | os.PathLike[str]) -> Path:
@@ -173,17 +162,17 @@ def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
     rows = data.get("eval") if env is None else env
     stand_ins = {"data": {"train": rows}} if rows is not None else {}
     stand_ins |= {"reward": section["reward"]} if section.get("reward") else {}
-    whole = with_preset(merged(given, stand_ins))
+    whole = apply_preset(merge(given, stand_ins))
     if section_of(whole, "collect").get("top_k") == 1:  # only training refuses greedy decoding
         whole["collect"] = {key: value for key, value in whole["collect"].items() if key != "top_k"}
         if section_of(whole, "eval").get("top_k") is None:
-            whole = merged(whole, {"eval": {"top_k": 1}})
-    config = as_dict(validate(waiving_secrets(whole, "middleware"), RLConfig))
+            whole = merge(whole, {"eval": {"top_k": 1}})
+    config = as_dict(validate(waive_secrets(whole, "middleware"), RLConfig))
     config["distributed"] = {"timeout": config["distributed"]["timeout"]}
     for key in ("algorithm", "learn", "middleware", "checkpoint", "log", "max_iter", "max_epochs"):
         del config[key]
     unused = {"model": {"critic": "shared", "lora": None}, "data": {"ptx": None}, "eval": {"reward": None}}
-    config = merged(config, unused)
+    config = merge(config, unused)
     for key, value in _leaves(config):
         if python_name(value):
             raise InputError(f"The run's {key} was given from Python, so it is not stored. Give it again.")

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.atomic_files import explain_write_errors, lock_folder
-from ding_rlhf.bonus.envs import opened
+from ding_rlhf.bonus.envs import open_env
 from ding_rlhf.bonus.eval_target import Subject, find_subject, run_of, with_changes
 from ding_rlhf.bonus.ppof import PPOF
-from ding_rlhf.config.eval_schema import Evaluation, eval_sampling
 from ding_rlhf.config.layers import as_dict, section_of
+from ding_rlhf.config.schema import EvalSection
 from ding_rlhf.config.stored import storable
 from ding_rlhf.config.validation import validate
 from ding_rlhf.data import PromptSet
@@ -159,7 +159,7 @@ def _stored_samples(source: Any) -> Path | None:
 
 def _pass_score_alone(cfg: Any) -> float:
     given = with_changes({}, cfg)
-    section = validate(given.pop("eval", None), Evaluation)
+    section = validate(given.pop("eval", None), EvalSection)
     if given or section.model_fields_set - {"pass_score"}:
         raise InputError("Both evaluations are already made, so eval.pass_score is the only key that can be set.")
     return section.pass_score
@@ -188,7 +188,7 @@ class _Evaluation(PPOF):
 
     def differences(self, other: _Evaluation) -> list[str]:
         ours, theirs = (
-            {key: getattr(job.cfg, key) for key in _COMPARED} | eval_sampling(job.cfg) for job in (self, other)
+            {key: getattr(job.cfg, key) for key in _COMPARED} | job.cfg.eval_sampling() for job in (self, other)
         )
         return [key for key in ours if ours[key] != theirs[key]]
 
@@ -242,7 +242,7 @@ class _Evaluation(PPOF):
         return Path(self.ranks.on_main(choose))
 
     def check(self) -> None:
-        from ding_rlhf.bonus.capacity import refuse_many_answers
+        from ding_rlhf.preflight.memory import refuse_many_answers
 
         is_own_run = self.subject.run and self.is_in_a_run and self.subject.run.samefile(self.folder)
         if self.is_in_a_run and not (is_own_run or self.is_compared):
@@ -253,7 +253,7 @@ class _Evaluation(PPOF):
         section = self.cfg.eval
         prompts = min(len(self._eval_prompts), section.max_rows or len(self._eval_prompts))
         keys = f"eval.n_samples ({section.n_samples:,}) x the prompts ({prompts:,})"
-        refuse_many_answers(keys, section.n_samples * prompts, eval_sampling(self.cfg)["max_new_tokens"])
+        refuse_many_answers(keys, section.n_samples * prompts, self.cfg.eval_sampling()["max_new_tokens"])
         self._check_models()
         _ = self._count_trained
 
@@ -278,7 +278,7 @@ class _Evaluation(PPOF):
                 lambda: (self._trained_by and template_time(self._trained_by)) or template_clock.now()
             )
             stack.enter_context(template_clock.frozen_at(moment))
-            stack.enter_context(opened(self.eval_env, None))
+            stack.enter_context(open_env(self.eval_env, None))
             return self._measure(progress)
 
     def _take_over(self, progress: Path) -> None:
@@ -296,7 +296,7 @@ class _Evaluation(PPOF):
         from ding_rlhf.run.eval_progress import answer_in_parts
         from ding_rlhf.run.evaluation import write_evaluation
 
-        section, params = self.cfg.eval, SamplingParams(**eval_sampling(self.cfg))
+        section, params = self.cfg.eval, SamplingParams(**self.cfg.eval_sampling())
         sampler, env, reward = self._sampler(progress), self.eval_env, self.eval_reward
         draws, overlong = env.sample(section.max_rows, sampler, params, section.shuffle)
         count = f"{len(draws)} of {len(env.prompts)}" if len(draws) < len(env.prompts) else len(draws)
@@ -324,7 +324,7 @@ class _Evaluation(PPOF):
         return self.ranks.on_main(write)
 
     def _sampler(self, scratch: Path) -> Sampler:
-        from ding_rlhf.bonus.served import server_pool, server_sampler
+        from ding_rlhf.bonus.policy import server_pool, server_sampler
         from ding_rlhf.distributed.hardware import cast_parameters
         from ding_rlhf.distributed.randomness import seed_everything
         from ding_rlhf.generation.sync.push import PushingSampler

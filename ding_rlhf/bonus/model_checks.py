@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ding_rlhf.bonus.agent import Agent
-from ding_rlhf.config.schema import Adapters, ModelOptions, RunConfig
+from ding_rlhf.config.schema import LoRASection, ModelOptions, RunConfig
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.data.chat.format import DEFAULT_TEMPLATE
 from ding_rlhf.errors import InputError, suggestion
@@ -30,7 +30,7 @@ def is_under_way(agent: Agent) -> bool:
     return bool(agent.resume and agent.cfg.exp_name) and any(agent.folder.glob("ckpt/iter_*"))
 
 
-def refuse_unused_lora_settings(name: str, skeleton: Any, lora: Adapters | None) -> None:
+def refuse_unused_lora_settings(name: str, skeleton: Any, lora: LoRASection | None) -> None:
     """Refuse keys of `model.lora` that the model `name` would pass over."""
     if lora is None:
         return

@@ -12,16 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
-from ding_rlhf.bonus.envs import EnvMaker, opened
+from ding_rlhf.bonus.envs import EnvFactory, open_env
 from ding_rlhf.bonus.rewards import bound_concurrency, build_reward, check_reward_models, load_functions
 from ding_rlhf.bonus.rl_inputs import adopted, model_section, split_prompts
 from ding_rlhf.bonus.step_names import rl_step_names
-from ding_rlhf.config.data_schema import HELD_OUT_BESIDE_EVAL
-from ding_rlhf.config.eval_schema import eval_options
-from ding_rlhf.config.layers import as_dict, as_layer, merged
-from ding_rlhf.config.presets import load_parts, with_lora_rate, with_preset
-from ding_rlhf.config.schema import Learn, RLConfig
-from ding_rlhf.config.unused_settings import refuse_unused_settings, without_superseded_settings
+from ding_rlhf.config.layers import as_dict, load_layer, merge
+from ding_rlhf.config.presets import apply_lora_rate, apply_preset, load_parts
+from ding_rlhf.config.schema import HELD_OUT_BESIDE_EVAL, LearnSection, RLConfig
+from ding_rlhf.config.unused_settings import refuse_unused_settings, reset_superseded_settings
 from ding_rlhf.config.validation import validate
 from ding_rlhf.console import show_log
 from ding_rlhf.data import ChatFormat, PromptSet
@@ -36,10 +34,10 @@ from ding_rlhf.tasks.finding import task_config
 if TYPE_CHECKING:
     import torch
 
-    from ding_rlhf.bonus.memory import Job
     from ding_rlhf.data import EpisodeBatch
     from ding_rlhf.envs import ChatEnv
     from ding_rlhf.policy import LanguagePolicy
+    from ding_rlhf.preflight.memory import Job
 
 log = logging.getLogger(__name__)
 DEFAULT_ITERATIONS = 100
@@ -83,21 +81,21 @@ class PPOF(Agent):
                 f"env must be a ChatEnv, ToolEnv or MultiTurnEnv, but is a {type(env).__name__}. For a ready task, "
                 "pass env_id."
             )
-        task = as_layer(env_id and task_config(env_id), RLConfig)
-        given = merged(task, as_layer(cfg, RLConfig))
+        task = load_layer(env_id and task_config(env_id), RLConfig)
+        given = merge(task, load_layer(cfg, RLConfig))
         arguments = {
             "seed": seed,
             "exp_name": exp_name,
             "data": env and {"train": env},
             "model": model_section(model, given),
         }
-        given = merged(given, {key: value for key, value in arguments.items() if value is not None})
+        given = merge(given, {key: value for key, value in arguments.items() if value is not None})
         if env_id:
-            given = without_superseded_settings(given, task)
+            given = reset_superseded_settings(given, task)
         stem = env_id or "run"
 
         def check(settings: dict[str, Any]) -> RLConfig:
-            return validate(with_lora_rate(with_preset(settings), Learn().learning_rate), RLConfig)
+            return validate(apply_lora_rate(apply_preset(settings), LearnSection().learning_rate), RLConfig)
 
         checked = resolve_run_config(given, check, stem, resume, allow_changes)
         answers = checked.collect.n_prompts * checked.collect.answers_per_question
@@ -107,7 +105,7 @@ class PPOF(Agent):
         if self._trains and data.held_out and data.eval is not None:
             raise InputError(f"In the config, {HELD_OUT_BESIDE_EVAL}.")
         self._env, self._model, self._weights = env and adopted(env, checked), model, policy_state_dict
-        self._envs = EnvMaker(checked, env)
+        self._envs = EnvFactory(checked, env)
         self._prompts = env.prompts if env else self._read("train", data.prompt_key, data.layout)
         self._split = split_prompts(self._prompts, checked, env)
         if data.eval is None:
@@ -142,7 +140,8 @@ class PPOF(Agent):
         return {key: rows for key, rows in found.items() if getattr(self.cfg.data, key[5:]) is not None and rows}
 
     def _check_models(self) -> None:
-        from ding_rlhf.bonus import model_checks, rl_parts
+        from ding_rlhf.bonus import model_checks
+        from ding_rlhf.bonus import policy as rl_parts
 
         if not self._are_models_checked:
             self._ranks()
@@ -163,7 +162,7 @@ class PPOF(Agent):
 
     def _check_room(self) -> None:
         """Refuse prompts that would all be skipped as overlong, from the actor's tokenizer and config alone."""
-        from ding_rlhf.bonus.rl_parts import CHAT_KEYS
+        from ding_rlhf.bonus.policy import CHAT_KEYS
         from ding_rlhf.model.loading import ModelSource, context_length
 
         cfg = self.cfg
@@ -177,7 +176,7 @@ class PPOF(Agent):
 
     @functools.cached_property
     def policy(self) -> LanguagePolicy:  # type: ignore[override]
-        from ding_rlhf.bonus import rl_parts
+        from ding_rlhf.bonus import policy as rl_parts
 
         self._check_models()
         policy = rl_parts.build_policy(self.cfg, self._model, self._weights, self._model_options())
@@ -211,12 +210,12 @@ class PPOF(Agent):
         return build_reward(self.cfg, parts, self._eval_functions, self._options) if parts else self.reward
 
     def _job(self, dtype: torch.dtype, token_budget: int) -> Job:
-        from ding_rlhf.bonus import rl_parts
+        from ding_rlhf.bonus import policy as rl_parts
 
         return rl_parts.describe_job(self.cfg, dtype, token_budget)
 
     def _built_in_middleware(self) -> Iterable[Middleware]:
-        from ding_rlhf.bonus.rl_list import rl_middleware
+        from ding_rlhf.bonus.rl_middleware import rl_middleware
 
         return rl_middleware(self, self._parts)
 
@@ -256,8 +255,8 @@ class PPOF(Agent):
         return self._run(self._iterations(len(self._split.train), collect.n_prompts, DEFAULT_ITERATIONS))
 
     def _open(self, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(opened(self.eval_env, self._env_counts[1]))
-        stack.enter_context(opened(self.env, self._env_counts[0]))
+        stack.enter_context(open_env(self.eval_env, self._env_counts[1]))
+        stack.enter_context(open_env(self.env, self._env_counts[0]))
 
     def _trained_policy(self) -> LanguagePolicy:
         """With `resume`, the latest checkpoint's weights serve even before `train` is called."""
@@ -280,10 +279,10 @@ class PPOF(Agent):
         show_log(debug)
         _at_least(1, env_num=env_num, n_evaluator_episode=n_evaluator_episode)
         bound_concurrency(self._eval_functions, env_num)
-        options, count = eval_options(self.cfg), n_evaluator_episode
+        options, count = self.cfg.evaluator_options(), n_evaluator_episode
         if count:
             options |= {"max_rows": count, "n_samples": math.ceil(count / len(self._eval_prompts))}
-        with opened(self.eval_env, env_num), self._template_clock():
+        with open_env(self.eval_env, env_num), self._template_clock():
             batch, metrics = evaluate(self._trained_policy(), self.eval_env, self.eval_reward, **options)
         if count:  # every row once before any row twice
             batch = batch.select(sorted(sorted(range(len(batch)), key=lambda row: row % options["n_samples"])[:count]))
@@ -331,7 +330,7 @@ class PPOF(Agent):
             raise InputError(f"{path} already exists. Give another save_data_path.")
         env, sizes = self._envs.make(self._prompts), (collect.n_prompts, collect.answers_per_question)
         env.train_on(self._split)
-        with opened(env, env_num), self._template_clock():
+        with open_env(env, env_num), self._template_clock():
             write_rollouts(self._trained_policy(), env, self.reward, path, n_sample or math.prod(sizes), *sizes)
         return path
 
@@ -341,7 +340,7 @@ class PPOF(Agent):
         best = self.folder / "best"
         if not best.exists():
             raise InputError(f"There is no best model in {self.folder}. Train first, with eval.freq above 0.")
-        cfg = merged(as_dict(self.cfg), {"exp_name": None, "model": {"lora": None}})
+        cfg = merge(as_dict(self.cfg), {"exp_name": None, "model": {"lora": None}})
         if hasattr(self._model, "chat"):
             cfg |= {
                 "system_prompt": self._model.chat.system_prompt,

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ding_rlhf import reward_model
 from ding_rlhf.config.files import is_rubric_file
-from ding_rlhf.config.reward_schema import CONNECTION_KEYS, RewardPart
-from ding_rlhf.config.schema import RLConfig
+from ding_rlhf.config.schema import CONNECTION_KEYS, RewardPart, RLConfig
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.reward_model import FunctionReward, Reward, WeightedReward
-from ding_rlhf.user_code import load_object
 
 
 def load_functions(cfg: RLConfig, parts: Sequence[RewardPart], key: str) -> list[Reward | None]:
@@ -41,21 +37,6 @@ def load_functions(cfg: RLConfig, parts: Sequence[RewardPart], key: str) -> list
 
 def _env_gives_rewards(cfg: RLConfig) -> bool:
     return bool(getattr(cfg.env or cfg.data.train, "gives_rewards", False))
-
-
-def released_part(part: Mapping[str, Any]) -> dict[str, Any]:
-    """A reward part as version 0.2.0 stored it, with the keys that make it act as it did then."""
-    part = dict(part)
-    function, args = part.get("function"), part.get("args") or {}
-    if function is None or not part.get("timeout"):
-        part.pop("timeout_score", None)  # it had no effect
-    elif isinstance(function, str) and not part.get("workers"):
-        with contextlib.suppress(InputError):  # the run reports a function that cannot be loaded
-            if not inspect.iscoroutinefunction(load_object(function)):
-                part["workers"] = 8  # `timeout` alone moved a plain function to that many
-    if part.get("judge") and (args.get("max_tokens") or args.get("max_completion_tokens")):
-        part.pop("max_new_tokens", None)  # the limit in `args` took its place
-    return part
 
 
 def _judge(cfg: RLConfig, part: RewardPart) -> Reward:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
 from ding_rlhf.bonus.publishing import loggers
 from ding_rlhf.bonus.step_names import supervised_step_names
-from ding_rlhf.config.layers import as_layer, merged
-from ding_rlhf.config.presets import with_lora_rate
-from ding_rlhf.config.supervised_schema import DPOConfig, RewardConfig, SFTConfig
+from ding_rlhf.config.layers import load_layer, merge
+from ding_rlhf.config.presets import apply_lora_rate
+from ding_rlhf.config.schema import DPOConfig, RewardConfig, SFTConfig
 from ding_rlhf.config.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, split_by_prompt
 from ding_rlhf.data.chat.overlong import keep_filter, refuse_if_none_fits
@@ -28,8 +28,8 @@ from ding_rlhf.run.resume import resolve_run_config
 if TYPE_CHECKING:
     import torch
 
-    from ding_rlhf.bonus.memory import Job
     from ding_rlhf.policy.supervised import SupervisedLoss
+    from ding_rlhf.preflight.memory import Job
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +57,10 @@ class SupervisedAgent(Agent):
         rate = self.schema.model_fields["learn"].get_default(call_default_factory=True).learning_rate
 
         def check(settings: dict[str, Any]) -> SFTConfig:
-            return validate(with_lora_rate(settings, rate), self.schema)
+            return validate(apply_lora_rate(settings, rate), self.schema)
 
         checked = resolve_run_config(
-            merged(as_layer(cfg, self.schema), arguments), check, self.stage, resume, allow_changes
+            merge(load_layer(cfg, self.schema), arguments), check, self.stage, resume, allow_changes
         )
         super().__init__(checked, self.stage, resume, checked.learn.batch_size, allow_changes=allow_changes)
         data, self.eval_rows = checked.data, None
@@ -141,7 +141,7 @@ class SupervisedAgent(Agent):
         import transformers
 
         from ding_rlhf.bonus import model_checks
-        from ding_rlhf.bonus.rl_parts import CHAT_KEYS
+        from ding_rlhf.bonus.policy import CHAT_KEYS
         from ding_rlhf.model.loading import ModelSource, context_length
 
         cfg = self.cfg
@@ -170,8 +170,8 @@ class SupervisedAgent(Agent):
                 refuse_if_none_fits(self.eval_rows, is_kept, limit, MORE_ROOM)
 
     def _job(self, dtype: torch.dtype, token_budget: int) -> Job:
-        from ding_rlhf.bonus.memory import Job
         from ding_rlhf.model.shape import Shape
+        from ding_rlhf.preflight.memory import Job
 
         shape, model = Shape.read(self.cfg.model.base, self.cfg.model, self._auto_class), self.cfg.model
         frozen = (shape,) * (self._needs_reference and not shape.lora_parameters)

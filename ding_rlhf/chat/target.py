@@ -15,8 +15,8 @@ from pydantic import BeforeValidator, Field
 
 from ding_rlhf.bonus.eval_target import is_checkpoint, run_of, weights_in
 from ding_rlhf.config.files import read_mapping
-from ding_rlhf.config.layers import overridden, section_of
-from ding_rlhf.config.schema_types import Count, NonNegative, Positive, Section, Text, TopP, Whole, as_list
+from ding_rlhf.config.layers import apply_overrides, section_of
+from ding_rlhf.config.schema import Count, NonNegative, NonNegativeInt, Positive, Section, Text, TopP, as_list
 from ding_rlhf.config.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, PromptSet
 from ding_rlhf.data.messages import Rendered
@@ -28,17 +28,17 @@ _ROWS_SEEN = 20
 
 class ChatSampling(Section):
     max_new_tokens: Count | None = None
-    min_new_tokens: Whole = 0
+    min_new_tokens: NonNegativeInt = 0
     temperature: NonNegative = 1.0
     top_p: TopP = 1.0
-    top_k: Whole = 0
+    top_k: NonNegativeInt = 0
     repetition_penalty: Positive = 1.0
-    stop_ids: Annotated[list[Whole], BeforeValidator(as_list)] = Field(default_factory=list)
+    stop_ids: Annotated[list[NonNegativeInt], BeforeValidator(as_list)] = Field(default_factory=list)
     stop_strings: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list)
 
 
 class ChatSettings(ChatSampling):
-    seed: Whole = 0
+    seed: NonNegativeInt = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     path: Literal["auto", "plain"] = "auto"
     trust_remote_code: bool = False
@@ -119,7 +119,7 @@ def find_chat_subject(source: Path, overrides: Sequence[str] = ()) -> ChatSubjec
     # Code that comes with a model runs only when this command is told to run it.
     given = {key: known[key] for key in ChatSettings.model_fields.keys() & known.keys() - {"trust_remote_code"}}
     flat = [re.sub(r"^(collect|eval|model)\.", "", override) for override in overrides]
-    return ChatSubject(weights, validate(overridden(given, flat, ChatSettings), ChatSettings), run, config)
+    return ChatSubject(weights, validate(apply_overrides(given, flat, ChatSettings), ChatSettings), run, config)
 
 
 def _weights(path: Path) -> Path:

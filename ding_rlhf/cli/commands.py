@@ -11,7 +11,6 @@ import click
 import ding_rlhf
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer, rehearsal
 from ding_rlhf.bonus.agent import Agent
-from ding_rlhf.bonus.eval_target import is_task
 from ding_rlhf.cli.bench import bench
 from ding_rlhf.cli.chat import chat
 from ding_rlhf.cli.data import data
@@ -23,11 +22,11 @@ from ding_rlhf.cli.results import print_needs, print_outcome
 from ding_rlhf.cli.serve import serve_reward
 from ding_rlhf.cli.stopping import exiting_on_signals, refuse_run_of_another_command, train_resumably
 from ding_rlhf.cli.tasks import init, tasks
-from ding_rlhf.config.layers import as_layer, overridden, section_of
+from ding_rlhf.config.layers import apply_overrides, load_layer, section_of
 from ding_rlhf.config.schema import RLConfig, RunConfig
-from ding_rlhf.config.unused_settings import without_superseded_settings
+from ding_rlhf.config.unused_settings import reset_superseded_settings
 from ding_rlhf.errors import InputError
-from ding_rlhf.tasks.finding import task_config
+from ding_rlhf.tasks.finding import is_task, task_config
 
 _TRAINING_HELP = (
     "A config is a YAML, JSON or Python file. KEY=VALUE overrides any of its keys, as in max_iter=10 "
@@ -102,14 +101,14 @@ def _config(source: str, overrides: tuple[str, ...], schema: type[RunConfig], re
     if (path / "versions.json").exists():
         if not resume:
             raise InputError(f"{source} is a run folder. Go on with it by --resume.")
-        config = {**as_layer(path / "config.yaml", schema), "exp_name": source}
+        config = {**load_layer(path / "config.yaml", schema), "exp_name": source}
     elif path.suffix.lower() in _DATA_SUFFIXES and not path.is_dir():
         raise InputError(f"{source} is data, not a config. Give a YAML file that names it as data.train.")
     else:
-        config = as_layer(path / "config.yaml" if path.is_dir() else path, schema)
-    base, config = config, overridden(config, overrides, schema)
+        config = load_layer(path / "config.yaml" if path.is_dir() else path, schema)
+    base, config = config, apply_overrides(config, overrides, schema)
     if schema is RLConfig:
-        config = without_superseded_settings(config, base)
+        config = reset_superseded_settings(config, base)
     _refuse_config_of_another_stage(config, schema)
     return config
 

@@ -17,7 +17,7 @@ from ding_rlhf.run.evaluation import UNTRAINED, Selection
 from ding_rlhf.run.folder import RunFolder
 
 if TYPE_CHECKING:
-    from ding_rlhf.bonus.memory import Needs
+    from ding_rlhf.preflight.memory import MemoryEstimate
 
 # Control characters but for tab and line feed; those that reorder a line; and halves of a surrogate pair.
 _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -57,7 +57,7 @@ def _has_learnt(metrics: Path) -> bool:
     return not is_standard
 
 
-def print_needs(needs: Needs, ranks: int) -> None:
+def print_needs(needs: MemoryEstimate, ranks: int) -> None:
     rows = {"Device memory, each rank": needs.device}
     for phase, parts in (("", needs.held), ("learning: ", needs.learning), ("sampling: ", needs.sampling)):
         rows |= {f"  {phase}{name}": size for name, size in parts.items() if size}

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
 from ding_rlhf.config.layers import as_dict
-from ding_rlhf.config.shown_overrides import without_secrets
-from ding_rlhf.config.stored import secrets_notice
+from ding_rlhf.config.stored import redact_overrides, secrets_notice
 from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE, end_every_rank
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Interrupted
@@ -60,7 +59,7 @@ def train_resumably(agent: Agent, command: str, source: str, overrides: Sequence
 def _resume_advice(agent: Agent, command: str, source: str, overrides: Sequence[str]) -> str:
     """The command as it was given, since the run's config.yaml lacks Python objects. Secrets become references."""
     config = as_dict(agent.cfg)
-    shown = without_secrets(overrides, config)
+    shown = redact_overrides(overrides, config)
     notice = f"{secrets_notice(config)} " if list(shown) != list(overrides) else ""
     given = [source, *shown, *([] if agent.cfg.exp_name else [f"exp_name={os.path.relpath(agent.folder)}"])]
     is_own_launch, size = LAUNCHER_VARIABLE in os.environ, os.environ.get("WORLD_SIZE", "1")

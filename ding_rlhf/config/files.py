@@ -10,7 +10,8 @@ from typing import Any
 
 import yaml
 
-from ding_rlhf.config.secret_references import filled_in
+from ding_rlhf.config.schema import RunConfig
+from ding_rlhf.config.secret_references import expand_references
 from ding_rlhf.data.containers import is_hub_id
 from ding_rlhf.data.readers.json_text import parse_document, reject_duplicate_keys
 from ding_rlhf.data.readers.text import read_text
@@ -139,7 +140,7 @@ def resolve_paths(config: Any, base: Path) -> Any:
 
     A reference whose variable is not set stays, since a later layer may replace it. `validate` refuses it.
     """
-    return _resolved(filled_in(config), base, "")
+    return _resolved(expand_references(config), base, "")
 
 
 def _resolved(value: Any, base: Path, key: str) -> Any:
@@ -156,3 +157,16 @@ def _resolved(value: Any, base: Path, key: str) -> Any:
         is_served = value.get("url") and "judge" in value  # its name is then the server's for it, not a path here
         return found | {"judge": value["judge"]} if is_served else found
     return value
+
+
+def chat_options(cfg: RunConfig) -> dict[str, Any]:
+    template = cfg.chat_template
+    if template and is_template_file(template):
+        if not Path(template).is_file():
+            raise InputError(f"chat_template must be a Jinja template or a file of one, but {template} does not exist.")
+        template = read_text(Path(template))
+    return {
+        "chat_template": template,
+        "chat_template_kwargs": cfg.chat_template_kwargs,
+        "system_prompt": cfg.system_prompt,
+    }

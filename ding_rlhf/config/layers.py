@@ -17,7 +17,7 @@ from ding_rlhf.errors import InputError, describe
 _LENGTHS = ("max_iter", "max_epochs")
 
 
-def as_layer(cfg: Any, schema: type[BaseModel]) -> dict[str, Any]:
+def load_layer(cfg: Any, schema: type[BaseModel]) -> dict[str, Any]:
     """From a config file's path, a dict, an EasyDict, another agent's config, or None."""
     if isinstance(cfg, str | os.PathLike):
         return nest_flat_keys(read_config(Path(cfg)), schema)
@@ -44,25 +44,25 @@ def section_of(config: Mapping[str, Any], name: str) -> dict[str, Any]:
     return found if isinstance(found := config.get(name), dict) else {}
 
 
-def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
     """Sections merge, and lists replace. A run length in `upper` replaces the one in `lower`, of either kind."""
     result = {k: v for k, v in lower.items() if k not in _LENGTHS or not any(name in upper for name in _LENGTHS)}
     for key, value in upper.items():
         both = isinstance(value, dict) and isinstance(result.get(key), dict)
-        result[key] = merged(result[key], value) if both else value
+        result[key] = merge(result[key], value) if both else value
     return result
 
 
-def overridden(config: Mapping[str, Any], overrides: Sequence[str], schema: type[BaseModel]) -> dict[str, Any]:
+def apply_overrides(config: Mapping[str, Any], overrides: Sequence[str], schema: type[BaseModel]) -> dict[str, Any]:
     """Each override is `section.key=value`, with a YAML value. A number in the key picks an item of a list."""
-    return with_settings(config, [_parsed(override, schema) for override in overrides], schema, Path.cwd())
+    return apply_settings(config, [_parsed(override, schema) for override in overrides], schema, Path.cwd())
 
 
-def with_settings(
+def apply_settings(
     config: Mapping[str, Any], settings: Sequence[tuple[str, Any]], schema: type[BaseModel], base: Path
 ) -> dict[str, Any]:
     """Each setting is a dotted key and its value. Relative paths start from `base`."""
-    result = merged(as_plain(config), {key: None for key, _ in settings if key in _LENGTHS})
+    result = merge(as_plain(config), {key: None for key, _ in settings if key in _LENGTHS})
     for key, value in settings:
         _assign(result, _path(key, schema), as_plain(value), key)
     return resolve_paths(result, base)
@@ -96,7 +96,7 @@ def _assign(place: Any, path: list[str], value: Any, key: str) -> None:
         raise InputError(f"Cannot set '{key}': what comes before '{path[0]}' is a value, not a section.")
     old = place[step] if isinstance(place, list) else place.get(step)
     if len(path) == 1:
-        place[step] = merged(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+        place[step] = merge(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
         return
     if old is None or isinstance(old, bool):
         place[step] = [] if path[1].isdecimal() else {}

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ding_rlhf.config.layers import as_layer, merged
+from ding_rlhf.config.layers import load_layer, merge
 from ding_rlhf.config.schema import GROUP_ESTIMATORS, RLConfig
 from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.user_code import load_object
@@ -50,24 +50,24 @@ def _named_or_own(key: str, value: Any, names: Any) -> Any:
         return load_object(value)
 
 
-def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
+def apply_preset(given: Mapping[str, Any]) -> dict[str, Any]:
     name = given.get("algorithm", "ppo")
     if (stage := str(name).lower()) in ("dpo", "sft"):
         raise InputError(f"{name} learns from fixed data, so it is no RL algorithm. Run `ding-rlhf {stage}` instead.")
     preset = _named_or_own("algorithm", name, PRESETS) if isinstance(name, str) else {}
     with blaming("algorithm"):
-        layer = PRESETS[str(name)] if preset is name else as_layer(preset, RLConfig)
-    return merged(layer, {key: value for key, value in given.items() if value is not None or key not in layer})
+        layer = PRESETS[str(name)] if preset is name else load_layer(preset, RLConfig)
+    return merge(layer, {key: value for key, value in given.items() if value is not None or key not in layer})
 
 
-def with_lora_rate(given: Mapping[str, Any], usual_rate: float) -> dict[str, Any]:
+def apply_lora_rate(given: Mapping[str, Any], usual_rate: float) -> dict[str, Any]:
     """LoRA raises the default learning rate."""
     model = given.get("model")
     if not isinstance(model, Mapping):
         return dict(given)
     is_adapter = os.path.isfile(os.path.join(str(model.get("actor") or model.get("base")), "adapter_config.json"))
     uses_lora = is_adapter or model.get("lora") not in (None, False)
-    return merged({"learn": {"learning_rate": usual_rate * LORA_RATE_FACTOR}} if uses_lora else {}, given)
+    return merge({"learn": {"learning_rate": usual_rate * LORA_RATE_FACTOR}} if uses_lora else {}, given)
 
 
 def load_parts(cfg: RLConfig) -> dict[str, Any]:

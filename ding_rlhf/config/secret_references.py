@@ -23,7 +23,7 @@ _ROWS = (("data", "train"), ("data", "eval"), ("data", "ptx"))
 _written: dict[tuple[KeyPath, Any], str] = {}
 
 
-def with_references(config: Any, path: KeyPath = ()) -> Any:
+def insert_references(config: Any, path: KeyPath = ()) -> Any:
     """Return a copy of `config` with a reference in each secret's place. One that the user wrote keeps its name."""
     config = map_values(config, lambda value, at: _written.get((without_indices(at), value), value), path)
     taken = set(_REFERENCE_NAME.findall(str(config)))
@@ -58,7 +58,7 @@ def _variable_for(secret: Secret) -> str:
     return prefix + re.sub(r"\W", "_", "_".join(words), flags=re.ASCII).upper()
 
 
-def filled_in(config: Any) -> Any:
+def expand_references(config: Any) -> Any:
     """Return a copy of `config` with each reference replaced by its variable's value. One that is not set stays."""
 
     def fill(value: Any, path: KeyPath) -> Any:
@@ -118,7 +118,7 @@ def require_variables(config: Mapping[str, Any]) -> None:
         )
 
 
-def waiving_secrets(config: Mapping[str, Any], *sections: str) -> dict[str, Any]:
+def waive_secrets(config: Mapping[str, Any], *sections: str) -> dict[str, Any]:
     """For a command that does not use these sections: a copy of `config` that asks for none of their secrets."""
 
     def waive(value: Any, path: KeyPath) -> Any:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ding_rlhf.config.secret_references import holds_rows, variables_of, with_references
+import yaml
+
+from ding_rlhf.config.files import parse_yaml
+from ding_rlhf.config.secret_references import holds_rows, insert_references, map_values, variables_of, without_indices
 from ding_rlhf.redaction import KeyPath
 from ding_rlhf.tools.mcp_config import without_unused_keys
 
@@ -20,7 +25,7 @@ def storable(value: Any, key: str = "") -> Any:
     secret's place alone. Objects given from Python, and rows of data, are only named.
     """
     path = key_path(key)
-    return with_references(_plain(value, path), path)
+    return insert_references(_plain(value, path), path)
 
 
 def key_path(key: str) -> KeyPath:
@@ -54,3 +59,35 @@ def secrets_notice(config: Mapping[str, Any]) -> str:
     return (
         f"The run's folder holds no secrets. To resume or evaluate from it, set these environment variables:{listing}"
     )
+
+
+def redact_overrides(overrides: Sequence[str], config: Mapping[str, Any]) -> list[str]:
+    """Return the overrides with the references that the stored `config` has. `config` is the one that they led to."""
+    given, stored = _values(config), _values(storable(config))
+    references = {
+        (without_indices(path), value): stored[path]
+        for path, value in given.items()
+        if stored.get(path, value) != value
+    }
+    return [_shown(override, references) for override in overrides]
+
+
+def _values(config: Mapping[str, Any]) -> dict[KeyPath, Any]:
+    values: dict[KeyPath, Any] = {}
+    map_values(dict(config), lambda value, path: values.setdefault(path, value))
+    return values
+
+
+def _shown(override: str, references: Mapping[tuple[KeyPath, Any], str]) -> str:
+    key, _, text = override.partition("=")
+    path = key_path(key.strip())
+    if (without_indices(path), text) in references:
+        return f"{key}={references[without_indices(path), text]}"
+    value: Any = text
+    with contextlib.suppress(yaml.YAMLError, ValueError):  # a key that takes only text is not read as YAML
+        value = parse_yaml(text)
+    shown = map_values(value, lambda item, at: references.get((without_indices(at), item), item), path)
+    # A secret that a later override replaced is not in the config.
+    if "${" in str(stored := storable(shown, key.strip())) and stored != value:
+        return f"{key}={json.dumps(stored, ensure_ascii=False)}"
+    return override

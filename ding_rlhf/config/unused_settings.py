@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ding_rlhf.bonus.edits import asks_for, uses_critic
-from ding_rlhf.config.layers import merged, section_of
-from ding_rlhf.config.presets import PRESETS, with_preset
-from ding_rlhf.config.schema import GROUP_ESTIMATORS, ActorCritic, RLConfig
+from ding_rlhf.config.layers import merge, section_of
+from ding_rlhf.config.presets import PRESETS, apply_preset
+from ding_rlhf.config.schema import GROUP_ESTIMATORS, ModelSection, RLConfig
+from ding_rlhf.config.user_middleware import asks_for, uses_critic
 from ding_rlhf.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -149,12 +149,12 @@ def refuse_unused_settings(cfg: RLConfig) -> None:
         raise InputError("\n".join([*lines, f"Take {'it' if len(lines) == 1 else 'them'} out of the config."]))
 
 
-def without_unused_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+def reset_unused_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """For a stored run that began before such settings were refused: `config` with each put back, and logged."""
     return _put_back(config, lambda key: True)
 
 
-def without_superseded_settings(config: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+def reset_superseded_settings(config: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
     """`config` is `base`, a task or a file, with overrides. Put back and log the settings that those made unused.
 
     `algorithm=grpo` on a file for PPO is meant to leave GAE's settings behind, and an override cannot delete a key.
@@ -180,15 +180,15 @@ def _put_back(config: Mapping[str, Any], is_chosen: Callable[[str], bool]) -> di
         if is_chosen(key):
             section, name = key.split(".")
             log.info("%s is left out: %s.", key, reason.partition(". ")[0])
-            result = merged(result, {section: {name: _usual(cfg, key)}})
+            result = merge(result, {section: {name: _usual(cfg, key)}})
     return result
 
 
 def _lenient(config: Mapping[str, Any]) -> RLConfig | None:
     """The sections that the conditions read, from a config that may lack others. None if one of them is faulty."""
     with contextlib.suppress(ValidationError, InputError):  # validating the whole config will name the fault
-        whole = with_preset(config)
-        cfg = RLConfig.model_construct(model=ActorCritic(**{**section_of(whole, "model"), "actor": "any"}))
+        whole = apply_preset(config)
+        cfg = RLConfig.model_construct(model=ModelSection(**{**section_of(whole, "model"), "actor": "any"}))
         sections = {name: _validator(name).validate_python(whole[name]) for name in _SECTIONS if name in whole}
         return cfg.model_copy(update=sections)
     return None

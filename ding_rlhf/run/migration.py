@@ -6,19 +6,17 @@ The command that began it still lacks those settings, so this applies at each of
 from __future__ import annotations
 
 import contextlib
+import inspect
 import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ding_rlhf.bonus.code_words import words_in_code
-from ding_rlhf.bonus.rewards import released_part
 from ding_rlhf.config import unused_settings
-from ding_rlhf.config.env_schema import released_env
-from ding_rlhf.config.layers import merged, section_of
-from ding_rlhf.config.presets import PARTS, with_preset
-from ding_rlhf.config.schema import Learn
-from ding_rlhf.config.schema_types import as_list
+from ding_rlhf.config.layers import merge, section_of
+from ding_rlhf.config.presets import PARTS, apply_preset
+from ding_rlhf.config.schema import LearnSection, as_list
+from ding_rlhf.config.user_middleware import words_in_code
 from ding_rlhf.errors import InputError
 from ding_rlhf.run.released_data import released_reading
 from ding_rlhf.user_code import load_object
@@ -47,14 +45,14 @@ def migrated(given: Mapping[str, Any], stored: Mapping[str, Any], stage: str) ->
             decoding[key] = guessed[key]
     kept["data"] |= {key: value for key, value in decoding.items() if value is not None}
     given = {key: value for key, value in given.items() if value is not None or key not in kept}
-    config = merged(merged(kept, given), {"data": reading})
+    config = merge(merge(kept, given), {"data": reading})
     return _without_idle_rl_settings(config) if stage == "rl" else _without_idle_supervised_settings(config, stored)
 
 
 def _without_idle_rl_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Settings that had no effect are refused now."""
     if section_of(config, "eval").get("freq") == 0:
-        config = merged(config, {"eval": {"stop_value": None}})
+        config = merge(config, {"eval": {"stop_value": None}})
     if isinstance(config.get("env"), dict):
         config = config | {"env": released_env(config["env"])}
     if config.get("reward"):
@@ -63,12 +61,12 @@ def _without_idle_rl_settings(config: dict[str, Any]) -> dict[str, Any]:
         config = config | {"eval": config["eval"] | {"reward": _released_parts(parts)}}
     with contextlib.suppress(InputError):  # code that does not load is refused where it is needed
         config = _without_unread_shaping(config)
-    return unused_settings.without_unused_settings(config)
+    return unused_settings.reset_unused_settings(config)
 
 
 def _without_unread_shaping(config: dict[str, Any]) -> dict[str, Any]:
     """Turn off what changes `rewards`, where the user's code makes the advantages from `scores` alone."""
-    whole = with_preset(config)
+    whole = apply_preset(config)
     learn = section_of(whole, "learn")
     edits = [edit for edit in as_list(whole.get("middleware") or []) if isinstance(edit, dict)]
     off: dict[str, Any] = {"reward_norm": False, "reward_clip": None}
@@ -82,14 +80,14 @@ def _without_unread_shaping(config: dict[str, Any]) -> dict[str, Any]:
         return config
     else:
         code = [learn["estimator"]]
-    usual = Learn()
+    usual = LearnSection()
     off = {key: value for key, value in off.items() if learn.get(key, getattr(usual, key)) != value}
     if not off:
         return config
     words = {word for item in code for word in words_in_code(load_object(item) if isinstance(item, str) else item)}
     if "scores" not in words or "rewards" in words:
         return config
-    return merged(config, {"learn": off})
+    return merge(config, {"learn": off})
 
 
 def _released_parts(parts: Any) -> list[Any]:
@@ -99,7 +97,7 @@ def _released_parts(parts: Any) -> list[Any]:
 def _without_idle_supervised_settings(config: dict[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
     data, evaluation = section_of(config, "data"), section_of(config, "eval")
     if evaluation.get("freq") == 0 or data.get("eval") is not None:  # the release then made no split
-        config = merged(config, {"data": {"held_out": 0.0}})
+        config = merge(config, {"data": {"held_out": 0.0}})
     held_out = section_of(config, "data").get("held_out", section_of(stored, "data").get("held_out"))
     if not held_out and data.get("eval") is None:
         config = config | {"eval": {"freq": 0} if evaluation.get("freq") == 0 else {}}
@@ -137,3 +135,33 @@ def corrections(cfg: Any) -> Iterator[str]:
         yield "tokens are now scored under the distribution that drew them"
     if learn.estimator not in PARTS["estimator"]:
         yield "if learn.estimator does not read batch.rewards, the KL and length penalties are now added to its result"
+
+
+def released_env(env: Mapping[str, Any]) -> dict[str, Any]:
+    """An `env` section as version 0.2.0 stored it, without the keys that had no effect there."""
+    from ding_rlhf.tools.mcp_config import unused_variables
+
+    idle = ["paths", "start_timeout"] if env.get("mcp") is None else []
+    if env.get("max_turns") == 1:
+        idle.append("call_reward")
+    kept = {key: value for key, value in env.items() if key not in idle}
+    if paths := kept.get("paths"):
+        with contextlib.suppress(OSError):  # the run reports a file that is missing
+            unused = unused_variables(kept["mcp"], paths)
+            kept["paths"] = {name: path for name, path in paths.items() if name not in unused}
+    return kept
+
+
+def released_part(part: Mapping[str, Any]) -> dict[str, Any]:
+    """A reward part as version 0.2.0 stored it, with the keys that make it act as it did then."""
+    part = dict(part)
+    function, args = part.get("function"), part.get("args") or {}
+    if function is None or not part.get("timeout"):
+        part.pop("timeout_score", None)  # it had no effect
+    elif isinstance(function, str) and not part.get("workers"):
+        with contextlib.suppress(InputError):  # the run reports a function that cannot be loaded
+            if not inspect.iscoroutinefunction(load_object(function)):
+                part["workers"] = 8  # `timeout` alone moved a plain function to that many
+    if part.get("judge") and (args.get("max_tokens") or args.get("max_completion_tokens")):
+        part.pop("max_new_tokens", None)  # the limit in `args` took its place
+    return part

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from ding_rlhf.advice import option
 from ding_rlhf.atomic_files import write_file
 from ding_rlhf.config.layers import as_dict, section_of
-from ding_rlhf.config.presets import with_preset
+from ding_rlhf.config.presets import apply_preset
 from ding_rlhf.config.schema import RunConfig
 from ding_rlhf.config.stored import python_name, storable
 from ding_rlhf.config.validation import without_indices
@@ -92,7 +92,7 @@ def restore_preset_objects(stored: dict[str, Any]) -> dict[str, Any]:
 
     if ":" not in str(stored.get("algorithm")) or not _left_in_python(stored):
         return stored
-    return dict(filled(stored, with_preset({"algorithm": stored["algorithm"]})))
+    return dict(filled(stored, apply_preset({"algorithm": stored["algorithm"]})))
 
 
 def _left_in_python(value: Any, key: str = "") -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from ding_rlhf.config.files import parse_yaml, read_mapping, resolve_paths
-from ding_rlhf.config.schema_types import as_list
+from ding_rlhf.config.schema import as_list
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError
 from ding_rlhf.tasks.finding import task_folder

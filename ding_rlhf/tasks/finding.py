@@ -79,3 +79,14 @@ def _folders_of(package: str) -> Iterator[Path]:
 @functools.cache
 def _warn_once(message: str) -> None:
     log.warning("%s", message)
+
+
+def is_task(source: str) -> bool:
+    """Whether a command's argument names a ready task. A file or a run of that name comes first."""
+    if source in task_names():
+        return not Path(source).is_file() and not Path(source, "versions.json").exists()
+    if not Path(source).expanduser().exists() and not Path(source).suffix:
+        raise InputError(
+            f"'{source}' is neither a config file nor a task, nor a run. {suggestion(source, task_names())}"
+        )
+    return False

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.config.layers import as_layer, section_of
-from ding_rlhf.config.schema import RLConfig
-from ding_rlhf.config.schema_types import as_list, switched
+from ding_rlhf.config.layers import load_layer, section_of
+from ding_rlhf.config.schema import RLConfig, as_list, as_section
 from ding_rlhf.data.containers import is_hub_id
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.tasks.finding import task_folder, task_publisher
@@ -33,7 +32,7 @@ class TaskSummary:
 
 def summarise_task(name: str) -> TaskSummary:
     file = task_folder(name) / "config.yaml"
-    comment, config = _opening_comment(file), as_layer(file, RLConfig)
+    comment, config = _opening_comment(file), load_layer(file, RLConfig)
     purpose = " ".join(itertools.takewhile(lambda line: line and not line.startswith(_NEEDS), comment))
     return TaskSummary(purpose, task_publisher(name), _downloads(config, file.parent), _packages(config, comment))
 
@@ -65,13 +64,13 @@ def _packages(config: dict[str, Any], comment: list[str]) -> list[str]:
     stated = " ".join(line.removeprefix(_NEEDS) for line in comment if line.startswith(_NEEDS))
     sampler, distributed, logging = (section_of(config, name) for name in ("sampler", "distributed", "log"))
     is_needed = {
-        "peft": switched(section_of(config, "model").get("lora")) is not None,
+        "peft": as_section(section_of(config, "model").get("lora")) is not None,
         "mcp": section_of(config, "env").get("mcp"),
         "gguf": sampler.get("server") == "llama_cpp" and sampler.get("weights"),
         "deepspeed": distributed.get("zero_stage")
         or distributed.get("deepspeed_config")
         or distributed.get("frozen") in ("shard", "offload"),
         "tensorboard": logging.get("tensorboard"),
-        "wandb": switched(logging.get("wandb")) is not None,
+        "wandb": as_section(logging.get("wandb")) is not None,
     }
     return sorted({*re.findall(r"\w[\w.-]*", stated), *filter(is_needed.get, is_needed)})

@@ -11,7 +11,7 @@ import tiny
 from ding_rlhf import InputError, rl_utils
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.config.presets import PRESETS
 
 GROUP, LIMIT = 4, 10
@@ -77,7 +77,7 @@ def test_a_presets_loss_and_gradient_are_its_papers(paper, config):
         "model": {"token_budget": 40},
         "learn": {"grad_norm": None},
     }
-    agent, seen, stock = PPOF(cfg=merged(config, changes)), [], tiny.lm()
+    agent, seen, stock = PPOF(cfg=merge(config, changes)), [], tiny.lm()
     if agent.policy.reference is not None:
         agent.policy.reference.hf.transformer.ln_f.weight.mul_(0.7)
 
@@ -113,7 +113,7 @@ def test_each_preset_raises_the_reward(algorithm, config):
         "eval": {"freq": 0},
     }
     learn = {"learning_rate": 5e-3, "overlong_penalty": 0}  # with so short a limit, that would outweigh the reward
-    PPOF(cfg=merged(config, {**changes, "learn": learn, "checkpoint": {"freq": 0}})).train()
+    PPOF(cfg=merge(config, {**changes, "learn": learn, "checkpoint": {"freq": 0}})).train()
     rewards = [row["reward/mean"] for row in runs.lines("run/metrics.jsonl")]
     assert statistics.fmean(rewards[:3]) < 0.25
     assert statistics.fmean(rewards[-3:]) > 0.6
@@ -128,7 +128,7 @@ def test_equal_rewards_and_lone_answers_get_exactly_zero(baseline):
 
 def test_one_answer_per_prompt_is_refused_by_a_group_estimator(config):
     with pytest.raises(InputError, match="answers_per_question must be 2 or more"):
-        PPOF(cfg=merged(config, {"algorithm": "rloo", "collect": {"answers_per_question": 1}}))
+        PPOF(cfg=merge(config, {"algorithm": "rloo", "collect": {"answers_per_question": 1}}))
     with pytest.raises(InputError, match="answers_per_question must be 2 or more"):
         runs.run([*runs.up_to_advantages(runs.make_policy(), answers=1)[:2], mw.group_estimator()])
 
@@ -138,7 +138,7 @@ def test_dynamic_sampling_fills_the_batch_with_groups_that_differ_and_resumes_ex
         return [0.5, None, sum(map(ord, response))][level]
 
     changes = {"algorithm": "dapo", "reward": [reward], "collect": {"n_prompts": 2}, "log": {"rollouts": True}}
-    config, seen = merged(config, changes), []
+    config, seen = merge(config, changes), []
     whole = PPOF(cfg=config, exp_name="whole")
     whole.middleware.append(seen.append)
     whole.train()
@@ -168,11 +168,11 @@ MINE = {"model": {"critic": None}, "learn": {"estimator": above_mean, "adv_norm"
 
 def test_users_own_parts_and_presets_mix_with_the_built_in_ones(config):
     Path("mine.py").write_text(OWN_PARTS)
-    config = merged(config, {"collect": {"n_prompts": 1, "answers_per_question": 6}})
+    config = merge(config, {"collect": {"n_prompts": 1, "answers_per_question": 6}})
     own = {"algorithm": "mine.py:MINE", "learn": {"loss": "mine.py:plain", "aggregation": "mine.py:per_answer"}}
     mixed = {"algorithm": "dr_grpo", "learn": {"loss": "reinforce", "aggregation": "sequence_sum"}}
     for name, changes in (("own", own), ("mixed", mixed)):
-        PPOF(cfg=merged(config, changes), exp_name=name).train()
+        PPOF(cfg=merge(config, changes), exp_name=name).train()
     losses = [[row.get("loss/policy") for row in runs.lines(f"{name}/metrics.jsonl")][1:] for name in ("own", "mixed")]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
     assert any(losses[0])
@@ -181,7 +181,7 @@ def test_users_own_parts_and_presets_mix_with_the_built_in_ones(config):
 
 
 def test_gspo_does_not_clip_on_the_samplers_rounding(config):
-    agent = PPOF(cfg=merged(config, {"algorithm": "gspo", "learn": {"batch_size": 4, "learning_rate": 0}}))
+    agent = PPOF(cfg=merge(config, {"algorithm": "gspo", "learn": {"batch_size": 4, "learning_rate": 0}}))
     agent.middleware.insert_after("ChatCollector", lambda ctx: ctx.train_data.log_probs.add_(0.01))
     agent.train()
     assert [row["policy/clip_fraction"] for row in runs.lines("run/metrics.jsonl")[1:]] == [0, 0, 0]
@@ -205,4 +205,4 @@ def test_dynamic_sampling_takes_edits_inside_and_warns_when_it_never_finds_a_gro
 )
 def test_parts_that_cannot_work_are_refused(learn, message, config):
     with pytest.raises(InputError, match=message):
-        PPOF(cfg=merged(config, {"algorithm": "grpo", "learn": learn})).train()
+        PPOF(cfg=merge(config, {"algorithm": "grpo", "learn": learn})).train()

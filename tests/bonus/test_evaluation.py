@@ -20,7 +20,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf.bonus import PPOF, compare, evaluate
 from ding_rlhf.cli import main
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.envs import MultiTurnEnv, Step
 from ding_rlhf.model.causal import CausalLM
 from serving import completion, serving
@@ -100,7 +100,7 @@ def interrupt(config):
 def test_verl_rows_give_one_result_each_with_only_the_actor_loaded(verl, monkeypatch):
     for owner, name in ((torch.optim.Optimizer, "__init__"), (CausalLM, "twin")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("an optimizer or a reference was made"))
-    result = invoke(launching.write(merged(verl, {"model": {"critic": "./absent"}, "data": {"train": "absent.jsonl"}})))
+    result = invoke(launching.write(merge(verl, {"model": {"critic": "./absent"}, "data": {"train": "absent.jsonl"}})))
     assert result.exit_code == 0, result.output
     samples, summary = stored("run/eval/samples.json"), stored("run/eval/summary.json")
     assert calls() == [sample["extra_index"] for sample in samples] == list(range(9))
@@ -118,7 +118,7 @@ def test_verl_rows_give_one_result_each_with_only_the_actor_loaded(verl, monkeyp
 
 @pytest.mark.parametrize("exp_name", ["run", None])
 def test_an_interrupted_evaluation_goes_on_to_the_same_result(exp_name, verl):
-    verl = merged(verl, {"exp_name": exp_name, "eval": {"n_samples": 2}})
+    verl = merge(verl, {"exp_name": exp_name, "eval": {"n_samples": 2}})
     whole = evaluate(verl, {"exp_name": "whole", "eval": {"n_prompts": 100}})
     interrupt(verl)
     resumed = evaluate(verl)
@@ -136,7 +136,7 @@ def test_a_comparison_that_is_interrupted_in_its_second_half_keeps_the_first(ver
     )
     Path("verl.py").write_text(VERL_REWARD.replace('exists("interrupt")', 'exists("never")'))
     verl["eval"]["reward"] = [verl["eval"]["reward"], {"function": "stop.py:reward"}]
-    second = merged(verl, {"model": {"actor": models["llama"]}})
+    second = merge(verl, {"model": {"actor": models["llama"]}})
     Path("interrupt").touch()
     with pytest.raises(KeyboardInterrupt):
         compare(verl, second)
@@ -156,7 +156,7 @@ def test_an_evaluation_with_no_score_is_refused_and_not_taken_over(verl):
 
 
 def test_two_rewards_are_not_compared_but_two_copies_of_one_are(verl):
-    other = merged(verl, {"eval": {"reward": {"function": f"{shutil.copy('verl.py', 'copy.py')}:compute_score"}}})
+    other = merge(verl, {"eval": {"reward": {"function": f"{shutil.copy('verl.py', 'copy.py')}:compute_score"}}})
     assert compare(verl, other)["overall"]["mean"]["value"] == 0
     Path("copy.py").write_text(VERL_REWARD.replace(" in solution", " not in solution"))
     with pytest.raises(InputError, match=r"different rewards.*reward\.0\.function"):
@@ -184,7 +184,7 @@ def test_the_manuals_example_runs(config, models):
 
 @pytest.mark.parametrize("change", ["setting", "code", "row", "weights", "damage", "restart"])
 def test_no_stale_or_damaged_progress_is_used(change, verl, models):
-    verl = merged(verl, {"model": {"actor": str(shutil.copytree(models["actor"], "actor"))}})
+    verl = merge(verl, {"model": {"actor": str(shutil.copytree(models["actor"], "actor"))}})
     interrupt(verl)
     if change == "code":
         Path("verl.py").write_text(VERL_REWARD.replace(" in solution", " not in solution"))
@@ -203,7 +203,7 @@ def test_no_stale_or_damaged_progress_is_used(change, verl, models):
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
 def test_a_run_and_its_checkpoints_give_what_the_evaluator_gave_in_training(lora, config):
     changes = {"max_iter": 2, "model": {"lora": lora}, "learning_rate": 0.02, "checkpoint": {"freq": 1}}
-    config = merged({**config, "learn": {}}, {**changes, "eval": {"n_samples": 2, "pass_score": 0.25}})
+    config = merge({**config, "learn": {}}, {**changes, "eval": {"n_samples": 2, "pass_score": 0.25}})
     PPOF(cfg=config).train()
     before, after, summary = (stored(f"run/eval/{name}.json") for name in ("samples_before", "samples", "summary"))
     assert before != after
@@ -228,7 +228,7 @@ def test_a_run_and_its_checkpoints_give_what_the_evaluator_gave_in_training(lora
 
 
 def test_other_rows_are_all_scored_and_the_runs_record_stays(config):
-    PPOF(cfg=merged(config, {"max_iter": 1, "eval": {"max_rows": 4}})).train()
+    PPOF(cfg=merge(config, {"max_iter": 1, "eval": {"max_rows": 4}})).train()
     record = contents("run/eval")
     rows = [*({"prompt": f"new {number}"} for number in range(13)), *tiny.ROWS[:3]]
     Path("test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -279,7 +279,7 @@ def test_a_run_with_a_tool_server_is_evaluated_as_in_training_and_leaves_no_chil
     server = {"command": sys.executable, "args": [SERVER], "env": {"TOKEN": "s3cret-t0ken"}}
     env = {"mcp": {"test": server}, "parser": "mine.py:calls", "call_reward": "mine.py:paid", "describe_tools": False}
     config |= {"max_iter": 1, "chat_template": tiny.TEMPLATE, "env": env | {"max_turns": 2}}
-    PPOF(cfg=merged(config, {"reward": [*config["reward"], {"function": "mine.py:stop"}]})).train()
+    PPOF(cfg=merge(config, {"reward": [*config["reward"], {"function": "mine.py:stop"}]})).train()
     trained, children = stored("run/eval/samples.json"), set(psutil.Process().children(recursive=True))
     with pytest.raises(InputError, match="TOKEN"):
         evaluate("run")

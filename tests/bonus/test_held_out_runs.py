@@ -9,7 +9,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer, evaluate
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.data import PromptSet, hold_out
 from ding_rlhf.envs import ChatEnv, MultiTurnEnv, Step
 from ding_rlhf.generation import LocalSampler, SamplingParams
@@ -35,7 +35,7 @@ def last(folder="run"):
 def epoch(config):
     """One pass over the data, which logs what it trains on."""
     collect = {"n_prompts": 200, "answers_per_question": 1, "max_new_tokens": 2}
-    return merged(config, {"max_epochs": 1, "collect": collect, "log": {"rollouts": True}})
+    return merge(config, {"max_epochs": 1, "collect": collect, "log": {"rollouts": True}})
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def stage(config, models):
 @pytest.mark.parametrize("is_built", [False, True])
 def test_by_default_no_evaluated_prompt_is_trained_on(epoch, capsys, is_built):
     files = [written("a.jsonl", ROWS), written("b.jsonl", ROWS[::2])]
-    agent = PPOF(env=ChatEnv(files), cfg=epoch) if is_built else PPOF(cfg=merged(epoch, {"data": {"train": files}}))
+    agent = PPOF(env=ChatEnv(files), cfg=epoch) if is_built else PPOF(cfg=merge(epoch, {"data": {"train": files}}))
     agent.train()
     trained = {row["prompt"] for row in runs.lines("run/rollouts.jsonl")}
     assert (len(evaluated()), len(trained), evaluated() & trained) == (20, 180, set())
@@ -56,24 +56,24 @@ def test_by_default_no_evaluated_prompt_is_trained_on(epoch, capsys, is_built):
 
 
 def test_the_split_is_the_same_for_any_seed_and_with_evaluation_off(config):
-    config = merged(config, {"data": {"train": ROWS}})
-    agents = [PPOF(cfg=merged(config, change)) for change in ({}, {"seed": 5}, {"eval": {"freq": 0}})]
+    config = merge(config, {"data": {"train": ROWS}})
+    agents = [PPOF(cfg=merge(config, change)) for change in ({}, {"seed": 5}, {"eval": {"freq": 0}})]
     (held_out,) = {frozenset(row.prompt for row in agent.eval_env.prompts) for agent in agents}
     assert len(held_out) == 20
 
 
 def test_a_resume_and_a_later_evaluation_keep_the_split(config):
-    config = merged(config, {"data": {"train": written("a.jsonl", ROWS)}, "max_iter": 1})
+    config = merge(config, {"data": {"train": written("a.jsonl", ROWS)}, "max_iter": 1})
     PPOF(cfg=config).train()
     held_out = evaluated()
-    PPOF(cfg=merged(config, {"max_iter": 2}), resume=True).train()
+    PPOF(cfg=merge(config, {"max_iter": 2}), resume=True).train()
     assert (len(held_out), evaluated(), last()["eval/data/also_trained"]) == (20, held_out, 0)
     assert {sample["input"] for sample in evaluate("run").samples} == held_out
 
 
 def test_with_too_few_prompts_every_score_says_that_it_is_on_training_prompts(config, capsys, caplog):
     caplog.set_level("INFO", "ding_rlhf")
-    agent = PPOF(cfg=merged(config, {"max_iter": 1}))
+    agent = PPOF(cfg=merge(config, {"max_iter": 1}))
     agent.train()
     shown = [line for line in capsys.readouterr().err.splitlines() if "eval reward" in line]
     assert len(shown) == 2
@@ -83,13 +83,13 @@ def test_with_too_few_prompts_every_score_says_that_it_is_on_training_prompts(co
 
 
 def test_the_released_evaluation_is_two_settings_away(config):
-    config = merged(config, {"data": {"train": ROWS, "held_out": 0}, "eval": {"shuffle": False, "max_new_tokens": 1}})
+    config = merge(config, {"data": {"train": ROWS, "held_out": 0}, "eval": {"shuffle": False, "max_new_tokens": 1}})
     result = PPOF(cfg=config).batch_evaluate()
     assert (result.episodes.prompts, result.also_trained) == ([row["prompt"] for row in ROWS[:128]], 128)
 
 
 def test_an_explicit_eval_set_that_shares_prompts_with_training_says_so(config, capsys):
-    PPOF(cfg=merged(config, {"max_iter": 1, "data": {"eval": [*tiny.ROWS[:2], *ROWS[:3]]}})).train()
+    PPOF(cfg=merge(config, {"max_iter": 1, "data": {"eval": [*tiny.ROWS[:2], *ROWS[:3]]}})).train()
     assert last()["eval/data/also_trained"] == 2
     assert "2 of 5 are training prompts" in capsys.readouterr().err
 
@@ -104,7 +104,7 @@ def test_a_list_whose_evaluator_shares_prompts_with_its_collector_says_so():
 def test_max_rows_is_a_sample_of_every_file(config):
     files = [written(f"{name}.jsonl", [{"prompt": f"{name}{n}"} for n in range(100)]) for name in "ab"]
     for data in ({"train": files}, {"train": files, "held_out": 0}, {"eval": files}):
-        agent = PPOF(cfg=merged(config, {"data": data, "eval": {"max_rows": 16}}))
+        agent = PPOF(cfg=merge(config, {"data": data, "eval": {"max_rows": 16}}))
         assert Counter(prompt[0] for prompt in agent.batch_evaluate().episodes.prompts) == {"a": 8, "b": 8}
     assert {prompt[0] for prompt in agent.batch_evaluate(n_evaluator_episode=2).episodes.prompts} == {"a", "b"}
 
@@ -153,61 +153,61 @@ def test_an_env_whose_own_prompts_are_all_overlong_stops_at_once(config):
         PPOF(env=env, cfg=config).train()
     env = MultiTurnEnv([{"prompt": "play", "size": 200}] * 3, Game)
     with pytest.raises(InputError, match="so nothing was evaluated"):
-        PPOF(env=env, cfg=merged(config, {"eval": {"max_rows": 1}})).batch_evaluate()
+        PPOF(env=env, cfg=merge(config, {"eval": {"max_rows": 1}})).batch_evaluate()
 
 
 def test_an_iteration_whose_only_prompt_from_the_env_is_overlong_trains_nothing_and_the_run_goes_on(config):
     env = MultiTurnEnv([{"prompt": "play", "size": size} for size in (1, 200, 2)], Game, shuffle=False)
-    PPOF(env=env, cfg=merged(config, {"collect": {"n_prompts": 1}, "eval": {"freq": 0}})).train()
+    PPOF(env=env, cfg=merge(config, {"collect": {"n_prompts": 1}, "eval": {"freq": 0}})).train()
     counts = [(row["data/rows"], row["data/skipped"]) for row in runs.lines("run/metrics.jsonl")]
     assert counts == [(1, 0), (0, 1), (1, 0)]
 
 
 def test_a_built_env_evaluates_under_its_own_rules_and_takes_the_configs_overlong(config):
     data = {"eval": [{"prompt": "0123456789"}], "overlong": "cut"}
-    agent = PPOF(env=ChatEnv(tiny.ROWS, max_prompt_tokens=4), cfg=merged(config, {"data": data}))
+    agent = PPOF(env=ChatEnv(tiny.ROWS, max_prompt_tokens=4), cfg=merge(config, {"data": data}))
     assert tiny.tokenizer().decode(agent.batch_evaluate().episodes.prompt_ids[0]) == "6789"
     with pytest.raises(InputError, match=r"data\.max_prompt_tokens cannot apply"):
-        PPOF(env=ChatEnv(tiny.ROWS), cfg=merged(config, {"data": {**data, "max_prompt_tokens": 4}}))
+        PPOF(env=ChatEnv(tiny.ROWS), cfg=merge(config, {"data": {**data, "max_prompt_tokens": 4}}))
 
 
 def test_data_that_would_all_be_skipped_is_refused_by_the_check_without_weights(config, stage):
     with pytest.raises(InputError, match="longer than 2 tokens, so all were skipped"):
-        PPOF(cfg=merged(config, {"data": {"train": ROWS[10:], "max_prompt_tokens": 2}})).check()
+        PPOF(cfg=merge(config, {"data": {"train": ROWS[10:], "max_prompt_tokens": 2}})).check()
     for agent in (SFT, DPO, RewardTrainer):
         with pytest.raises(InputError, match="longer than 4 tokens, so all were skipped"):
-            agent(merged(stage, {"data": {"train": PAIRS, "max_tokens": 4}})).check()
+            agent(merge(stage, {"data": {"train": PAIRS, "max_tokens": 4}})).check()
 
 
 def test_settings_that_would_do_nothing_are_refused(config, stage):
     both = {"data": {"train": PAIRS, "eval": PAIRS, "held_out": 0.2}}
     for agent, cfg, cause in (
-        (PPOF, merged(config, both), "held_out does nothing beside data.eval"),
-        (RewardTrainer, merged(stage, both), "held_out does nothing beside data.eval"),
-        (SFT, merged(stage, {"data": {"train": PAIRS}, "eval": {"freq": 5}}), "freq has nothing to evaluate"),
-        (PPOF, merged(config, {"eval": {"freq": 0, "stop_value": 1}}), "stop_value could never be reached"),
+        (PPOF, merge(config, both), "held_out does nothing beside data.eval"),
+        (RewardTrainer, merge(stage, both), "held_out does nothing beside data.eval"),
+        (SFT, merge(stage, {"data": {"train": PAIRS}, "eval": {"freq": 5}}), "freq has nothing to evaluate"),
+        (PPOF, merge(config, {"eval": {"freq": 0, "stop_value": 1}}), "stop_value could never be reached"),
     ):
         with pytest.raises(InputError, match=cause):
             agent(cfg=cfg)
     with pytest.raises(InputError, match="n_iter_save_ckpt would do nothing"):
-        PPOF(cfg=merged(config, {"middleware": {"remove": "CkptSaver"}})).train(n_iter_save_ckpt=1)
+        PPOF(cfg=merge(config, {"middleware": {"remove": "CkptSaver"}})).train(n_iter_save_ckpt=1)
 
 
 def test_a_supervised_split_does_not_depend_on_evaluation_being_on(stage):
-    agent = RewardTrainer(merged(stage, {"data": {"train": PAIRS}, "eval": {"freq": 0}}))
+    agent = RewardTrainer(merge(stage, {"data": {"train": PAIRS}, "eval": {"freq": 0}}))
     assert (len(agent.train_rows), len(agent._data_sets()["data.train"])) == (36, 40)
 
 
 def test_a_supervised_evaluation_samples_every_file_and_counts_shared_prompts(stage):
     files = [written("a.jsonl", PAIRS[:20]), written("b.jsonl", PAIRS[20:])]
-    SFT(merged(stage, {"data": {"train": "b.jsonl", "eval": files}, "eval": {"max_rows": 8}})).train()
+    SFT(merge(stage, {"data": {"train": "b.jsonl", "eval": files}, "eval": {"max_rows": 8}})).train()
     assert [last()[f"eval/data/{name}"] for name in ("rows", "available", "also_trained")] == [8, 40, 4]
 
 
 @pytest.mark.parametrize("agent", [RewardTrainer, DPO])
 def test_a_model_that_has_learnt_nothing_is_said_to_lose_to_length_and_chance(stage, caplog, agent):
     rows = [{"prompt": "Review:", "chosen": f"a good one {n}", "rejected": f"bad {n}"} for n in range(200)]
-    agent(merged(stage, {"data": {"train": rows, "held_out": 0.1}, "learn": {"learning_rate": 0}})).train()
+    agent(merge(stage, {"data": {"train": rows, "held_out": 0.1}, "learn": {"learning_rate": 0}})).train()
     metrics = last()
     assert (metrics["eval/data/rows"], metrics["eval/data/also_trained"]) == (20, 0)
     assert [metrics[f"eval/accuracy{end}"] for end in ("", "/low", "/high")] == pytest.approx(

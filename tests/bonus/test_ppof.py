@@ -14,7 +14,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.data.chat.format import DEFAULT_TEMPLATE
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.framework import task
@@ -47,7 +47,7 @@ def count_values(ctx, policy, scale):
 
 
 def test_the_run_folder_holds_what_is_promised(config, models):
-    config = merged(config, {"log": {"rollouts": True}})
+    config = merge(config, {"log": {"rollouts": True}})
     config["reward"].append({"model": models["scorer"], "weight": 0.5})
     agent = PPOF(cfg=config)
     assert agent.train().wandb_url is None
@@ -82,7 +82,7 @@ def test_a_users_estimator_from_a_config_trains_and_resumes_exactly(stop, config
         {"use": "mine.py:count_values", "after": "LevelBaseline", "args": {"scale": 2}},
     ]
     learn = {"kl_target": 0.01, "kl_horizon": 8, "batch_size": 3, "reward_norm": True}
-    config = merged(config, {"max_iter": 5, "middleware": edits, "learn": learn, "eval": {"freq": 1}})
+    config = merge(config, {"max_iter": 5, "middleware": edits, "learn": learn, "eval": {"freq": 1}})
     PPOF(cfg=config, exp_name="whole").train()
     PPOF(cfg={**config, "max_iter": stop}).train()
     PPOF(cfg=config, resume=True).train()
@@ -134,7 +134,7 @@ def test_objects_can_stand_for_names(config, models):
 def test_max_epochs_uses_each_row_that_often_and_no_kl_weight_means_no_reference(config):
     del config["max_iter"]
     changes = {"max_epochs": 2, "collect": {"n_prompts": 5}, "log": {"rollouts": True}, "kl_penalty_weight": 0}
-    agent = PPOF(cfg=merged(config, changes))
+    agent = PPOF(cfg=merge(config, changes))
     agent.train()
     assert sorted(row["prompt"] for row in runs.lines("run/rollouts.jsonl")) == sorted(
         4 * [r["prompt"] for r in tiny.ROWS]
@@ -144,7 +144,7 @@ def test_max_epochs_uses_each_row_that_often_and_no_kl_weight_means_no_reference
 
 
 def test_messages_for_a_model_with_no_template_get_the_default_which_is_exported(config):
-    PPOF(cfg=merged(config, {"system_prompt": "be brief", "log": {"rollouts": True}})).train(step=1)
+    PPOF(cfg=merge(config, {"system_prompt": "be brief", "log": {"rollouts": True}})).train(step=1)
     tokenizer, row = transformers.AutoTokenizer.from_pretrained("run/model"), runs.lines("run/rollouts.jsonl")[0]
     messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": row["prompt"]}]
     assert tokenizer.decode(row["prompt_ids"]) == f"System: be brief\n\nUser: {row['prompt']}\n\nAssistant:"
@@ -181,13 +181,13 @@ def test_faults_are_found_before_any_weights_load(change, message, config, model
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", lambda *a, **k: pytest.fail("loaded"))
     change = json.loads(json.dumps(change).replace("ACTOR", models["actor"]))
     with pytest.raises(InputError, match=re.escape(message)):
-        PPOF(cfg=merged(config, change)).train()
+        PPOF(cfg=merge(config, change)).train()
     assert not Path("run").exists()
 
 
 def test_a_resume_never_takes_over_another_run_or_restarts_a_finished_one(config):
     config["exp_name"] = None
-    other = merged(config, {"reward": [{"function": "rewards.py:vowels", "weight": 2}]})
+    other = merge(config, {"reward": [{"function": "rewards.py:vowels", "weight": 2}]})
     folders = [PPOF(cfg=given, resume=True).train(1).folder.name for given in (config, other, config)]
     assert folders == ["run-1", "run-2", "run-1"]
     shutil.rmtree("runs/run-1/ckpt")
@@ -210,19 +210,19 @@ def test_built_objects_take_the_runs_seed_and_chat_settings_or_refuse_them(confi
     with pytest.raises(InputError, match="precision cannot apply"):
         PPOF(model=LanguageVAC(models["actor"], precision="bf16"), cfg=config).train()
     with pytest.raises(InputError, match=r"data\.shuffle cannot apply"):
-        PPOF(env=ChatEnv(tiny.ROWS), cfg=merged(config, {"data": {"shuffle": False}}))
+        PPOF(env=ChatEnv(tiny.ROWS), cfg=merge(config, {"data": {"shuffle": False}}))
 
 
 def test_a_built_model_takes_an_empty_system_prompt_and_names_the_settings_that_come_too_late(config, models):
     late = {"gradient_checkpointing": True, "token_budget": 77, "path": "plain"}
-    cfg = merged(config, {"model": late, "system_prompt": ""})
+    cfg = merge(config, {"model": late, "system_prompt": ""})
     agent = PPOF(model=LanguageVAC(models["actor"], precision="fp32", **late, system_prompt="x"), cfg=cfg)
     assert agent.policy.model.chat.system_prompt == ""
     built = LanguageVAC(models["actor"], precision="fp32")
     for key in ("gradient_checkpointing", "path"):
         with pytest.raises(InputError, match=f"model.{key} cannot apply to a LanguageVAC that is already built"):
-            _ = PPOF(model=built, cfg=merged(config, {"model": {key: late[key]}})).policy
-    assert PPOF(model=built, cfg=merged(config, {"model": {"token_budget": 77}})).policy.model.token_budget == 77
+            _ = PPOF(model=built, cfg=merge(config, {"model": {key: late[key]}})).policy
+    assert PPOF(model=built, cfg=merge(config, {"model": {"token_budget": 77}})).policy.model.token_budget == 77
 
 
 def test_the_default_task_can_finish_an_agents_run_and_half_an_iteration_is_not_built_on(config):

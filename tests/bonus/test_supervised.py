@@ -14,7 +14,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.cli import main
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.generation import Request, SamplingParams
 from ding_rlhf.reward_model import LanguageRewardModel
 from ding_rlhf.rl_utils import preference
@@ -55,7 +55,7 @@ def ids(text):
 @pytest.mark.parametrize("token_budget", [1, 999])
 def test_sft_trains_the_assistants_tokens_and_its_end_of_turn_in_every_turn(token_budget, stage):
     agent = SFT(
-        merged(
+        merge(
             stage, {"data": {"train": CHATS}, "chat_template": tiny.TEMPLATE, "model": {"token_budget": token_budget}}
         )
     )
@@ -66,7 +66,7 @@ def test_sft_trains_the_assistants_tokens_and_its_end_of_turn_in_every_turn(toke
 
 def test_sft_checks_no_sampler_until_a_users_step_asks_for_one(stage, caplog):
     caplog.set_level("INFO", "ding_rlhf")
-    policy = SFT(merged(stage, {"data": {"train": CHATS}})).policy
+    policy = SFT(merge(stage, {"data": {"train": CHATS}})).policy
     assert "The sampler" not in caplog.text
     ((answer,),) = policy.sampler.complete([Request([5, 6])], SamplingParams(4))
     expected = tiny.stock_log_probs(tiny.lm(), [5, 6], answer.ids)
@@ -79,7 +79,7 @@ def test_a_base_model_tuned_on_chat_stops_at_its_end_of_turn_under_stock_generat
     tokenizer.add_special_tokens({"additional_special_tokens": ["<end>"]})
     base = tiny.save(tiny.lm(spread=0.05, vocab_size=len(tokenizer)), "base", tokenizer)
     changes = {"max_epochs": 40, "model": {"base": base}, "data": {"train": CHATS}, "learn": {"learning_rate": 1e-2}}
-    config = merged(stage, {**changes, "chat_template": tiny.TEMPLATE.replace("{{ eos_token }}", "<end>")})
+    config = merge(stage, {**changes, "chat_template": tiny.TEMPLATE.replace("{{ eos_token }}", "<end>")})
     for _ in range(2):  # the second has no step left, and must export the same
         SFT(config, resume=True).train()
         tokenizer = transformers.AutoTokenizer.from_pretrained("run/model")
@@ -95,7 +95,7 @@ def test_the_reward_loss_is_bradley_terry_with_margins_and_centring(path, token_
     rows = [{**pair, "margin": number / 2} for number, pair in enumerate(PAIRS[:3])]
     model = {"base": models["scorer"], "path": path, "token_budget": token_budget}
     agent = RewardTrainer(
-        merged(stage, {"model": model, "data": {"train": rows, "held_out": 0}, "centring_weight": 0.1})
+        merge(stage, {"model": model, "data": {"train": rows, "held_out": 0}, "centring_weight": 0.1})
     )
     stock = tiny.classifier()
     chosen, rejected = (
@@ -107,7 +107,7 @@ def test_the_reward_loss_is_bradley_terry_with_margins_and_centring(path, token_
 
 
 def test_dpo_on_ranked_lists_is_the_papers_loss_over_every_two_answers(stage):
-    agent = DPO(merged(stage, {"data": {"train": RANKED}, "chat_template": tiny.TEMPLATE, "beta": 0.3}))
+    agent = DPO(merge(stage, {"data": {"train": RANKED}, "chat_template": tiny.TEMPLATE, "beta": 0.3}))
     stock, reference = tiny.lm(), tiny.lm(seed=4)
     agent.policy.reference.hf.load_state_dict(reference.state_dict())
 
@@ -122,7 +122,7 @@ def test_dpo_on_ranked_lists_is_the_papers_loss_over_every_two_answers(stage):
 
 def test_a_shared_prompt_is_computed_once(stage):
     agent, fed = (
-        RewardTrainer(merged(stage, {"data": {"train": [{**PAIRS[0], "prompt": "p" * 50}], "held_out": 0}})),
+        RewardTrainer(merge(stage, {"data": {"train": [{**PAIRS[0], "prompt": "p" * 50}], "held_out": 0}})),
         [],
     )
     agent.policy.model.scorer.hf.get_input_embeddings().register_forward_hook(lambda m, i, o: fed.append(i[0].numel()))
@@ -135,7 +135,7 @@ def test_a_trained_reward_model_is_reported_scores_the_same_in_stock_transformer
     if kind == "bert":
         stage["model"]["base"] = tiny.save(tiny.build(transformers.AutoModel, tiny.config("bert", **BERT)), "encoder")
     file = launching.write(
-        merged(stage, {"max_epochs": 4, "data": {"train": [*PAIRS, {**PAIRS[0], "rejected": "good"}]}})
+        merge(stage, {"max_epochs": 4, "data": {"train": [*PAIRS, {**PAIRS[0], "rejected": "good"}]}})
     )
     result = CliRunner().invoke(main, ["train-reward", file, "data.held_out=0.2"], catch_exceptions=False)
     assert all(word in result.output for word in ("held-out", "longer-is-better", "calibration"))
@@ -150,13 +150,13 @@ def test_a_trained_reward_model_is_reported_scores_the_same_in_stock_transformer
     assert scores == pytest.approx(expected, abs=1e-4)
     assert tokenizer.get_vocab() == tiny.tokenizer().get_vocab()
     critic = "run/model" if kind == "gpt2" else "shared"
-    PPOF(cfg=merged(config, {"model": {"critic": critic}, "reward": [{"model": "run/model"}]}), exp_name="ppo").train(1)
+    PPOF(cfg=merge(config, {"model": {"critic": critic}, "reward": [{"model": "run/model"}]}), exp_name="ppo").train(1)
     assert CliRunner().invoke(main, ["export", "run", "exported"]).exit_code == 0
     runs.assert_identical(runs.weights("exported"), runs.weights("run/model"))
 
 
 def test_a_reward_model_trained_on_messages_exports_the_template_it_read_them_with(stage):
-    agent = RewardTrainer(merged(stage, {"data": {"train": RANKED, "eval": RANKED}}))
+    agent = RewardTrainer(merge(stage, {"data": {"train": RANKED, "eval": RANKED}}))
     agent.train()
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "best"}]
     stock_ids = transformers.AutoTokenizer.from_pretrained("run/model").apply_chat_template(messages)["input_ids"]
@@ -166,7 +166,7 @@ def test_a_reward_model_trained_on_messages_exports_the_template_it_read_them_wi
 
 @pytest.mark.parametrize(("command", "agent"), [("sft", SFT), ("dpo", DPO), ("train-reward", RewardTrainer)])
 def test_each_stage_learns_and_resumes_exactly(command, agent, stage):
-    config = merged(stage, {"max_iter": 9, "data": {"train": PAIRS[5:], "eval": PAIRS[:5]}, "lr_schedule": "constant"})
+    config = merge(stage, {"max_iter": 9, "data": {"train": PAIRS[5:], "eval": PAIRS[:5]}, "lr_schedule": "constant"})
     agent(config, exp_name="whole").train()
     losses = [row["eval/loss"] for row in runs.lines("whole/metrics.jsonl") if "eval/loss" in row]
     assert losses[-1] < 0.8 * losses[0]
@@ -179,11 +179,11 @@ def test_each_stage_learns_and_resumes_exactly(command, agent, stage):
 def test_overlong_rows_are_cut_or_skipped_and_counted(agent, stage, caplog):
     rows = [*PAIRS[:2], {**PAIRS[0], "prompt": "p" * 200}, {**PAIRS[1], "chosen": "c" * 200}]
     for rule, key in (("cut", "data/cut"), ("skip", "data/skipped")):
-        agent(merged(stage, {"data": {"train": rows, "overlong": rule, "held_out": 0}}), exp_name=rule).train()
+        agent(merge(stage, {"data": {"train": rows, "overlong": rule, "held_out": 0}}), exp_name=rule).train()
         assert runs.lines(f"{rule}/metrics.jsonl")[-1][key] == 2
     assert "2 were cut to 128 tokens" in caplog.text
     with pytest.raises(InputError, match="nothing was trained"):
-        agent(merged(stage, {"data": {"train": rows[2:], "overlong": "skip", "held_out": 0}})).train()
+        agent(merge(stage, {"data": {"train": rows[2:], "overlong": "skip", "held_out": 0}})).train()
 
 
 def test_the_reports_figures():
@@ -197,7 +197,7 @@ def test_the_reports_figures():
 
 def test_a_cut_leaves_sft_some_prompt_and_a_pair_that_it_makes_equal_is_skipped(stage):
     rows = [{"prompt": "abcdefgh", "chosen": "x" + "z" * 30, "rejected": "y" + "z" * 30}, PAIRS[0]]
-    config = merged(stage, {"data": {"train": rows, "max_tokens": 16, "held_out": 0, "overlong": "cut"}})
+    config = merge(stage, {"data": {"train": rows, "max_tokens": 16, "held_out": 0, "overlong": "cut"}})
     sft = SFT(config)
     assert sft.loss.encode(sft.train_rows[0]).pairs == [(ids("efgh"), ids("x" + "z" * 11))]
     RewardTrainer(config).train()
@@ -212,6 +212,6 @@ def test_a_reward_model_starts_from_a_labelled_classifier_or_goes_on_from_an_add
     save_file({**runs.weights("headed"), "value_head.weight": head}, file, {"format": "pt"})
     for base in (tiny.save(labelled, "labelled"), "headed"):
         changes = {"model": {"base": base}, "data": {"train": PAIRS[:4]}, "learn": {"learning_rate": 0}}
-        folder = RewardTrainer(merged(stage, changes), exp_name=f"from_{base}").train().folder
+        folder = RewardTrainer(merge(stage, changes), exp_name=f"from_{base}").train().folder
         loaded = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "model")
         runs.assert_identical(loaded.score.weight.data, head if base == "headed" else 0 * head)

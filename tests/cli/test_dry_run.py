@@ -14,7 +14,7 @@ import tiny
 from ding_rlhf.bonus import PPOF, SFT
 from ding_rlhf.bonus.step_names import stand_ins
 from ding_rlhf.cli import main
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.config.presets import PRESETS
 from ding_rlhf.framework.step import by_name, flatten, owner_of
 from ding_rlhf.model.loading import ModelSource
@@ -41,7 +41,7 @@ def dry_run(config, monkeypatch):
     Path("steps.py").write_text(STEPS)
 
     def run(changes, command="train", base=config):
-        Path("config.yaml").write_text(yaml.safe_dump(merged(base, changes)))
+        Path("config.yaml").write_text(yaml.safe_dump(merge(base, changes)))
         result = CliRunner().invoke(main, [command, "config.yaml", "--dry-run"])
         assert not Path("run").exists()
         return result
@@ -105,7 +105,7 @@ def test_the_stand_ins_declare_what_the_built_in_steps_do(algorithm, config):
         rows = [{"prompt": row["prompt"], "completion": "yes"} for row in tiny.ROWS]
         agent = SFT({"model": {"base": config["model"]["actor"]}, "data": {"train": rows, "held_out": 0.25}})
     else:
-        agent = PPOF(cfg=merged(config, {"algorithm": algorithm, "log": {"rollouts": True}}))
+        agent = PPOF(cfg=merge(config, {"algorithm": algorithm, "log": {"rollouts": True}}))
     assert declarations(stand_ins(agent.step_names)) == declarations(agent.middleware)
 
 

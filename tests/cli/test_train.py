@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import runs
 from ding_rlhf.cli import main
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 
 # Kills the process in an iteration, in the middle of a save, and in the middle of replacing best/.
 KILLER = """
@@ -73,7 +73,7 @@ def test_killed_three_times_a_run_ends_bit_for_bit_the_same(config, models, monk
         "log": {"rollouts": True},
         "middleware": [{"use": "killer.py:step", "after": "multistep_trainer"}],
     }
-    file = write(merged(config, changes))
+    file = write(merge(config, changes))
     assert command("train", file, "exp_name=whole").returncode == 0
     monkeypatch.setenv("KILL", "_killed")
     assert [command("train", file, "--resume").returncode for _ in range(4)] == [-9, -9, -9, 0]

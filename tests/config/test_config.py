@@ -11,7 +11,7 @@ from easydict import EasyDict
 import manual
 from ding_rlhf import InputError
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
-from ding_rlhf.config.layers import overridden
+from ding_rlhf.config.layers import apply_overrides
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.config.validation import all_keys
 from ding_rlhf.net.client import HttpClient
@@ -37,7 +37,9 @@ def test_paths_resolve_against_the_file_but_exp_name_does_not(suffix, config, tm
 
 def test_overrides_are_yaml_except_where_a_key_takes_only_text(config):
     overrides = ["exp_name=007", "system_prompt=Say: no", "learning_rate=3e-6", "reward.0.weight=2", "max_epochs=2"]
-    cfg = PPOF(cfg=overridden(config, [*overrides, "collect.stop_ids=[4, 5]", "learn.grad_norm=null"], RLConfig)).cfg
+    cfg = PPOF(
+        cfg=apply_overrides(config, [*overrides, "collect.stop_ids=[4, 5]", "learn.grad_norm=null"], RLConfig)
+    ).cfg
     assert (cfg.exp_name, cfg.system_prompt, cfg.learn.learning_rate, cfg.reward[0].weight) == (
         "007",
         "Say: no",
@@ -87,7 +89,7 @@ def test_di_engines_flat_keys_are_accepted():
 )
 def test_a_fault_is_named_when_the_agent_is_made(override, message, config):
     with pytest.raises(InputError, match=re.escape(message)):
-        PPOF(cfg=overridden(config, [override], RLConfig))
+        PPOF(cfg=apply_overrides(config, [override], RLConfig))
 
 
 @pytest.mark.parametrize(

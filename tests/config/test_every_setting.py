@@ -11,7 +11,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.bonus.agent import Agent
-from ding_rlhf.config.layers import merged, with_settings
+from ding_rlhf.config.layers import apply_settings, merge
 from ding_rlhf.config.presets import PRESETS
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.config.validation import all_keys
@@ -324,7 +324,7 @@ def train(kind, settings, exp_name):
     config |= {"data": {"train": "rows.jsonl", "held_out": 0}, "eval": {"freq": 0}}
     if kind in STAGES:
         agent_class, schema = STAGES[kind], STAGES[kind].schema
-        config = merged(config, {"model": {"base": "./actor"}, "learn": {"batch_size": 4}})
+        config = merge(config, {"model": {"base": "./actor"}, "learn": {"batch_size": 4}})
     else:
         agent_class, schema = PPOF, RLConfig
         collect = {"n_prompts": 3, "answers_per_question": 3, "max_new_tokens": 5, "stop_ids": list(range(3, 12))}
@@ -334,7 +334,7 @@ def train(kind, settings, exp_name):
         (key.replace(".", ".0.", 1) if key.startswith(("reward.", "middleware.")) else key, value)
         for key, value in settings.items()
     ]
-    agent = agent_class(cfg=with_settings(config, in_lists, schema, Path.cwd()))
+    agent = agent_class(cfg=apply_settings(config, in_lists, schema, Path.cwd()))
     if "checkpoint.freq" not in settings:
         for name in ("epoch_timer", "progress_bar", "CkptSaver"):  # they would take longer than training
             agent.middleware.remove(name)

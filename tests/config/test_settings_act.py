@@ -18,7 +18,7 @@ from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.cli import main
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.config.presets import PRESETS
 from ding_rlhf.framework import declare
 from ding_rlhf.framework.step import by_name, flatten
@@ -34,7 +34,7 @@ def above_median(batch):
 
 def last_kl(config, name, **learn):
     changes = {**QUICK, "max_iter": 12, "collect": {"n_prompts": 8, "answers_per_question": 4}}
-    PPOF(cfg=merged(config, {**changes, "learn": {"learning_rate": 3e-3, **learn}}), exp_name=name).train()
+    PPOF(cfg=merge(config, {**changes, "learn": {"learning_rate": 3e-3, **learn}}), exp_name=name).train()
     return sum(row["kl/mean"] for row in runs.lines(f"{name}/metrics.jsonl")[-3:]) / 3
 
 
@@ -137,17 +137,17 @@ def test_a_steps_change_of_the_scores_is_not_taken_for_a_penalty():
 @pytest.mark.parametrize("setting", [{"reward_clip": 0.1}, {"reward_norm": True}])
 def test_what_cannot_be_added_afterwards_is_refused_by_name(setting, config):
     with pytest.raises(InputError, match=f"{next(iter(setting))} would have no effect.*above_median"):
-        PPOF(cfg=merged(config, {"learn": {"estimator": above_median, **setting}})).train()
+        PPOF(cfg=merge(config, {"learn": {"estimator": above_median, **setting}})).train()
 
 
 def test_a_step_that_makes_advantages_from_scores_alone_is_refused_while_there_is_a_penalty(config):
     def from_scores(ctx):
         ctx.train_data.advantages = ctx.train_data.scores[:, None] * ctx.train_data.mask
 
-    config = merged(config, {**QUICK, "middleware": {"use": from_scores, "replace": "gae_estimator"}})
+    config = merge(config, {**QUICK, "middleware": {"use": from_scores, "replace": "gae_estimator"}})
     with pytest.raises(InputError, match=r"kl_penalty_weight\) would have no effect"):
         PPOF(cfg=config).train()
-    PPOF(cfg=merged(config, {"learn": {"kl_penalty_weight": 0}}), exp_name="no_kl").train()
+    PPOF(cfg=merge(config, {"learn": {"kl_penalty_weight": 0}}), exp_name="no_kl").train()
 
 
 def test_copying_a_batch_is_no_use_of_its_rewards(config):
@@ -158,12 +158,12 @@ def test_copying_a_batch_is_no_use_of_its_rewards(config):
     learn = {"kl_penalty_weight": 0, "reward_clip": 0.1, "dynamic_sampling_rounds": 2}
     changes = {**QUICK, "learn": learn, "middleware": {"use": from_scores, "replace": "gae_estimator"}}
     with pytest.raises(InputError, match="reward_clip would have no effect"):
-        PPOF(cfg=merged(config, changes)).train()
+        PPOF(cfg=merge(config, changes)).train()
 
 
 def test_rloo_weighs_a_stale_batch_by_the_ratio(config):
     """Without a ratio, the steps would be those of the loss below."""
-    config = merged(config, {**QUICK, "algorithm": "rloo", "max_iter": 1, "learn": {"epoch_per_collect": 4}})
+    config = merge(config, {**QUICK, "algorithm": "rloo", "max_iter": 1, "learn": {"epoch_per_collect": 4}})
     losses = {
         "preset": "reinforce",
         "ratio": lambda t: -t.advantages * (t.log_probs - t.old_log_probs).exp(),
@@ -171,7 +171,7 @@ def test_rloo_weighs_a_stale_batch_by_the_ratio(config):
     }
     norms = {}
     for name, loss in losses.items():
-        agent = PPOF(cfg=merged(config, {"learn": {"loss": loss}}), exp_name=name)
+        agent = PPOF(cfg=merge(config, {"learn": {"loss": loss}}), exp_name=name)
         agent.middleware.append(
             lambda ctx, name=name: norms.update({name: [o["learn/grad_norm"] for o in ctx.train_output]})
         )
@@ -210,7 +210,7 @@ def test_a_critic_is_built_only_for_a_step_that_asks_for_values(use, has_critic,
         "model": {"critic": "shared"},
         "middleware": {"use": use, "after": "group_estimator"},
     }
-    assert (PPOF(cfg=merged(config, changes)).policy.model.critic is not None) == has_critic
+    assert (PPOF(cfg=merge(config, changes)).policy.model.critic is not None) == has_critic
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_a_critic_is_built_only_for_a_step_that_asks_for_values(use, has_critic,
 )
 def test_a_key_that_nothing_would_read_is_refused(algorithm, learn, config):
     with pytest.raises(InputError, match=rf"learn\.{next(iter(learn))} would have no effect"):
-        PPOF(cfg=merged(config, {"algorithm": algorithm, "learn": learn}))
+        PPOF(cfg=merge(config, {"algorithm": algorithm, "learn": learn}))
 
 
 @pytest.mark.parametrize(
@@ -237,12 +237,12 @@ def test_a_key_that_nothing_would_read_is_refused(algorithm, learn, config):
 )
 def test_a_key_of_a_step_that_is_taken_out_is_refused(step, section, name, config):
     with pytest.raises(InputError, match=rf"{section}\.{name} would have no effect"):
-        PPOF(cfg=merged(config, {section: {name: 3}, "middleware": {"remove": step}}))
+        PPOF(cfg=merge(config, {section: {name: 3}, "middleware": {"remove": step}}))
 
 
 def test_an_override_leaves_behind_the_files_settings_that_it_makes_unused_but_not_its_own(config, caplog):
     caplog.set_level(logging.INFO, "ding_rlhf")
-    config = merged(config, {"max_iter": 1, "learn": {"gae_lambda": 0.9, "kl_target": 5, "kl_horizon": 64}})
+    config = merge(config, {"max_iter": 1, "learn": {"gae_lambda": 0.9, "kl_target": 5, "kl_horizon": 64}})
     assert command(config, "algorithm=grpo").exit_code == 0
     assert all(f"learn.{key} is left out" in caplog.text for key in ("gae_lambda", "kl_target", "kl_horizon"))
     assert yaml.safe_load(Path("run/config.yaml").read_text())["learn"]["gae_lambda"] == 0.95
@@ -255,10 +255,10 @@ def test_a_config_may_leave_the_settings_of_a_users_preset_behind(config):
         "GOOD = {'learn': {'kl_in': 'loss', 'kl_estimator': 'k3'}}\n"
         "BAD = {'learn': {'estimator': 'returns', 'gae_lambda': 0.9}}\n"
     )
-    agent = PPOF(cfg=merged(config, {"algorithm": "mine.py:GOOD", "learn": {"kl_penalty_weight": 0}}))
+    agent = PPOF(cfg=merge(config, {"algorithm": "mine.py:GOOD", "learn": {"kl_penalty_weight": 0}}))
     assert agent.cfg.learn.kl_penalty_weight == 0
     with pytest.raises(InputError, match=r"learn\.gae_lambda would have no effect"):
-        PPOF(cfg=merged(config, {"algorithm": "mine.py:BAD"}))
+        PPOF(cfg=merge(config, {"algorithm": "mine.py:BAD"}))
 
 
 def test_a_ready_task_takes_another_algorithm():
@@ -292,7 +292,7 @@ def test_an_edit_may_name_a_step_that_an_earlier_one_makes(config):
 
 @pytest.mark.parametrize("algorithm", PRESETS)
 def test_the_names_that_edits_are_checked_against_are_those_of_the_list(algorithm, config):
-    agent = PPOF(cfg=merged(config, {"algorithm": algorithm, "log": {"rollouts": algorithm == "ppo"}}))
+    agent = PPOF(cfg=merge(config, {"algorithm": algorithm, "log": {"rollouts": algorithm == "ppo"}}))
     assert set(agent.step_names) == {*agent.middleware.names, *by_name(flatten(agent.middleware))}
 
 
@@ -307,7 +307,7 @@ def test_a_batch_that_cannot_fit_is_refused_with_the_sum_and_the_key(key, dry_ru
 
 
 def test_a_batch_is_no_larger_than_the_epochs_allow(config):
-    PPOF(cfg=merged(config, {**QUICK, "max_epochs": 1, "collect": {"n_prompts": 10**9}})).train()
+    PPOF(cfg=merge(config, {**QUICK, "max_epochs": 1, "collect": {"n_prompts": 10**9}})).train()
     assert runs.lines("run/metrics.jsonl")[-1]["data/rows"] == len(tiny.ROWS)
 
 
@@ -333,7 +333,7 @@ def test_the_time_of_listeners_and_of_inner_steps_is_counted_and_the_parts_add_u
         {"use": lambda ctx: clock.append(time.perf_counter())},
     ]
     agent = PPOF(
-        cfg=merged(config, {"algorithm": "dapo", "eval": {"freq": 0}, "checkpoint": {"freq": 1}, "middleware": edits})
+        cfg=merge(config, {"algorithm": "dapo", "eval": {"freq": 0}, "checkpoint": {"freq": 1}, "middleware": edits})
     )
     agent.train()
     row = runs.lines("run/metrics.jsonl")[-1]
@@ -368,7 +368,7 @@ def test_template_and_lora_settings_that_cannot_act_are_refused_before_any_weigh
 def test_a_rank_that_the_starting_adapter_overrules_is_refused(config, models):
     base = transformers.AutoModelForCausalLM.from_pretrained(models["llama"])
     peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"])).save_pretrained("adapter")
-    config = merged(config, {"model": {"actor": "./adapter"}})
-    PPOF(cfg=merged(config, {"model": {"lora": {"rank": 2}}})).check()
+    config = merge(config, {"model": {"actor": "./adapter"}})
+    PPOF(cfg=merge(config, {"model": {"lora": {"rank": 2}}})).check()
     with pytest.raises(InputError, match=r"model\.lora\.rank would have no effect"):
-        PPOF(cfg=merged(config, {"model": {"lora": {"rank": 8}}})).check()
+        PPOF(cfg=merge(config, {"model": {"lora": {"rank": 8}}})).check()

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 import launching
 import tiny
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.bonus.memory import Shape
 from ding_rlhf.cli import main
 from ding_rlhf.model import LanguageVAC, Pair
+from ding_rlhf.preflight.memory import Shape
 
 # Ten million parameters: enough to stand out from the noise of a process.
 SIZES = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 5, "head_dim": 48}

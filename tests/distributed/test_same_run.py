@@ -11,7 +11,7 @@ import transformers
 import launching
 import runs
 import tiny
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.run.checkpoint import Checkpoint
 from ding_rlhf.user_code import load_object
 
@@ -90,18 +90,18 @@ def jobs(models, tmp_path_factory):
     fixed_kl = {"kl_target": None, "kl_horizon": 10_000}
     others = {
         **{stage: {**supervised, "stage": stage} for stage in ("sft", "dpo", "reward")},
-        "reward_lora": merged(supervised, {"stage": "reward", **lora}),
-        "dapo_lora": merged(rl, {"algorithm": "dapo", **lora, "learn": {**fixed_kl, "kl_penalty_weight": 0.1}}),
-        "gspo": merged(rl, {"algorithm": "gspo", "learn": {**fixed_kl, "batch_size": None}}),
+        "reward_lora": merge(supervised, {"stage": "reward", **lora}),
+        "dapo_lora": merge(rl, {"algorithm": "dapo", **lora, "learn": {**fixed_kl, "kl_penalty_weight": 0.1}}),
+        "gspo": merge(rl, {"algorithm": "gspo", "learn": {**fixed_kl, "batch_size": None}}),
         "unequal_start": {**rl, "unequal_start": True},
-        "truncated": merged(rl, {"collect": {"top_p": 0.8, "repetition_penalty": 1.3, "min_new_tokens": 2}}),
-        "overlap": merged(rl, {"overlap": 1, "max_iter": 3}),
-        "overlap_lora": merged(
+        "truncated": merge(rl, {"collect": {"top_p": 0.8, "repetition_penalty": 1.3, "min_new_tokens": 2}}),
+        "overlap": merge(rl, {"overlap": 1, "max_iter": 3}),
+        "overlap_lora": merge(
             rl, {"overlap": 1, "max_iter": 3, **lora, "collect": {"n_prompts": 1}, "learn": {"batch_size": None}}
         ),
-        "from_adapter": merged(rl, {"model": {"actor": str(adapter)}}),
+        "from_adapter": merge(rl, {"model": {"actor": str(adapter)}}),
     }
-    return others | {"shared": shared, "separate": merged(shared, separate), "one_row": merged(shared, one_row)}
+    return others | {"shared": shared, "separate": merge(shared, separate), "one_row": merge(shared, one_row)}
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +119,7 @@ def root(jobs, tmp_path_factory):
     resumes = [on("separate", target, f"{source}-to-{target}", resume=True) for source, target in RESUMES]
     noisy = {"precision": "bf16", "reward": [{"function": f"{CODE}:noise"}]}
     in_bf16 = [
-        merged(on("separate", engine, f"bf16-{engine}"), {**noisy, "learn": {"learning_rate": 0}}) for engine in ENGINES
+        merge(on("separate", engine, f"bf16-{engine}"), {**noisy, "learn": {"learning_rate": 0}}) for engine in ENGINES
     ]
     launching.train_each([*resumes, *in_bf16], root)
     return root

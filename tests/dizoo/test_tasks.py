@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 import runs
 import tiny
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.config.layers import as_layer
-from ding_rlhf.config.presets import with_preset
-from ding_rlhf.config.schema import RLConfig
-from ding_rlhf.config.supervised_schema import RewardConfig
+from ding_rlhf.config.layers import load_layer
+from ding_rlhf.config.presets import apply_preset
+from ding_rlhf.config.schema import RewardConfig, RLConfig
 from ding_rlhf.config.validation import validate
 from ding_rlhf.tasks.finding import task_config
 from ding_rlhf.user_code import load_object
@@ -89,5 +88,5 @@ def test_each_task_trains(task, tmp_path, monkeypatch):
 @pytest.mark.parametrize("file", sorted((Path(__file__).parents[2] / "configs").glob("*.yaml")), ids=lambda f: f.stem)
 def test_each_full_size_config_is_valid(file):
     schema = RewardConfig if file.stem.startswith("reward") else RLConfig
-    layer = as_layer(file, schema)
-    assert Path(validate(with_preset(layer), schema).distributed.deepspeed_config).is_file()
+    layer = load_layer(file, schema)
+    assert Path(validate(apply_preset(layer), schema).distributed.deepspeed_config).is_file()

@@ -23,7 +23,7 @@ import tiny
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.cli import main
 from ding_rlhf.config.files import parse_yaml
-from ding_rlhf.config.layers import as_layer, merged
+from ding_rlhf.config.layers import load_layer, merge
 from ding_rlhf.config.schema import RLConfig
 
 SHORTER = {r"max_step=\d+": "max_step=2", r'"max_new_tokens": \d+': '"max_new_tokens": 4'}
@@ -77,7 +77,7 @@ def configs_that_use(block):
     reference = f"{Path(block.file).name}:"
     inline = [code for code in block.page.code if re.match(r"\w+: ", code)]
     found = [(other.text, other.file) for other in block.page.in_language("yaml")] + [(code, None) for code in inline]
-    return [as_layer(file or parse_yaml(text), RLConfig) for text, file in found if reference in text]
+    return [load_layer(file or parse_yaml(text), RLConfig) for text, file in found if reference in text]
 
 
 @pytest.mark.parametrize("block", manual.blocks("python"), ids=str)
@@ -90,7 +90,7 @@ def test_a_python_example_works(block, workplace):
         configs = configs_that_use(block)
         assert configs, f"No config on the page names {block.file}, so nothing would run it."
         for number, config in enumerate(configs):
-            agent = PPOF(cfg=merged(merged(workplace, config), {"collect": workplace["collect"]}), exp_name=f"{number}")
+            agent = PPOF(cfg=merge(merge(workplace, config), {"collect": workplace["collect"]}), exp_name=f"{number}")
             metrics = runs.lines(agent.train(step=1).folder / "metrics.jsonl")[-1]
             assert {"learn/grad_norm", *EXPECTED.get(block.file, EXPECTED.get(str(block.page), ()))} <= metrics.keys()
     elif "task.use(" in block.text and "task.start(" not in block.text:

@@ -17,8 +17,8 @@ from ding_rlhf.bench.suite_file import SuiteFile
 from ding_rlhf.chat.target import ChatSettings
 from ding_rlhf.cli import main
 from ding_rlhf.config.files import parse_yaml
-from ding_rlhf.config.layers import merged
-from ding_rlhf.config.presets import PARTS, PRESETS, with_preset
+from ding_rlhf.config.layers import merge
+from ding_rlhf.config.presets import PARTS, PRESETS, apply_preset
 from ding_rlhf.config.validation import all_keys, validate
 
 SECTIONS = {name for schema in manual.SCHEMAS.values() for name in schema.model_fields}
@@ -95,9 +95,9 @@ def check_config(text):
         return validate(given, SuiteFile)
     for command, schema in manual.SCHEMAS.items():
         rest = {"model": {"actor": "a"}, "reward": [{"model": "a"}]} if command == "train" else {"model": {"base": "a"}}
-        whole = merged(rest | {"data": {"train": "a"}}, given)
+        whole = merge(rest | {"data": {"train": "a"}}, given)
         try:
-            return validate(with_preset(whole) if whole.get("algorithm") in PRESETS else whole, schema)
+            return validate(apply_preset(whole) if whole.get("algorithm") in PRESETS else whole, schema)
         except InputError as error:
             faults.append(error)
     raise faults[0]

@@ -9,7 +9,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.envs import ChatEnv, MultiTurnEnv, Step
 from ding_rlhf.framework import OnlineRLContext, Task
 from ding_rlhf.model import LanguageVAC, LoRA
@@ -177,7 +177,7 @@ def crash_at_four(ctx):
 
 @pytest.mark.parametrize(("algorithm", "before", "after"), [("ppo", 3, True), ("ppo", 1, 0), ("dapo", 2, 2)])
 def test_a_resume_loses_and_repeats_no_prompt(algorithm, before, after, config):
-    config = merged(
+    config = merge(
         config, {"algorithm": algorithm, "max_iter": 5, "checkpoint": {"freq": 2}, "log": {"rollouts": True}}
     )
     agent = PPOF(cfg={**config, "overlap": before})
@@ -218,7 +218,7 @@ def test_it_learns(algorithm, config):
         "learn": {"learning_rate": 3e-3},
         "eval": {"freq": 0},
     }
-    PPOF(cfg=merged(config, {"algorithm": algorithm, "overlap": 1, "max_iter": 25, **more})).train()
+    PPOF(cfg=merge(config, {"algorithm": algorithm, "overlap": 1, "max_iter": 25, **more})).train()
     rewards = [row["reward/mean"] for row in runs.lines("run/metrics.jsonl")]
     assert sum(rewards[-3:]) > 2.5 * sum(rewards[:3])
 

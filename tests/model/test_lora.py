@@ -11,7 +11,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.cli import main
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.run.checkpoint import Checkpoint
 
 IDS = torch.tensor([[4, 5, 6, 7]])
@@ -33,7 +33,7 @@ def assert_exports_agree(base, auto_class=transformers.AutoModelForCausalLM):
 @pytest.mark.parametrize(("actor", "critic"), [("actor", None), ("llama", "scorer")])
 def test_only_adapters_train_on_the_tuned_path_with_the_base_as_reference(actor, critic, config, models):
     model = {"actor": models[actor], "critic": models.get(critic, "shared"), "lora": {"rank": 4}}
-    agent = PPOF(cfg=merged(config, {"model": model, "log": {"rollouts": True}}))
+    agent = PPOF(cfg=merge(config, {"model": model, "log": {"rollouts": True}}))
     agent.train()
     assert (agent.policy.model.packed, agent.policy.reference) == (True, None)
     stored = [name for name, _ in Checkpoint.find(Path("run")).tensors("weight/")]
@@ -51,7 +51,7 @@ def test_a_starting_adapter_is_the_reference_also_after_a_resume_and_its_dropout
     )
     start = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(models["llama"]), settings).eval()
     start.save_pretrained("start")
-    config = merged(config, {"model": {"actor": "start"}, "log": {"rollouts": True}})
+    config = merge(config, {"model": {"actor": "start"}, "log": {"rollouts": True}})
     for stop in (2, 3):
         PPOF(cfg={**config, "max_iter": stop}, resume=True).train()
     first, last = runs.lines("run/metrics.jsonl")[1], runs.lines("run/rollouts.jsonl")[-8:]
@@ -100,7 +100,7 @@ def test_an_encoders_reward_adapter_loads_with_its_whole_head(config):
 
 def test_a_tied_weight_is_not_adapted_and_a_resume_keeps_the_adapters_scale(config):
     with pytest.raises(InputError, match="lm_head: its weight is tied"):
-        PPOF(cfg=merged(config, {"model": {"lora": {"target_modules": ["c_attn", "lm_head"]}}})).train()
-    PPOF(cfg=merged(config, {"model": {"lora": True}})).train(1)
+        PPOF(cfg=merge(config, {"model": {"lora": {"target_modules": ["c_attn", "lm_head"]}}})).train()
+    PPOF(cfg=merge(config, {"model": {"lora": True}})).train(1)
     with pytest.raises(InputError, match=r"model\.lora\.alpha"):
-        PPOF(cfg=merged(config, {"model": {"lora": {"alpha": 4}}}), resume=True).train()
+        PPOF(cfg=merge(config, {"model": {"lora": {"alpha": 4}}}), resume=True).train()

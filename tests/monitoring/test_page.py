@@ -9,7 +9,7 @@ import pydantic
 import runs
 import tiny
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.diagnosis import WarningName
 from ding_rlhf.envs import Step
@@ -67,7 +67,7 @@ def judged(response, level):
 
 def test_the_page_lists_just_the_metrics_that_runs_log(config, models):
     rows = [row | {"data_source": "quiz"} for row in tiny.ROWS]
-    rl = merged(config, {"max_iter": 2, "data": {"train": rows}})
+    rl = merge(config, {"max_iter": 2, "data": {"train": rows}})
     chat = {"chat_template": tiny.TEMPLATE}
     rl["collect"] |= {"answers_per_question": 4, "stop_ids": list(range(12, 20))}  # so that lengths vary
     Path("mine.py").write_text("def calls(text):\n    return [{'name': 'echo', 'arguments': {'text': 'a'}}]\n")
@@ -78,7 +78,7 @@ def test_the_page_lists_just_the_metrics_that_runs_log(config, models):
         {"exp_name": "runs/tools", "algorithm": "grpo", "max_iter": 1, **chat}
         | {"env": {"tools": [echo], "parser": "mine.py:calls", "describe_tools": False, "max_turns": 2}},
     ]
-    agents = [PPOF(cfg=merged(rl, change)) for change in changes]
+    agents = [PPOF(cfg=merge(rl, change)) for change in changes]
     pairs = [{"prompt": "q", "chosen": "good", "rejected": "no"}]
     for stage, data in ((SFT, [{"prompt": "q", "completion": "a"}]), (DPO, pairs), (RewardTrainer, pairs)):
         cfg = {"model": {"base": models["actor"]}, "data": {"train": data, "eval": data}, "precision": "fp32"}

@@ -8,7 +8,7 @@ import pytest
 import runs
 import tiny
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.diagnosis import diagnose
 from ding_rlhf.framework import declare
 
@@ -47,7 +47,7 @@ def train(config, actor, caplog):
     }
 
     def run(resume=False, **changes):
-        PPOF(cfg=merged(usual, changes), resume=resume).train()
+        PPOF(cfg=merge(usual, changes), resume=resume).train()
         rows = runs.lines(f"{changes.get('exp_name', 'run')}/metrics.jsonl")
         findings = {found.name: found for found in diagnose(rows, changes.get("log", {}).get("ignore_warnings", ()))}
         assert resume or set(re.findall(r"\((\w+), since iteration", "".join(warnings(caplog)))) == findings.keys()
@@ -84,7 +84,7 @@ def test_a_part_that_falls_while_the_sum_rises_counts_only_if_it_is_held_out(is_
     parts = [e_share, {"function": variety, "weight": 1e-4}]
     changes = {"max_iter": 10, "reward": parts[: 1 + is_trained], "eval": {"reward": parts}}
     changes["collect"] = {"answers_per_question": 16}  # a group in which no answer has an "e" would teach variety
-    findings, last = train(**merged(RECKLESS, changes))
+    findings, last = train(**merge(RECKLESS, changes))
     assert last["eval/reward/variety/mean"] < 0.2
     if is_trained:
         assert "overoptimisation" not in findings
@@ -198,7 +198,7 @@ def test_a_solved_task_raises_nothing_though_its_entropy_and_signal_are_gone(alg
 
 
 def test_a_resumed_run_warns_as_the_unbroken_one_does(train, caplog):
-    reckless = merged(RECKLESS, {"eval": {"freq": 3}})
+    reckless = merge(RECKLESS, {"eval": {"freq": 3}})
     train(**reckless, exp_name="whole")
     unbroken = warnings(caplog)
     caplog.clear()

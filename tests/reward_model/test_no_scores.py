@@ -10,11 +10,11 @@ import runs
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
-from ding_rlhf.bonus import PPOF, rewards
+from ding_rlhf.bonus import PPOF
 from ding_rlhf.cli import main
-from ding_rlhf.config import env_schema
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.reward_model import FunctionReward, JudgeReward
+from ding_rlhf.run import migration
 from serving import completion, serving
 
 REFUSAL = {"choices": [{"message": {"content": None, "refusal": "Not this."}, "finish_reason": "stop"}]}
@@ -126,7 +126,7 @@ def test_a_setting_that_could_not_act_is_refused(changes, message, config):
 def test_a_stored_config_is_given_the_keys_that_keep_its_meaning(tmp_path):
     (tmp_path / "mine.py").write_text("def plain(): ...\nasync def waiting(): ...\n")
     plain, waiting = ({"function": f"{tmp_path}/mine.py:{name}", "timeout": 5} for name in ("plain", "waiting"))
-    assert (rewards.released_part(plain), rewards.released_part(waiting)) == (plain | {"workers": 8}, waiting)
-    assert rewards.released_part({"model": "any", "timeout_score": 0}) == {"model": "any"}
-    assert env_schema.released_env(TOOLS | {"mcp": None, "start_timeout": 5}) == TOOLS | {"mcp": None}
-    assert env_schema.released_env({"mcp": SERVER, "paths": {"corpus": "a", "other": "b"}})["paths"] == {"corpus": "a"}
+    assert (migration.released_part(plain), migration.released_part(waiting)) == (plain | {"workers": 8}, waiting)
+    assert migration.released_part({"model": "any", "timeout_score": 0}) == {"model": "any"}
+    assert migration.released_env(TOOLS | {"mcp": None, "start_timeout": 5}) == TOOLS | {"mcp": None}
+    assert migration.released_env({"mcp": SERVER, "paths": {"corpus": "a", "other": "b"}})["paths"] == {"corpus": "a"}

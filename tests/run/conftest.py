@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 
 # $PLANT is Python code, run in the middle of iteration $PLANT_AT.
 PLANTED = """
@@ -50,7 +50,7 @@ def configs(config, models):
         "learn": {"learning_rate": 1e-3, "batch_size": 4},
         "middleware": [{"use": "planted.py:step", "before": "supervised_trainer"}],
     }
-    return {"train": merged(config, rl), **dict.fromkeys(["sft", "dpo", "train-reward"], supervised)}
+    return {"train": merge(config, rl), **dict.fromkeys(["sft", "dpo", "train-reward"], supervised)}
 
 
 @pytest.fixture

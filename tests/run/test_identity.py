@@ -18,7 +18,7 @@ from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import PPOF, SFT, evaluate
 from ding_rlhf.cli import commands
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.data.chat import template_clock
 from ding_rlhf.reward_model import WeightedReward
@@ -42,7 +42,7 @@ def best(folder="run"):
 
 @pytest.fixture
 def short(config):
-    return merged(config, {"max_iter": 1, "eval": {"freq": 1}})
+    return merge(config, {"max_iter": 1, "eval": {"freq": 1}})
 
 
 @pytest.mark.parametrize(("command", "rows"), [("train", "prompts.jsonl"), ("sft", "pairs.jsonl")])
@@ -82,7 +82,7 @@ def test_each_thing_that_the_config_names_is_noticed(short, models):
     }
     for name, source in sources.items():
         Path(name).write_text(source)
-    config = merged(short, {"model": {"actor": "actor"}, "learn": {"estimator": "mine.py:estimator"}})
+    config = merge(short, {"model": {"actor": "actor"}, "learn": {"estimator": "mine.py:estimator"}})
     config |= {"reward": [*config["reward"], {"model": "scorer"}], "middleware": [{"use": "steps.py:step"}]}
     PPOF(cfg=config).train()
     for name, old, new, named in [
@@ -135,7 +135,7 @@ def test_after_a_change_of_reward_best_is_scored_again_and_training_is_not_distu
     """The first scale gives every model 100, so the untrained one is the best."""
     Path("scale.py").write_text("def score():\n    return 100\n")
     changes = {"model": {"lora": lora}, "learn": {"learning_rate": 0.05}, "max_iter": 2}
-    config = merged(config, changes | {"eval": {"reward": {"function": "scale.py:score"}, "n_samples": 4}})
+    config = merge(config, changes | {"eval": {"reward": {"function": "scale.py:score"}, "n_samples": 4}})
     assert "best is the untrained model" in invoke("train", launching.write(config)).splitlines()[-1]
     start, latest = runs.weights("run/best"), runs.weights("run/model")
     means = [
@@ -163,7 +163,7 @@ def test_after_a_change_of_reward_best_is_scored_again_and_training_is_not_distu
 
 def test_a_best_model_from_beyond_the_checkpoint_is_not_replaced_by_a_worse_one(configs, plant):
     changes = {"eval": {"freq": 1}, "checkpoint": {"freq": 2}, "max_iter": 5}
-    file = launching.write(merged(configs["sft"], changes))
+    file = launching.write(merge(configs["sft"], changes))
     plant(4, "raise KeyError")
     with pytest.raises(KeyError):
         invoke("sft", file)
@@ -178,10 +178,10 @@ def test_a_best_model_from_beyond_the_checkpoint_is_not_replaced_by_a_worse_one(
 
 def test_the_old_scales_score_does_not_reach_the_stop_value(short):
     Path("scale.py").write_text("def score():\n    return 100\n")
-    config = merged(short, {"eval": {"reward": {"function": "scale.py:score"}}})
+    config = merge(short, {"eval": {"reward": {"function": "scale.py:score"}}})
     PPOF(cfg=config).train()
     edit("scale.py", "100", "1")
-    PPOF(cfg=merged(config, {"max_iter": 2, "eval": {"stop_value": 50}}), resume=True, allow_changes=True).train()
+    PPOF(cfg=merge(config, {"max_iter": 2, "eval": {"stop_value": 50}}), resume=True, allow_changes=True).train()
     assert runs.lines("run/metrics.jsonl")[-1]["iter"] == 2
 
 
@@ -340,7 +340,7 @@ def test_a_hand_written_list_keeps_its_date(tmp_path, set_day):
 
 
 def test_extending_a_cosine_run_says_how_the_rate_jumps_and_the_advice_avoids_it(configs, caplog):
-    file = launching.write(merged(configs["sft"], {"learn": {"lr_schedule": "cosine"}}))
+    file = launching.write(merge(configs["sft"], {"learn": {"lr_schedule": "cosine"}}))
     invoke("sft", file)
     shutil.copytree("run", "advised")
     invoke("sft", file, "max_iter=8", "--resume")
@@ -359,7 +359,7 @@ def test_a_reward_models_last_lines_give_its_interval_and_compare_it_with_length
     Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     flipped = [pair | {"prompt": f"r{n}:", "rejected": "a" * 3, "chosen": "b" * 9} for n, pair in enumerate(pairs)]
     Path("test.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in flipped))
-    file = launching.write(merged(configs["train-reward"], {"data": {"eval": "test.jsonl"}}))
+    file = launching.write(merge(configs["train-reward"], {"data": {"eval": "test.jsonl"}}))
     report = invoke("train-reward", file, "learn.learning_rate=0.02").partition("On 12 held-out comparisons:")[2]
     summary = json.loads(Path("run/eval/summary.json").read_text())
     accuracy, low, high = (summary[key] for key in ("accuracy", "accuracy/low", "accuracy/high"))
@@ -378,7 +378,7 @@ def test_the_last_lines_do_not_call_a_model_trained_that_had_no_gradient(short):
 def test_best_is_scored_again_on_sharded_ranks_as_in_one_process(config):
     pytest.importorskip("deepspeed")
     Path("scale.py").write_text("def score(response):\n    return 100\n")
-    file = launching.write(merged(config, {"max_iter": 2, "eval": {"reward": {"function": "scale.py:score"}}}))
+    file = launching.write(merge(config, {"max_iter": 2, "eval": {"reward": {"function": "scale.py:score"}}}))
     invoke("train", file)
     shutil.copytree("run", "alone")
     edit("scale.py", "100", "sum(map(ord, response))")

@@ -6,7 +6,7 @@ import pytest
 from faulting import assert_same_run, checkpoints
 
 import launching
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 
 DRIVER = str(Path(__file__).with_name("kill_and_resume.py"))
 
@@ -18,7 +18,7 @@ def test_twenty_kills_at_random_moments_lose_no_finished_checkpoint_and_change_n
         "learn": {"kl_target": 0.01, "kl_horizon": 8, "lr_schedule": "cosine", "batch_size": 5, "reward_norm": True},
         "checkpoint": {"freq": 2, "keep": 1},
     }
-    command = [sys.executable, DRIVER, "train", launching.write(merged(configs["train"], changes))]
+    command = [sys.executable, DRIVER, "train", launching.write(merge(configs["train"], changes))]
     launching.finish(launching.start(command, env={"CUDA_VISIBLE_DEVICES": ""}))
     kills = json.loads(Path("kills.json").read_text())
     print(*kills, sep="\n")

@@ -15,7 +15,7 @@ from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.config.layers import as_dict, merged
+from ding_rlhf.config.layers import as_dict, merge
 from ding_rlhf.run import resume as resuming
 from ding_rlhf.run.checkpoint import Checkpoint
 from ding_rlhf.run.folder import RunFolder
@@ -104,14 +104,14 @@ def test_a_run_that_is_under_way_is_not_offered_for_resuming_and_another_command
 @pytest.fixture
 def resumed_with(config):
     """What a resume finds, for a change to the config and one to the stored config.yaml."""
-    config = merged(config, {"chat_template_kwargs": {"old": 1}})
+    config = merge(config, {"chat_template_kwargs": {"old": 1}})
     Path("run/ckpt/iter_000001").mkdir(parents=True)
 
     def resume(change, age=lambda stored: None):
         stored = as_dict(PPOF(cfg=config).cfg)
         age(stored)
         RunFolder("run").write_config("rl", stored)
-        cfg = PPOF(cfg=change(config) if callable(change) else merged(config, change)).cfg
+        cfg = PPOF(cfg=change(config) if callable(change) else merge(config, change)).cfg
         resume.found = resuming.check_resume(Path("run"), "rl", cfg, {}, rows=8, allow_changes=True)
         return [f"{change.text}." for change in resume.found]
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from ding_rlhf.bonus import DPO, SFT, RewardTrainer
 from ding_rlhf.config.files import parse_yaml
 from ding_rlhf.config.layers import as_dict
-from ding_rlhf.config.presets import PRESETS, with_preset
+from ding_rlhf.config.presets import PRESETS, apply_preset
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.config.validation import all_keys
 
@@ -95,7 +95,7 @@ def is_key(key, schemas):
 
 def default_of(key, variant):
     """`variant` is a command, or an algorithm of `train`."""
-    value = with_preset({"algorithm": variant}) if variant in PRESETS and key != "algorithm" else {}
+    value = apply_preset({"algorithm": variant}) if variant in PRESETS and key != "algorithm" else {}
     try:
         return functools.reduce(lambda section, name: section[name], key.split("."), value)
     except KeyError:

@@ -13,20 +13,19 @@ import numpy as np
 from pydantic import field_validator, model_validator
 
 import ding_rlhf
-from ding_rlhf.bonus.agent import chat_options
-from ding_rlhf.bonus.envs import EnvMaker
-from ding_rlhf.bonus.eval_target import is_task
-from ding_rlhf.config.layers import as_dict, as_layer, overridden
-from ding_rlhf.config.presets import with_preset
+from ding_rlhf.bonus.envs import EnvFactory
+from ding_rlhf.config.files import chat_options
+from ding_rlhf.config.layers import apply_overrides, as_dict, load_layer
+from ding_rlhf.config.presets import apply_preset
 from ding_rlhf.config.schema import RLConfig
-from ding_rlhf.config.secret_references import waiving_secrets
+from ding_rlhf.config.secret_references import waive_secrets
 from ding_rlhf.config.stored import storable
 from ding_rlhf.config.validation import validate
 from ding_rlhf.data import PromptSet
 from ding_rlhf.errors import blaming
 from ding_rlhf.run import fingerprints
 from ding_rlhf.run.identity import fingerprint_config
-from ding_rlhf.tasks.finding import task_config
+from ding_rlhf.tasks.finding import is_task, task_config
 
 if TYPE_CHECKING:
     from ding_rlhf.envs import ChatEnv
@@ -58,10 +57,12 @@ class _Config(RLConfig):
 
 class Job:
     def __init__(self, source: str, overrides: Sequence[str] = (), max_rows: int | None = None) -> None:
-        given = overridden(as_layer(task_config(source) if is_task(source) else source, RLConfig), overrides, RLConfig)
-        cfg = validate(waiving_secrets(with_preset(given), "reward", "eval", "middleware"), _Config)
+        given = apply_overrides(
+            load_layer(task_config(source) if is_task(source) else source, RLConfig), overrides, RLConfig
+        )
+        cfg = validate(waive_secrets(apply_preset(given), "reward", "eval", "middleware"), _Config)
         self.cfg = cfg = cfg.model_copy(update={"data": cfg.data.model_copy(update={"shuffle": False})})
-        self._chat, self._envs, self._max_rows = chat_options(cfg), EnvMaker(cfg, None), max_rows
+        self._chat, self._envs, self._max_rows = chat_options(cfg), EnvFactory(cfg, None), max_rows
         with blaming("data.train"):
             data = cfg.data
             prompts = PromptSet(data.train, data.prompt_key, data.layout, encoding=data.encoding, quoting=data.quoting)
@@ -106,7 +107,7 @@ class Job:
         if cfg.sampler is None:
             with blaming("model.actor"):
                 return LocalSampler(cfg.model.actor, precision=cfg.precision, path=cfg.model.path, **options)
-        from ding_rlhf.bonus.served import server_sampler
+        from ding_rlhf.bonus.policy import server_sampler
 
         sampler = server_sampler(cfg)
         sampler.connect()

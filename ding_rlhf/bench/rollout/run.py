@@ -13,7 +13,7 @@ from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bench.rollout.batch import Batch, Measurement
 from ding_rlhf.bench.rollout.folder import Folder, refuse_to_overwrite, unfinished
 from ding_rlhf.bench.rollout.job import Job
-from ding_rlhf.bonus.envs import opened
+from ding_rlhf.bonus.envs import open_env
 from ding_rlhf.errors import InputError, ResourceError, RunError, blaming
 from ding_rlhf.run.folder import new_numbered_folder
 
@@ -32,7 +32,7 @@ def measure(job: Job, resume: bool = True) -> Folder:
             log.warning("This benchmark was finished earlier, so nothing is sampled. --restart measures it again.")
             return folder
         about = _about(job, folder.summary)
-        with opened(job.env, None):
+        with open_env(job.env, None):
             folder.begin(about)
             try:
                 _sample_the_rest(job, folder)

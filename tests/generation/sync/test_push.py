@@ -11,7 +11,7 @@ import torch
 
 import tiny
 from ding_rlhf.bonus import PPOF, compare, evaluate
-from ding_rlhf.config.layers import merged
+from ding_rlhf.config.layers import merge
 from ding_rlhf.envs import MultiTurnEnv, Step
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation import Request, SamplingParams
@@ -186,7 +186,7 @@ def test_a_push_waits_for_the_batch_on_the_other_thread_which_never_goes_back(mo
 @pytest.mark.parametrize("kind", ["vllm", pytest.param("sglang", marks=pytest.mark.slow)])
 def test_a_run_trains_evaluates_and_resumes_through_a_server(config, kind):
     """At the evaluation's temperature vLLM gives no log-probs that serve, so the KL there is from the learner's."""
-    config = merged(config, {"max_iter": 1, "eval": {"temperature": 0.5, "max_rows": 2}, "collect": {"n_prompts": 2}})
+    config = merge(config, {"max_iter": 1, "eval": {"temperature": 0.5, "max_rows": 2}, "collect": {"n_prompts": 2}})
     with stand_in(kind, config["model"]["actor"]) as server:
         config |= on(server, kind, weights="served")
         server.fail(503)
@@ -211,7 +211,7 @@ class Echo:
 
 @pytest.mark.slow
 def test_episodes_and_overlap_go_through_a_server(config):
-    config = merged(config, {"max_iter": 4, "collect": {"n_prompts": 2, "max_new_tokens": 3}, "eval": {"max_rows": 1}})
+    config = merge(config, {"max_iter": 4, "collect": {"n_prompts": 2, "max_new_tokens": 3}, "eval": {"max_rows": 1}})
     del config["data"], config["reward"]
     with stand_in("sglang", config["model"]["actor"]) as server:
         config |= on(server, "sglang", weights="served") | {"overlap": 1}
@@ -234,7 +234,7 @@ def test_sharded_ranks_train_through_a_server(config, tmp_path):
         config |= on(server, "vllm", weights="served") | {"max_iter": 2, "eval": {"freq": 2, "max_rows": 2}}
         turns = {"env": {"use": "game.py:Echo", "max_turns": 2}, "model": {"lora": {"rank": 2}}}
         jobs = {"single": {"distributed": {"zero_stage": 2}}, "turns": {"distributed": {"zero_stage": 3}, **turns}}
-        train_each([merged(config, {"exp_name": name, **job}) for name, job in jobs.items()], tmp_path)
+        train_each([merge(config, {"exp_name": name, **job}) for name, job in jobs.items()], tmp_path)
     assert len(server.loads) == 2 * 3
     for name in jobs:
         assert max(row["policy/sampler_gap"] for row in lines(f"{name}/metrics.jsonl")[1:]) < 1e-4
@@ -269,7 +269,7 @@ def test_a_vllm_that_lacks_an_option_is_named(models, tmp_path, options, tempera
 
 def test_evaluation_asks_the_served_model_or_pushes_its_own(config, tmp_path):
     config["eval"] = {"temperature": 0, "max_rows": 3}
-    other = merged(config, {"model": {"actor": tiny.save(tiny.lm("gpt2", seed=3), tmp_path / "other")}})
+    other = merge(config, {"model": {"actor": tiny.save(tiny.lm("gpt2", seed=3), tmp_path / "other")}})
 
     def answers(source, changes=None):
         return [sample["output"] for sample in evaluate(source, changes).samples]
@@ -283,4 +283,4 @@ def test_evaluation_asks_the_served_model_or_pushes_its_own(config, tmp_path):
             compare(config, other, on(server, "vllm"))
         for first in ({"timeout": 5}, {"weights": "served"}):
             with pytest.raises(InputError, match="Both would be answered"):
-                compare(merged(config, on(server, "vllm", **first)), merged(other, on(server, "vllm")))
+                compare(merge(config, on(server, "vllm", **first)), merge(other, on(server, "vllm")))

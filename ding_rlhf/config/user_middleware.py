@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from ding_rlhf.config.schema import MiddlewareEdit, RLConfig
+from ding_rlhf.user_code import load_object
+
 
 def words_in_code(function_or_class: Any) -> set[str]:
     """The names and string constants in it, in what it declares, and in the functions and classes that it refers to.
@@ -71,3 +74,29 @@ def _is_followed(value: Any) -> bool:
         return module.startswith(("ding_rlhf.middleware.", "ding_rlhf.monitoring."))
     file = getattr(inspect.getmodule(value), "__file__", None) or ""
     return module.partition(".")[0] not in sys.stdlib_module_names and "site-packages" not in file
+
+
+_CRITIC_WORDS = {
+    "estimate_values",
+    "compute_critic",
+    "compute_actor_critic",
+    "critic",
+    "train_data.values",
+    "train_data.returns",
+}
+
+
+def load_middleware(entry: MiddlewareEdit) -> Any:
+    return load_object(entry.use) if isinstance(entry.use, str) else entry.use
+
+
+def asks_for(entry: MiddlewareEdit, part_name: str) -> bool:
+    """Whether the edit's middleware is given this part of the run."""
+    use = load_middleware(entry)
+    return callable(use) and part_name in inspect.signature(use).parameters and part_name not in entry.args
+
+
+def uses_critic(cfg: RLConfig) -> bool:
+    """Whether any step asks for values: GAE, or a user's middleware whose code does, or that declares that it does."""
+    has_gae = cfg.learn.estimator == "gae" and all("gae_estimator" not in (e.replace, e.remove) for e in cfg.middleware)
+    return has_gae or any(_CRITIC_WORDS & words_in_code(load_middleware(entry)) for entry in cfg.middleware)

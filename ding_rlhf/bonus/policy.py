@@ -11,32 +11,32 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from ding_rlhf.bonus.edits import uses_critic
-from ding_rlhf.bonus.envs import max_turns
-from ding_rlhf.bonus.memory import Job
 from ding_rlhf.bonus.model_checks import (
     check_model_options,
     refuse_unused_lora_settings,
     refuse_unused_template_settings,
 )
 from ding_rlhf.bonus.rewards import local_models
-from ding_rlhf.bonus.served import check_servers, server_pool
-from ding_rlhf.config.eval_schema import eval_sampling
-from ding_rlhf.config.schema import RLConfig
+from ding_rlhf.config.files import chat_options
+from ding_rlhf.config.schema import RLConfig, SamplerSection
+from ding_rlhf.config.user_middleware import uses_critic
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.data.messages import Rendered
-from ding_rlhf.distributed import Sharding
+from ding_rlhf.distributed import Sharding, ranks
 from ding_rlhf.distributed.randomness import seed_everything
 from ding_rlhf.envs.chat import room_for_prompt
 from ding_rlhf.envs.multi_turn import EpisodeEnv
 from ding_rlhf.errors import InputError, blaming, describe
-from ding_rlhf.generation import SamplingParams
+from ding_rlhf.generation import Completion, Request, SamplingParams
+from ding_rlhf.generation.servers import ServerPool, ServerSampler
+from ding_rlhf.generation.sync.push import check_can_push
 from ding_rlhf.model import LanguageVAC
 from ding_rlhf.model.loading import ModelSource, context_length
 from ding_rlhf.model.scalar import ScalarHead, saved_head
 from ding_rlhf.model.shape import Shape
 from ding_rlhf.model.vac import check_same_vocabulary
 from ding_rlhf.policy import LanguagePolicy
+from ding_rlhf.preflight.memory import Job
 
 log = logging.getLogger(__name__)
 CHAT_KEYS = ("chat_template", "chat_template_kwargs", "system_prompt")
@@ -158,7 +158,7 @@ def check_sampler(cfg: RLConfig, given: Any, trains: bool) -> None:
         loaded = given.actor.hf if isinstance(given, LanguageVAC) else given
         config = getattr(loaded, "config", None) or ModelSource(cfg.model.actor, cfg.model.trust_remote_code).config
         samplings = [
-            SamplingParams(**eval_sampling(cfg)),
+            SamplingParams(**cfg.eval_sampling()),
         ]
         if trains:
             samplings.append(dataclasses.replace(_collect_sampling(cfg), for_training=True))
@@ -194,7 +194,7 @@ def describe_job(cfg: RLConfig, dtype: torch.dtype, token_budget: int) -> Job:
     critic = [Shape.read(name, model) for name in [critic_of(cfg)] if name and name != "shared"]
     frozen = [Shape.read(name, part, trained=False) for name, part in local_models(cfg)]
     frozen += [actor] * (cfg.learn.kl_penalty_weight > 0 and not actor.lora_parameters)
-    turns, observation = max_turns(cfg), cfg.env.max_observation_tokens if cfg.env else 0
+    turns, observation = cfg.max_turns, cfg.env.max_observation_tokens if cfg.env else 0
     answer = turns * collect.max_new_tokens + (turns - 1) * observation
     group = (cfg.data.max_prompt_tokens or TYPICAL_PROMPT) + collect.answers_per_question * answer
     return Job(
@@ -207,3 +207,42 @@ def describe_job(cfg: RLConfig, dtype: torch.dtype, token_budget: int) -> Job:
         overlap=cfg.overlap,
         on_servers=cfg.sampler is not None,
     )
+
+
+class _DividedSampler(ServerSampler):
+    """Each rank sends a share of the requests, and all get every answer."""
+
+    def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+        complete = super().complete
+        return ranks.divide(requests, [one.n for one in requests], lambda mine: complete(mine, params), "sampling")
+
+
+def server_pool(section: SamplerSection) -> ServerPool:
+    options = section.model_dump(exclude={"weights"})
+    if len(section.api_key_env or ()) == 1:
+        options["api_key_env"] *= len(section.urls)
+    with blaming("sampler"):
+        return ServerPool(**options)
+
+
+def server_sampler(cfg: RLConfig) -> ServerSampler:
+    """It loads no weights and pushes none."""
+    assert cfg.sampler is not None
+    pool, model = server_pool(cfg.sampler), cfg.model
+    with blaming("model.actor"):
+        return _DividedSampler(pool, model.actor, trust_remote_code=model.trust_remote_code, **chat_options(cfg))
+
+
+def check_servers(section: SamplerSection, config: Any, samplings: Sequence[SamplingParams], trains: bool) -> None:
+    """What can be refused before any weights are loaded. `config` is the actor's."""
+    pool = server_pool(section)
+    with blaming("sampler"):
+        if trains or section.weights is not None:
+            check_can_push(pool, config)
+        if trains and section.weights is None:
+            raise InputError(
+                "Training needs sampler.weights: a folder that the servers see at the same path. For llama_cpp it is "
+                "the server's --models-dir."
+            )
+        for params in samplings:
+            pool.check_supported(params)

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 from ding_rlhf import middleware as mw
 from ding_rlhf import policy as losses
 from ding_rlhf import rl_utils
-from ding_rlhf.bonus.edits import placeholder, uses_critic
-from ding_rlhf.bonus.envs import max_turns
+from ding_rlhf.bonus.edits import placeholder
 from ding_rlhf.bonus.publishing import loggers
-from ding_rlhf.config.eval_schema import eval_options
 from ding_rlhf.config.schema import GROUP_ESTIMATORS, RLConfig
+from ding_rlhf.config.user_middleware import uses_critic
 from ding_rlhf.framework import Middleware
 from ding_rlhf.policy import LanguagePolicy, Objective, ReferenceText
 
@@ -41,7 +40,7 @@ def rl_middleware(agent: PPOF, parts: Mapping[str, Any]) -> Iterator[Middleware]
     yield _estimator(cfg, policy, parts["estimator"])
     yield mw.multistep_trainer(policy, objective(cfg, parts), **_trainer_options(agent))
     yield mw.termination_checker(stop_value=cfg.eval.stop_value)
-    yield mw.interaction_evaluator(policy, agent.eval_env, agent.eval_reward, cfg.eval.freq, **eval_options(cfg))
+    yield mw.interaction_evaluator(policy, agent.eval_env, agent.eval_reward, cfg.eval.freq, **cfg.evaluator_options())
     yield mw.health_check(ignore=cfg.log.ignore_warnings)
     yield mw.metrics_logger(agent.folder)
     if cfg.log.rollouts:
@@ -73,7 +72,7 @@ def objective(cfg: RLConfig, parts: Mapping[str, Any]) -> Objective:
         "token_mean": losses.token_mean,
         "sequence_mean": losses.sequence_mean,
         "sequence_sum": losses.sequence_sum,
-        "fixed_length_mean": losses.fixed_length_mean(cfg.collect.max_new_tokens * max_turns(cfg)),
+        "fixed_length_mean": losses.fixed_length_mean(cfg.collect.max_new_tokens * cfg.max_turns),
     }
     loss, aggregation = (part if callable(part) else built_in[part] for part in (parts["loss"], parts["aggregation"]))
     return Objective(
