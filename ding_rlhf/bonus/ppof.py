@@ -18,7 +18,7 @@ from ding_rlhf.bonus.rl_inputs import adopted, model_section, split_prompts
 from ding_rlhf.bonus.step_names import rl_step_names
 from ding_rlhf.config.layers import as_dict, load_layer, merge
 from ding_rlhf.config.presets import apply_lora_rate, apply_preset, load_parts
-from ding_rlhf.config.schema import HELD_OUT_BESIDE_EVAL, LearnSection, RLConfig
+from ding_rlhf.config.schema import HELD_OUT_BESIDE_EVAL, RLConfig
 from ding_rlhf.config.unused_settings import refuse_unused_settings, reset_superseded_settings
 from ding_rlhf.config.validation import validate
 from ding_rlhf.console import show_log
@@ -95,7 +95,7 @@ class PPOF(Agent):
         stem = env_id or "run"
 
         def check(settings: dict[str, Any]) -> RLConfig:
-            return validate(apply_lora_rate(apply_preset(settings), LearnSection().learning_rate), RLConfig)
+            return validate(apply_lora_rate(apply_preset(settings), RLConfig), RLConfig)
 
         checked = resolve_run_config(given, check, stem, resume, allow_changes)
         answers = checked.collect.n_prompts * checked.collect.answers_per_question

@@ -54,10 +54,9 @@ class SupervisedAgent(Agent):
         allow_changes: bool = False,
     ) -> None:
         arguments = {key: value for key, value in (("seed", seed), ("exp_name", exp_name)) if value is not None}
-        rate = self.schema.model_fields["learn"].get_default(call_default_factory=True).learning_rate
 
         def check(settings: dict[str, Any]) -> SFTConfig:
-            return validate(apply_lora_rate(settings, rate), self.schema)
+            return validate(apply_lora_rate(settings, self.schema), self.schema)
 
         checked = resolve_run_config(
             merge(load_layer(cfg, self.schema), arguments), check, self.stage, resume, allow_changes

@@ -1,4 +1,4 @@
-"""Config files as nested dicts, with their relative paths made absolute and their secrets filled in."""
+"""Reading config files, and resolving the paths in them."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from ding_rlhf.tools.mcp_config import with_absolute_cwd
 from ding_rlhf.user_code import load_file
 
 MAX_DEPTH = 32
-_SCALARS = (str, int, float)
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that refuses duplicate keys."""
+
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        reject_duplicate_keys(
-            [(key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<"]
-        )
+        keys = [key.value for key, _ in node.value if isinstance(key.value, str) and key.value != "<<"]
+        reject_duplicate_keys([(key, None) for key in keys])
         return super().construct_mapping(node, deep)
 
 
@@ -38,6 +38,7 @@ _Loader.add_implicit_resolver(
 
 
 def parse_yaml(text: str) -> Any:
+    """Parse YAML text, with errors that do not quote it."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -46,11 +47,8 @@ def parse_yaml(text: str) -> Any:
         raise
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    return resolve_paths(read_mapping(path), path.resolve().parent)
-
-
 def read_mapping(path: Path) -> dict[str, Any]:
+    """Return the keys and values of a YAML or JSON file, or the `main_config` of a Python file."""
     if not path.is_file():
         raise InputError(f"The config file {path} does not exist.")
     if path.suffix == ".py":
@@ -74,10 +72,10 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def as_plain(value: Any, depth: int = 0) -> Any:
-    """A copy made of plain dicts and lists, so that the caller's own config is never changed."""
+    """Return a deep copy made of plain dicts and lists, so that the caller's config is never changed."""
     if depth > MAX_DEPTH:
         raise InputError(f"The config is nested more than {MAX_DEPTH} deep, or contains itself.")
-    if isinstance(value, _SCALARS):  # first, since rows of data may hold millions
+    if isinstance(value, (str, int, float)):  # first, since rows of data may hold millions
         return value
     if isinstance(value, Mapping):
         return {key: as_plain(item, depth + 1) for key, item in value.items()}
@@ -90,76 +88,81 @@ def _absolute(value: str, base: Path) -> str:
     return os.path.abspath(base / os.path.expanduser(value))
 
 
-def _model(value: str, base: Path) -> str:
+def _resolve_model(value: str, base: Path) -> str:
+    """Make a model folder absolute, and leave a hub id as it is."""
     is_folder = (base / value).exists() or value.startswith((".", "~")) or value.count("/") > 1
     return _absolute(value, base) if is_folder and value not in ("", "shared") else value
 
 
-def _data(value: str, base: Path) -> str:
+def _resolve_data(value: str, base: Path) -> str:
     return value if not value or is_hub_id(value, base) else _absolute(value, base)
 
 
-def _code(value: str, base: Path) -> str:
+def _resolve_code(value: str, base: Path) -> str:
+    """Make the file in `file.py:name` absolute."""
     file, _, name = value.rpartition(":")
     return f"{_absolute(file, base)}:{name}" if file.endswith(".py") else value
 
 
-def _template(value: str, base: Path) -> str:
+def _resolve_template(value: str, base: Path) -> str:
     return _absolute(value, base) if is_template_file(value) else value
 
 
 def is_template_file(value: str) -> bool:
+    """Return whether a `chat_template` names a file, as opposed to being Jinja text."""
     return "{{" not in value and "{%" not in value
 
 
-def _rubric(value: str, base: Path) -> str:
+def _resolve_rubric(value: str, base: Path) -> str:
     return _absolute(value, base) if is_rubric_file(value) else value
 
 
 def is_rubric_file(value: str) -> bool:
+    """Return whether a judge's `rubric` names a file, as opposed to being the text itself."""
     return value.lower().endswith((".txt", ".md")) and "\n" not in value
 
 
-_PATHS: dict[str, Callable[[str, Path], str]] = {
-    **dict.fromkeys(["model.actor", "model.base", "model.critic", "reward.model", "eval.reward.model"], _model),
-    **dict.fromkeys(["data.train", "data.eval", "data.ptx"], _data),
-    **dict.fromkeys(["reward.function", "eval.reward.function", "middleware.use"], _code),
-    **dict.fromkeys(["algorithm", "learn.estimator", "learn.loss", "learn.aggregation"], _code),
-    **dict.fromkeys(["reward.judge", "eval.reward.judge"], _model),
-    **dict.fromkeys(["reward.rubric", "eval.reward.rubric"], _rubric),
-    **dict.fromkeys(["env.use", "env.tools", "env.parser", "env.call_reward"], _code),
-    "env.mcp": _absolute,
-    "sampler.weights": _absolute,
-    "chat_template": _template,
-    "distributed.deepspeed_config": _absolute,
+# How to resolve each key that may hold a path. List indices are not part of a key.
+_RESOLVERS: dict[str, Callable[[str, Path], str]] = {
+    **dict.fromkeys(["model.actor", "model.base", "model.critic"], _resolve_model),
+    **dict.fromkeys(["reward.model", "reward.judge", "eval.reward.model", "eval.reward.judge"], _resolve_model),
+    **dict.fromkeys(["data.train", "data.eval", "data.ptx"], _resolve_data),
+    **dict.fromkeys(["reward.function", "eval.reward.function", "middleware.use"], _resolve_code),
+    **dict.fromkeys(["algorithm", "learn.estimator", "learn.loss", "learn.aggregation"], _resolve_code),
+    **dict.fromkeys(["reward.rubric", "eval.reward.rubric"], _resolve_rubric),
+    **dict.fromkeys(["env.use", "env.tools", "env.parser", "env.call_reward"], _resolve_code),
+    **dict.fromkeys(["env.mcp", "sampler.weights", "distributed.deepspeed_config"], _absolute),
+    "chat_template": _resolve_template,
 }
 
 
 def resolve_paths(config: Any, base: Path) -> Any:
-    """Return a copy with its paths made absolute from `base`, and its references to secrets filled in.
+    """Return a copy of `config` with its paths made absolute from `base`, and its `${NAME}` references expanded.
 
-    A reference whose variable is not set stays, since a later layer may replace it. `validate` refuses it.
+    A reference to an unset variable stays, since a later layer may replace it. `validate` refuses it.
     """
-    return _resolved(expand_references(config), base, "")
+    return _resolve(expand_references(config), base, "")
 
 
-def _resolved(value: Any, base: Path, key: str) -> Any:
-    if isinstance(value, str) and key in _PATHS:
-        return _PATHS[key](value, base)
+def _resolve(value: Any, base: Path, key: str) -> Any:
+    if isinstance(value, str) and key in _RESOLVERS:
+        return _RESOLVERS[key](value, base)
     if isinstance(value, str) and key.startswith("env.paths."):
         return _absolute(value, base)
     if key == "env.mcp":
         return with_absolute_cwd(value, base)
     if isinstance(value, list):
-        return [_resolved(item, base, key) for item in value]
-    if isinstance(value, dict) and key not in _PATHS:
-        found = {name: _resolved(item, base, f"{key}.{name}" if key else str(name)) for name, item in value.items()}
-        is_served = value.get("url") and "judge" in value  # its name is then the server's for it, not a path here
-        return found | {"judge": value["judge"]} if is_served else found
+        return [_resolve(item, base, key) for item in value]
+    if isinstance(value, dict) and key not in _RESOLVERS:
+        section = {name: _resolve(item, base, f"{key}.{name}" if key else str(name)) for name, item in value.items()}
+        if value.get("url") and "judge" in value:  # a served judge's name is the server's, not a local path
+            section["judge"] = value["judge"]
+        return section
     return value
 
 
 def chat_options(cfg: RunConfig) -> dict[str, Any]:
+    """Return the config's chat settings, with the template read from its file, in the order of `ChatFormat`."""
     template = cfg.chat_template
     if template and is_template_file(template):
         if not Path(template).is_file():

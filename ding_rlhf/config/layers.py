@@ -1,4 +1,4 @@
-"""Layers of config put together: a task's or file's, then a dict, then `key=value` overrides."""
+"""Combining the layers of a config: a task's or a file's, then a dict, then `key=value` overrides."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from ding_rlhf.config.files import as_plain, parse_yaml, read_config, resolve_paths
+from ding_rlhf.config.files import as_plain, parse_yaml, read_mapping, resolve_paths
 from ding_rlhf.config.validation import nest_flat_keys, takes_only_text
 from ding_rlhf.errors import InputError, describe
 
-_LENGTHS = ("max_iter", "max_epochs")
+_RUN_LENGTHS = ("max_iter", "max_epochs")
 
 
 def load_layer(cfg: Any, schema: type[BaseModel]) -> dict[str, Any]:
-    """From a config file's path, a dict, an EasyDict, another agent's config, or None."""
+    """Return an unvalidated layer, with absolute paths, from a file, a mapping, a validated config or None."""
     if isinstance(cfg, str | os.PathLike):
-        return nest_flat_keys(read_config(Path(cfg)), schema)
+        path = Path(cfg)
+        return nest_flat_keys(resolve_paths(read_mapping(path), path.resolve().parent), schema)
     if isinstance(cfg, BaseModel):
         return as_dict(cfg)
     if cfg is not None and not isinstance(cfg, Mapping):
@@ -29,7 +30,7 @@ def load_layer(cfg: Any, schema: type[BaseModel]) -> dict[str, Any]:
 
 
 def as_dict(value: Any) -> Any:
-    """Unlike `model_dump`, this leaves datasets and functions as they are."""
+    """Return a validated config as nested dicts. Unlike `model_dump`, it leaves datasets and functions as they are."""
     if isinstance(value, BaseModel):
         return {name: as_dict(item) for name, item in value}
     if not isinstance(value, list | tuple):
@@ -40,58 +41,68 @@ def as_dict(value: Any) -> Any:
 
 
 def section_of(config: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """For a config that has not been validated."""
-    return found if isinstance(found := config.get(name), dict) else {}
+    """Return a section of an unvalidated config, or an empty one if it is absent or not a dict."""
+    section = config.get(name)
+    return section if isinstance(section, dict) else {}
 
 
 def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections merge, and lists replace. A run length in `upper` replaces the one in `lower`, of either kind."""
-    result = {k: v for k, v in lower.items() if k not in _LENGTHS or not any(name in upper for name in _LENGTHS)}
+    """Return `upper` laid over `lower`. Sections merge key by key, while lists and values replace.
+
+    Either of `max_iter` and `max_epochs` in `upper` replaces both in `lower`.
+    """
+    dropped = _RUN_LENGTHS if any(name in upper for name in _RUN_LENGTHS) else ()
+    result = {key: value for key, value in lower.items() if key not in dropped}
     for key, value in upper.items():
-        both = isinstance(value, dict) and isinstance(result.get(key), dict)
-        result[key] = merge(result[key], value) if both else value
+        are_sections = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merge(result[key], value) if are_sections else value
     return result
 
 
 def apply_overrides(config: Mapping[str, Any], overrides: Sequence[str], schema: type[BaseModel]) -> dict[str, Any]:
-    """Each override is `section.key=value`, with a YAML value. A number in the key picks an item of a list."""
-    return apply_settings(config, [_parsed(override, schema) for override in overrides], schema, Path.cwd())
+    """Return `config` with each `section.key=value` applied. Values are YAML, and a number in a key indexes a list."""
+    return apply_settings(config, [_parse_override(override, schema) for override in overrides], schema, Path.cwd())
 
 
 def apply_settings(
     config: Mapping[str, Any], settings: Sequence[tuple[str, Any]], schema: type[BaseModel], base: Path
 ) -> dict[str, Any]:
-    """Each setting is a dotted key and its value. Relative paths start from `base`."""
-    result = merge(as_plain(config), {key: None for key, _ in settings if key in _LENGTHS})
+    """Return `config` with each (dotted key, value) applied, and relative paths resolved from `base`."""
+    result = merge(as_plain(config), {key: None for key, _ in settings if key in _RUN_LENGTHS})
     for key, value in settings:
-        _assign(result, _path(key, schema), as_plain(value), key)
+        _assign(result, _split_key(key, schema), as_plain(value), key)
     return resolve_paths(result, base)
 
 
-def _parsed(override: str, schema: type[BaseModel]) -> tuple[str, Any]:
+def _parse_override(override: str, schema: type[BaseModel]) -> tuple[str, Any]:
     name, equals, text = override.partition("=")
-    if not equals or not (key := name.strip()):
+    key = name.strip()
+    if not equals or not key:
         raise InputError(f"'{override}' is not an override. Write key=value, such as learn.learning_rate=1e-5.")
+    if takes_only_text(schema, _split_key(key, schema)) and text != "null":
+        return key, text
     try:
-        return key, text if takes_only_text(schema, _path(key, schema)) and text != "null" else parse_yaml(text)
+        return key, parse_yaml(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"The value of '{key}' is not valid YAML ({describe(error)}).") from error
 
 
-def _path(key: str, schema: type[BaseModel]) -> list[str]:
+def _split_key(key: str, schema: type[BaseModel]) -> list[str]:
+    """Return the parts of a dotted key. A flat DI-engine key, such as `learning_rate`, gains its section."""
     path = key.replace("[", ".").replace("]", "").split(".")
-    if len(path) == 1 and (section := next(iter(nest_flat_keys({key: None}, schema)))) != key:
-        return [section, key]
-    return path
+    [section] = nest_flat_keys({key: None}, schema)
+    return path if section == key else [section, key]
 
 
 def _assign(place: Any, path: list[str], value: Any, key: str) -> None:
+    """Set `path` inside the dict or list `place`, creating sections on the way. `key` is for messages."""
     step: Any = path[0]
     if isinstance(place, list):
         if not path[0].isdecimal() or int(path[0]) > len(place):
             raise InputError(f"In '{key}', '{path[0]}' must be a place in a list of {len(place)}, counted from 0.")
         step = int(path[0])
-        place.extend([None] * (step == len(place)))
+        if step == len(place):
+            place.append(None)
     elif not isinstance(place, dict):
         raise InputError(f"Cannot set '{key}': what comes before '{path[0]}' is a value, not a section.")
     old = place[step] if isinstance(place, list) else place.get(step)

@@ -1,22 +1,25 @@
-"""Each algorithm as a layer of config under the user's own, so that any of its parts can be changed."""
+"""The RL algorithms as presets. Each is a layer under the user's config, so any of its keys can be changed."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from ding_rlhf.config.layers import load_layer, merge
-from ding_rlhf.config.schema import GROUP_ESTIMATORS, RLConfig
+from ding_rlhf import defaults
+from ding_rlhf.advice import advice
+from ding_rlhf.config.layers import load_layer, merge, section_of
+from ding_rlhf.config.schema import GROUP_ESTIMATORS, RLConfig, RunConfig
 from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.user_code import load_object
 
-LORA_RATE_FACTOR = 10  # adapters start at zero, and need about this much more than whole weights do
+LORA_RATE_FACTOR = 10  # adapters start at zero, and need about this much more than full weights do
 
 
 def _group(**learn: Any) -> dict[str, Any]:
-    usual = {"estimator": "group_normalized", "adv_norm": False, "aggregation": "sequence_mean", "kl_penalty_weight": 0}
-    return {"model": {"critic": None}, "collect": {"answers_per_question": 8}, "learn": usual | learn}
+    """Return a critic-free preset that compares a prompt's answers, with these `learn` keys on top."""
+    base = {"estimator": "group_normalized", "adv_norm": False, "aggregation": "sequence_mean", "kl_penalty_weight": 0}
+    return {"model": {"critic": None}, "collect": {"answers_per_question": 8}, "learn": base | learn}
 
 
 _KL_IN_LOSS = {"kl_in": "loss", "kl_estimator": "k3"}
@@ -30,10 +33,20 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "dr_grpo": _group(**_KL_IN_LOSS, estimator="group_centred", aggregation="fixed_length_mean"),
     "dapo": _group(
-        **_KL_IN_LOSS, aggregation="token_mean", clip_ratio_high=0.28, dynamic_sampling_rounds=4, overlong_penalty=1.0
+        **_KL_IN_LOSS,
+        aggregation="token_mean",
+        clip_ratio_high=0.28,
+        dynamic_sampling_rounds=defaults.DYNAMIC_SAMPLING_ROUNDS,
+        overlong_penalty=1.0,
     ),
-    "gspo": _group(**_KL_IN_LOSS, loss="sequence_clipped", clip_ratio=3e-4, clip_ratio_high=4e-4),
+    "gspo": _group(
+        **_KL_IN_LOSS,
+        loss="sequence_clipped",
+        clip_ratio=defaults.SEQUENCE_CLIP_RATIO,
+        clip_ratio_high=defaults.SEQUENCE_CLIP_RATIO_HIGH,
+    ),
 }
+# The built-in choices for each swappable part of `learn`.
 PARTS = {
     "estimator": ("gae", "returns", *GROUP_ESTIMATORS),
     "loss": ("clipped", "sequence_clipped", "reinforce"),
@@ -41,7 +54,8 @@ PARTS = {
 }
 
 
-def _named_or_own(key: str, value: Any, names: Any) -> Any:
+def _load_unless_built_in(key: str, value: Any, names: Collection[str]) -> Any:
+    """Return the object that a `file.py:name` refers to. A built-in name or an object is returned as it is."""
     if not isinstance(value, str) or value in names:
         return value
     if ":" not in value:
@@ -51,28 +65,35 @@ def _named_or_own(key: str, value: Any, names: Any) -> Any:
 
 
 def apply_preset(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `given` laid over the preset that its `algorithm` names: a built-in one, or `file.py:name`."""
     name = given.get("algorithm", "ppo")
-    if (stage := str(name).lower()) in ("dpo", "sft"):
-        raise InputError(f"{name} learns from fixed data, so it is no RL algorithm. Run `ding-rlhf {stage}` instead.")
-    preset = _named_or_own("algorithm", name, PRESETS) if isinstance(name, str) else {}
-    with blaming("algorithm"):
-        layer = PRESETS[str(name)] if preset is name else load_layer(preset, RLConfig)
-    return merge(layer, {key: value for key, value in given.items() if value is not None or key not in layer})
-
-
-def apply_lora_rate(given: Mapping[str, Any], usual_rate: float) -> dict[str, Any]:
-    """LoRA raises the default learning rate."""
-    model = given.get("model")
-    if not isinstance(model, Mapping):
+    stage = str(name).lower()
+    if stage in ("dpo", "sft"):
+        remedy = advice(python=f"Use ding_rlhf.bonus.{stage.upper()}", command_line=f"Run `ding-rlhf {stage}`")
+        raise InputError(f"{name} learns from fixed data, so it is not an RL algorithm. {remedy} instead.")
+    if not isinstance(name, str):  # validation will refuse it
         return dict(given)
+    preset = PRESETS.get(name)
+    if preset is None:
+        own = _load_unless_built_in("algorithm", name, PRESETS)
+        with blaming("algorithm"):
+            preset = load_layer(own, RLConfig)
+    return merge(preset, {key: value for key, value in given.items() if value is not None or key not in preset})
+
+
+def apply_lora_rate(given: Mapping[str, Any], schema: type[RunConfig]) -> dict[str, Any]:
+    """Return `given` with a higher default learning rate if it trains LoRA adapters."""
+    model = section_of(given, "model")
     is_adapter = os.path.isfile(os.path.join(str(model.get("actor") or model.get("base")), "adapter_config.json"))
-    uses_lora = is_adapter or model.get("lora") not in (None, False)
-    return merge({"learn": {"learning_rate": usual_rate * LORA_RATE_FACTOR}} if uses_lora else {}, given)
+    if not is_adapter and model.get("lora") in (None, False):
+        return dict(given)
+    default_rate = schema.model_fields["learn"].get_default(call_default_factory=True).learning_rate
+    return merge({"learn": {"learning_rate": default_rate * LORA_RATE_FACTOR}}, given)
 
 
 def load_parts(cfg: RLConfig) -> dict[str, Any]:
-    """The estimator, loss and aggregation: each a built-in's name, or the user's own function."""
-    parts = {key: _named_or_own(f"learn.{key}", getattr(cfg.learn, key), names) for key, names in PARTS.items()}
+    """Return the estimator, loss and aggregation by key: each a built-in's name, or the user's own function."""
+    parts = {key: _load_unless_built_in(f"learn.{key}", getattr(cfg.learn, key), PARTS[key]) for key in PARTS}
     for key, part in parts.items():
         if not callable(part) and part not in PARTS[key]:
             raise InputError(f"learn.{key} must be a function, or one of {', '.join(PARTS[key])}, but is {part!r:.60}.")

@@ -1,4 +1,7 @@
-"""`${NAME}` in a config: a reference to the environment variable that holds a secret."""
+"""`${NAME}` in a config: a reference to the environment variable that holds a secret.
+
+Reading a config expands references. Storing one puts references back, so that no file holds a secret.
+"""
 
 from __future__ import annotations
 
@@ -14,43 +17,47 @@ from ding_rlhf.tools.mcp_config import WRAPPER_KEYS, required_variables
 _PREFIX = "DING_RLHF_"
 _REFERENCE = re.compile(r"\$\{(?P<name>[A-Z_][A-Z\d_]*)(?::(?P<type>int|float))?\}")
 _REFERENCE_NAME = re.compile(r"\$\{(\w+)")
-# The forms of a value in which `${NAME}` is a user's reference. In any other text it may be a template's own.
+# The values in which any `${NAME}` is a reference: a URL, a header, or the name alone. Other text may be a template.
 _TAKES_REFERENCES = re.compile(r"[\w+]+://\S+|(?:[\w-]+(?:=|: ))?(?:(?:Bearer|Basic|Token) )?\$\{[^}]+\}")
 _FREE_FORM_KEYS = ("args", "chat_template_kwargs", "url")
 _TEMPLATE_NAME = re.compile(r"template|prompt|rubric|format|pattern")
-_ROWS = (("data", "train"), ("data", "eval"), ("data", "ptx"))
-# For each setting that was filled in, by its key and value: what was written. That is what a run stores.
+_DATA_KEYS = (("data", "train"), ("data", "eval"), ("data", "ptx"))
+# (key, expanded value) -> the text that the user wrote, which is what a run stores.
 _written: dict[tuple[KeyPath, Any], str] = {}
 
 
 def insert_references(config: Any, path: KeyPath = ()) -> Any:
-    """Return a copy of `config` with a reference in each secret's place. One that the user wrote keeps its name."""
+    """Return a copy of `config` with a reference in place of each secret. One that the user wrote keeps its name."""
     config = map_values(config, lambda value, at: _written.get((without_indices(at), value), value), path)
     taken = set(_REFERENCE_NAME.findall(str(config)))
 
     def reference(secret: Secret) -> str:
-        name = stem = _variable_for(secret)
+        name = base = _variable_for(secret)
         count = 1
         while name in taken:
             count += 1
-            name = f"{stem}_{count}"
+            name = f"{base}_{count}"
         taken.add(name)
-        keeps_type = not isinstance(secret.value, str) and not _is_of_mcp(secret.path)  # a server gets only text
+        keeps_type = not isinstance(secret.value, str) and not _is_in_mcp_section(
+            secret.path
+        )  # a server gets only text
         return f"${{{name}:{type(secret.value).__name__}}}" if keeps_type else f"${{{name}}}"
 
     return replace_secrets(config, reference, path)
 
 
 def _variable_for(secret: Secret) -> str:
-    """Named for the secret's place, such as DING_RLHF_REWARD_API_KEY, or MCP_SEARCH_TOKEN for the server `search`."""
+    """Return a variable name for the secret's key, such as DING_RLHF_REWARD_API_KEY or MCP_SEARCH_TOKEN."""
     path = secret.path
-    if _is_of_mcp(path):
+    if _is_in_mcp_section(path):
         prefix = "MCP_"
         server, *inside = [name for name in without_indices(path[2:]) if name not in WRAPPER_KEYS] or [""]
-        names = [server, *(inside[1:] if secret.part or len(inside) > 1 else inside)]
+        if secret.part or len(inside) > 1:
+            inside = inside[1:]  # drop "env", "args" or "headers"
+        names = [server, *inside]
     else:
         prefix = _PREFIX
-        if secret.part and isinstance(path[-1] if path else None, int):
+        if secret.part and path and isinstance(path[-1], int):
             path = path[:-1]
         # The first item has no number, since a list of one may be written without its brackets.
         names = [name for name in path if name not in (0, "args")]
@@ -59,16 +66,16 @@ def _variable_for(secret: Secret) -> str:
 
 
 def expand_references(config: Any) -> Any:
-    """Return a copy of `config` with each reference replaced by its variable's value. One that is not set stays."""
+    """Return a copy of `config` with each reference replaced by its variable's value, if that is set."""
 
     def fill(value: Any, path: KeyPath) -> Any:
-        references = [found for found in _references(value, path) if os.environ.get(found["name"])]
+        references = [found for found in _find_references(value, path) if os.environ.get(found["name"])]
         filled = value
         for found in reversed(references):
             secret = os.environ[found["name"]]
             remember_secret(secret)
             if found["type"] and found[0] == value:
-                filled = _number(secret, found["name"], found["type"])
+                filled = _parse_number(secret, found["name"], found["type"])
             else:
                 filled = filled[: found.start()] + secret + filled[found.end() :]
         if references:
@@ -78,7 +85,7 @@ def expand_references(config: Any) -> Any:
     return map_values(config, fill)
 
 
-def _number(text: str, variable: str, kind: str) -> int | float:
+def _parse_number(text: str, variable: str, kind: str) -> int | float:
     try:
         return int(text) if kind == "int" else float(text)
     except ValueError:
@@ -86,11 +93,11 @@ def _number(text: str, variable: str, kind: str) -> int | float:
 
 
 def variables_of(config: Mapping[str, Any]) -> dict[str, str]:
-    """The environment variables that `config` refers to, each with the key that needs it."""
+    """Return the environment variables that `config` refers to, each with the key that needs it."""
     variables: dict[str, str] = {}
 
     def note(value: Any, path: KeyPath) -> None:
-        for found in _references(value, path):
+        for found in _find_references(value, path):
             variables.setdefault(found["name"], ".".join(map(str, path)))
 
     map_values(config, note)
@@ -103,7 +110,7 @@ def variables_of(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def require_variables(config: Mapping[str, Any]) -> None:
-    """Refuse a config that has been filled in and still lacks secrets, naming all that it lacks."""
+    """Refuse an expanded config that still has references, naming every variable that is missing."""
     missing = {
         name: key
         for name, key in variables_of(config).items()
@@ -119,39 +126,40 @@ def require_variables(config: Mapping[str, Any]) -> None:
 
 
 def waive_secrets(config: Mapping[str, Any], *sections: str) -> dict[str, Any]:
-    """For a command that does not use these sections: a copy of `config` that asks for none of their secrets."""
+    """Return a copy of `config` that needs no variables for these sections, for a job that does not use them."""
 
     def waive(value: Any, path: KeyPath) -> Any:
-        return HIDDEN if path[0] in sections and _references(value, path) else value
+        return HIDDEN if path[0] in sections and _find_references(value, path) else value
 
     return dict(map_values(dict(config), waive))
 
 
-def _references(value: Any, path: KeyPath) -> list[re.Match[str]]:
-    """An MCP server's are not among them: they are filled in when it starts, from `env.paths` too."""
-    if not isinstance(value, str) or _is_of_mcp(path):
+def _find_references(value: Any, path: KeyPath) -> list[re.Match[str]]:
+    """Return the references in a value. Those of an MCP server are left out: they are expanded when it starts."""
+    if not isinstance(value, str) or _is_in_mcp_section(path):
         return []
     is_free_form = any(key in path for key in _FREE_FORM_KEYS) and not _TEMPLATE_NAME.search(str(path[-1]))
     takes_any = is_free_form and _TAKES_REFERENCES.fullmatch(value)
     return [found for found in _REFERENCE.finditer(value) if takes_any or found["name"].startswith(_PREFIX)]
 
 
-def _is_of_mcp(path: KeyPath) -> bool:
+def _is_in_mcp_section(path: KeyPath) -> bool:
     return path[:2] == ("env", "mcp") and len(path) > 2
 
 
 def without_indices(path: KeyPath) -> KeyPath:
+    """Return a key path without its list indices."""
     return tuple(name for name in path if not isinstance(name, int))
 
 
 def holds_rows(value: Any, path: KeyPath) -> bool:
-    """Whether this setting is data given from Python, as opposed to the names of files."""
+    """Return whether a setting is data given from Python, as opposed to file names."""
     names = value if isinstance(value, list | tuple) else [value]
-    return path in _ROWS and value is not None and not all(isinstance(name, str) for name in names)
+    return path in _DATA_KEYS and value is not None and not all(isinstance(name, str) for name in names)
 
 
 def map_values(value: Any, change: Callable[[Any, KeyPath], Any], path: KeyPath = ()) -> Any:
-    """Return a copy with `change(value, path)` in place of each text and number. Rows of data are left alone."""
+    """Return a copy with `change(value, path)` in place of each string and number. Rows of data are left alone."""
     if holds_rows(value, path):
         return value
     if isinstance(value, dict):

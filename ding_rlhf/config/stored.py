@@ -1,4 +1,4 @@
-"""A config as plain data that is fit to store."""
+"""A config, or its overrides, in the form that may be stored and shown: plain data without secrets."""
 
 from __future__ import annotations
 
@@ -21,37 +21,39 @@ _FROM_PYTHON = ", given from Python>"
 def storable(value: Any, key: str = "") -> Any:
     """Return a config, or its setting under the dotted `key`, as plain data without secrets.
 
-    A secret gives way to `${NAME}`, which reading the config fills in from the environment. The name depends on the
-    secret's place alone. Objects given from Python, and rows of data, are only named.
+    Each secret becomes a `${NAME}` reference, named after its key. Objects given from Python, and rows of
+    data, are replaced by their names.
     """
     path = key_path(key)
-    return insert_references(_plain(value, path), path)
+    return insert_references(_name_objects(value, path), path)
 
 
 def key_path(key: str) -> KeyPath:
+    """Split a key such as `reward.0.args` or `reward[0].args` into names and indices."""
     return tuple(int(name) if name.isdecimal() else name for name in re.findall(r"[^.\[\]]+", key))
 
 
-def _plain(value: Any, path: KeyPath) -> Any:
+def _name_objects(value: Any, path: KeyPath) -> Any:
+    """Return a copy in which all that YAML cannot hold is replaced by its name."""
     if path == ("env", "mcp"):
         value = without_unused_keys(value)
     if isinstance(value, Mapping) and not holds_rows(value, path):
-        return {name: _plain(item, (*path, name)) for name, item in value.items()}
+        return {name: _name_objects(item, (*path, name)) for name, item in value.items()}
     if isinstance(value, list) and not holds_rows(value, path):
-        return [_plain(item, (*path, index)) for index, item in enumerate(value)]
+        return [_name_objects(item, (*path, index)) for index, item in enumerate(value)]
     if value is None or type(value) in (str, int, float, bool):
         return value
     return f"<{getattr(value, '__name__', type(value).__name__)}{_FROM_PYTHON}"
 
 
 def python_name(stored: Any) -> str | None:
-    """The name that `storable` gave an object, even if it has since been read as a path. None for any other value."""
+    """Return the name that `storable` gave an object, even if it was since resolved as a path. Else return None."""
     found = re.search(rf"<([^/\\]+){_FROM_PYTHON}$", stored) if isinstance(stored, str) else None
     return found[1] if found else None
 
 
 def secrets_notice(config: Mapping[str, Any]) -> str:
-    """What the stored config leaves out, and the variables that supply it. Empty if it leaves out nothing."""
+    """Return a message that lists the variables needed to resume from the stored config, or "" if there are none."""
     variables = variables_of(storable(config))
     if not variables:
         return ""
@@ -62,23 +64,23 @@ def secrets_notice(config: Mapping[str, Any]) -> str:
 
 
 def redact_overrides(overrides: Sequence[str], config: Mapping[str, Any]) -> list[str]:
-    """Return the overrides with the references that the stored `config` has. `config` is the one that they led to."""
-    given, stored = _values(config), _values(storable(config))
+    """Return the overrides with references in place of their secrets. `config` is the config that they produced."""
+    given, stored = _values_by_path(config), _values_by_path(storable(config))
     references = {
         (without_indices(path), value): stored[path]
         for path, value in given.items()
         if stored.get(path, value) != value
     }
-    return [_shown(override, references) for override in overrides]
+    return [_redact_override(override, references) for override in overrides]
 
 
-def _values(config: Mapping[str, Any]) -> dict[KeyPath, Any]:
+def _values_by_path(config: Mapping[str, Any]) -> dict[KeyPath, Any]:
     values: dict[KeyPath, Any] = {}
     map_values(dict(config), lambda value, path: values.setdefault(path, value))
     return values
 
 
-def _shown(override: str, references: Mapping[tuple[KeyPath, Any], str]) -> str:
+def _redact_override(override: str, references: Mapping[tuple[KeyPath, Any], str]) -> str:
     key, _, text = override.partition("=")
     path = key_path(key.strip())
     if (without_indices(path), text) in references:
@@ -88,6 +90,7 @@ def _shown(override: str, references: Mapping[tuple[KeyPath, Any], str]) -> str:
         value = parse_yaml(text)
     shown = map_values(value, lambda item, at: references.get((without_indices(at), item), item), path)
     # A secret that a later override replaced is not in the config.
-    if "${" in str(stored := storable(shown, key.strip())) and stored != value:
+    stored = storable(shown, key.strip())
+    if "${" in str(stored) and stored != value:
         return f"{key}={json.dumps(stored, ensure_ascii=False)}"
     return override

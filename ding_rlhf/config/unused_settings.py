@@ -1,4 +1,4 @@
-"""Settings that would have no effect under the rest of an RL config. They are refused, not ignored."""
+"""Finding the settings that would have no effect under the rest of an RL config. They are refused, not ignored."""
 
 from __future__ import annotations
 
@@ -19,17 +19,7 @@ from ding_rlhf.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_SECTIONS = (
-    "algorithm",
-    "learn",
-    "collect",
-    "overlap",
-    "sampler",
-    "middleware",
-    "eval",
-    "log",
-    "checkpoint",
-)  # that are read here
+_SECTIONS_READ = ("algorithm", "learn", "collect", "overlap", "sampler", "middleware", "eval", "log", "checkpoint")
 _CRITIC_KEYS = ("value_weight", "value_clip", "critic_learning_rate", "critic_warmup_iters")
 _KL_KEYS = ("kl_in", "kl_estimator", "kl_target", "kl_horizon")
 _CLIP_KEYS = ("clip_ratio", "clip_ratio_high")
@@ -47,6 +37,7 @@ _KEYS_OF_STEPS = {
         *("ptx_weight", "ptx_batch_size", "ptx_max_tokens"),
     ),
 }
+# Keys outside `learn` that need one built-in step.
 _OTHER_KEYS_OF_STEPS = {
     "termination_checker": ("eval.stop_value",),
     "interaction_evaluator": ("eval.stop_value",),
@@ -54,12 +45,12 @@ _OTHER_KEYS_OF_STEPS = {
 }
 
 
-def _conditions(cfg: RLConfig) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Keys of `learn` that nothing reads under `cfg`, each time with the reason."""
+def _unread_learn_keys(cfg: RLConfig) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yield the keys of `learn` that nothing reads under `cfg`, in groups, each with its reason."""
     learn = cfg.learn
-    answers = cfg.collect.n_prompts * cfg.collect.answers_per_question
+    answers = cfg.collect.n_answers
     has_own_steps = any(edit.use is not None for edit in cfg.middleware)
-    is_sampled_apart = cfg.overlap > 0 or cfg.sampler is not None
+    is_off_policy = cfg.overlap > 0 or cfg.sampler is not None
     is_one_step = learn.epoch_per_collect == 1 and (learn.batch_size or answers) >= answers
 
     if not uses_critic(cfg):
@@ -83,20 +74,21 @@ def _conditions(cfg: RLConfig) -> Iterator[tuple[tuple[str, ...], str]]:
     if (learn.batch_size or 0) > answers:
         yield ("batch_size",), f"an iteration has only {answers} answers (collect.n_prompts x answers_per_question)"
     for edit in cfg.middleware:
-        if (step := edit.replace or edit.remove) in _KEYS_OF_STEPS:
+        step = edit.replace or edit.remove
+        if step in _KEYS_OF_STEPS:
             yield _KEYS_OF_STEPS[step], f"only {step} reads it, and `middleware` takes that step out"
     if has_own_steps:  # they may set old log-probs or values, or change the rewards, so what follows need not hold
         return
 
     if any(edit.remove == "kl_penalty" for edit in cfg.middleware) and learn.kl_penalty_weight:
         yield ("kl_penalty_weight",), "`middleware` takes kl_penalty out"
-    if not is_sampled_apart:
+    if not is_off_policy:
         yield ("importance_cap",), "it goes with `overlap` or a `sampler` section"
     if is_one_step:
         why = "one optimizer step covers the batch, so nothing has moved for a clip to hold"
         remedy = "A clip acts with learn.epoch_per_collect above 1, or a smaller learn.batch_size"
         yield ("value_clip",), f"{why}. {remedy}"
-        if not (is_sampled_apart and learn.importance_cap is None):  # there the ratio is against the sampler
+        if not (is_off_policy and learn.importance_cap is None):  # there PPO's ratio is against the sampler
             yield _CLIP_KEYS, f"{why}. {remedy}"
     is_sum = learn.estimator in GROUP_ESTIMATORS or (learn.estimator == "returns" and learn.discount_factor == 1)
     is_scale_free = learn.estimator == "group_normalized" or (is_sum and learn.adv_norm)
@@ -105,61 +97,62 @@ def _conditions(cfg: RLConfig) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("reward_norm",), "the advantages are normalised, which undoes any shift or scale of the rewards"
 
 
-def _usual(cfg: RLConfig, key: str) -> Any:
-    """The value of a dotted key where the user sets none."""
+def _default(cfg: RLConfig, key: str) -> Any:
+    """Return the value of a dotted key where the user sets none."""
     section, name = key.split(".")
     default = type(getattr(cfg, section)).model_fields[name].default
     return section_of(PRESETS.get(cfg.algorithm, {}), section).get(name, default)
 
 
 def _own_preset_values(cfg: RLConfig) -> dict[str, Any]:
-    """The keys of `learn` that act in a user's own preset alone, with its values. A config cannot take them out."""
-    alone = None if cfg.algorithm in PRESETS else _lenient({"algorithm": cfg.algorithm})
+    """Return the `learn` values of a user's own preset that act under it alone. A config cannot unset them."""
+    alone = None if cfg.algorithm in PRESETS else _validate_partly({"algorithm": cfg.algorithm})
     if alone is None:
         return {}
-    unused = {name for names, _ in _conditions(alone) for name in names}
+    unused = {name for names, _ in _unread_learn_keys(alone) for name in names}
     return {name: value for name, value in alone.learn if name not in unused}
 
 
 def unused_settings(cfg: RLConfig) -> dict[str, str]:
-    """The dotted keys that `cfg` sets to no effect, each with the reason. A default or a preset's value is not set."""
+    """Return the dotted keys that `cfg` sets to no effect, with reasons. Defaults and a preset's values don't count."""
     found: dict[str, str] = {}
     if not any(asks_for(edit, "cfg") for edit in cfg.middleware):  # such a step may read any key itself
-        of_preset = _own_preset_values(cfg)
-        for names, reason in _conditions(cfg):
+        preset_values = _own_preset_values(cfg)
+        for names, reason in _unread_learn_keys(cfg):
             for name in names:
-                if getattr(cfg.learn, name) not in (_usual(cfg, f"learn.{name}"), of_preset.get(name), None):
+                if getattr(cfg.learn, name) not in (_default(cfg, f"learn.{name}"), preset_values.get(name), None):
                     found.setdefault(f"learn.{name}", reason)
         for edit in cfg.middleware:
             for key in _OTHER_KEYS_OF_STEPS.get(str(edit.remove), ()):
-                if operator.attrgetter(key)(cfg) not in (_usual(cfg, key), 0):
+                if operator.attrgetter(key)(cfg) not in (_default(cfg, key), 0):
                     found[key] = f"it needs {edit.remove}, and `middleware` takes that step out"
     if cfg.model.critic not in (None, "shared") and not uses_critic(cfg):
         found["model.critic"] = "this algorithm trains no critic"
-    if cfg.log.samples not in (0, _usual(cfg, "log.samples")) and cfg.log.wandb is None and not cfg.log.tensorboard:
+    if cfg.log.samples not in (0, _default(cfg, "log.samples")) and cfg.log.wandb is None and not cfg.log.tensorboard:
         found["log.samples"] = "it goes with log.wandb or log.tensorboard"
-    if cfg.log.examples not in (0, _usual(cfg, "log.examples")) and not cfg.eval.freq:
+    if cfg.log.examples not in (0, _default(cfg, "log.examples")) and not cfg.eval.freq:
         found["log.examples"] = "the examples come from evaluation, and eval.freq is 0"
     return found
 
 
 def refuse_unused_settings(cfg: RLConfig) -> None:
+    """Raise an `InputError` that lists every setting without effect, if there is any."""
     if unused := unused_settings(cfg):
         lines = [f"{key} would have no effect: {reason}." for key, reason in unused.items()]
         raise InputError("\n".join([*lines, f"Take {'it' if len(lines) == 1 else 'them'} out of the config."]))
 
 
 def reset_unused_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """For a stored run that began before such settings were refused: `config` with each put back, and logged."""
-    return _put_back(config, lambda key: True)
+    """Return `config` with each unused setting reset and logged, for runs stored before these were refused."""
+    return _reset(config, lambda key: True)
 
 
 def reset_superseded_settings(config: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` is `base`, a task or a file, with overrides. Put back and log the settings that those made unused.
+    """Return `config`, which is `base` with overrides, with the settings that the overrides made unused reset.
 
     `algorithm=grpo` on a file for PPO is meant to leave GAE's settings behind, and an override cannot delete a key.
     """
-    before = _lenient(base)
+    before = _validate_partly(base)
     if before is None:
         return dict(config)
     unused_before = unused_settings(before)
@@ -169,27 +162,29 @@ def reset_superseded_settings(config: Mapping[str, Any], base: Mapping[str, Any]
         own = section_of(base, section)
         return key not in unused_before and name in own and own[name] == section_of(config, section).get(name)
 
-    return _put_back(config, is_superseded)
+    return _reset(config, is_superseded)
 
 
-def _put_back(config: Mapping[str, Any], is_chosen: Callable[[str], bool]) -> dict[str, Any]:
+def _reset(config: Mapping[str, Any], is_chosen: Callable[[str], bool]) -> dict[str, Any]:
+    """Reset the unused settings that `is_chosen` picks to their defaults, and log each."""
     result = dict(config)
-    if (cfg := _lenient(config)) is None:
+    cfg = _validate_partly(config)
+    if cfg is None:
         return result
     for key, reason in unused_settings(cfg).items():
         if is_chosen(key):
             section, name = key.split(".")
             log.info("%s is left out: %s.", key, reason.partition(". ")[0])
-            result = merge(result, {section: {name: _usual(cfg, key)}})
+            result = merge(result, {section: {name: _default(cfg, key)}})
     return result
 
 
-def _lenient(config: Mapping[str, Any]) -> RLConfig | None:
-    """The sections that the conditions read, from a config that may lack others. None if one of them is faulty."""
-    with contextlib.suppress(ValidationError, InputError):  # validating the whole config will name the fault
-        whole = apply_preset(config)
-        cfg = RLConfig.model_construct(model=ModelSection(**{**section_of(whole, "model"), "actor": "any"}))
-        sections = {name: _validator(name).validate_python(whole[name]) for name in _SECTIONS if name in whole}
+def _validate_partly(config: Mapping[str, Any]) -> RLConfig | None:
+    """Validate only the sections that this module reads. Return None if one of them is invalid."""
+    with contextlib.suppress(ValidationError, InputError):  # validating the full config will name the fault
+        full = apply_preset(config)
+        cfg = RLConfig.model_construct(model=ModelSection(**{**section_of(full, "model"), "actor": "any"}))
+        sections = {name: _validator(name).validate_python(full[name]) for name in _SECTIONS_READ if name in full}
         return cfg.model_copy(update=sections)
     return None
 

@@ -1,4 +1,4 @@
-"""A nested dict checked against a schema, with messages that name the key."""
+"""Validating a config against its schema, with errors that name the key and suggest a fix."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
 from ding_rlhf.config.secret_references import require_variables
 from ding_rlhf.config.stored import storable
@@ -16,8 +18,8 @@ from ding_rlhf.redaction import hide_secrets, with_secrets_hidden
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
-# Keys of DI-engine and others that have no namesake here.
-_RENAMED = {
+# Keys of DI-engine and other libraries that have another name here, or none.
+_FOREIGN_KEYS = {
     **dict.fromkeys(("lr", "learn.lr"), "Use learn.learning_rate."),
     "n_sample": "Use collect.n_prompts and collect.answers_per_question.",
     "lr_scheduler": "Use learn.lr_schedule.",
@@ -29,35 +31,38 @@ _RENAMED = {
 } | dict.fromkeys(("on_policy", "action_space", "unroll_len", "ppo_param_init"), "It has no meaning here: remove it.")
 
 
-def _leaves(annotation: Any) -> list[Any]:
-    """The types in an annotation, without its lists, unions and constraints."""
+def _leaf_types(annotation: Any) -> list[Any]:
+    """Return the types in an annotation, without its lists, unions and constraints."""
     parts = typing.get_args(annotation)
     if typing.get_origin(annotation) is typing.Annotated:
         parts = parts[:1]
-    return [leaf for part in parts for leaf in _leaves(part)] if parts else [annotation]
+    return [leaf for part in parts for leaf in _leaf_types(part)] if parts else [annotation]
 
 
-def _section(annotation: Any) -> type[BaseModel] | None:
-    return next((leaf for leaf in _leaves(annotation) if isinstance(leaf, type) and issubclass(leaf, BaseModel)), None)
+def _section_type(annotation: Any) -> type[BaseModel] | None:
+    classes = (leaf for leaf in _leaf_types(annotation) if isinstance(leaf, type))
+    return next((cls for cls in classes if issubclass(cls, BaseModel)), None)
 
 
-def all_keys(schema: type[BaseModel]) -> Iterator[tuple[str, Any]]:
-    """Each dotted key with its field, sections included."""
+def all_keys(schema: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:
+    """Yield each dotted key of a schema with its field, sections included."""
     for name, field in schema.model_fields.items():
         yield name, field
-        if section := _section(field.annotation):
+        if section := _section_type(field.annotation):
             yield from ((f"{name}.{key}", inner) for key, inner in all_keys(section))
 
 
 def without_indices(path: Sequence[str | int]) -> str:
+    """Return a key path as a dotted key, without its list indices."""
     return ".".join(part for part in map(str, path) if not part.isdigit())
 
 
 def takes_only_text(schema: type[BaseModel], path: Sequence[str]) -> bool:
+    """Return whether a key takes only a string, so that its override must not be parsed as YAML."""
     field = dict(all_keys(schema)).get(without_indices(path))
-    return (
-        field is not None and not _has_list(field.annotation) and set(_leaves(field.annotation)) - {type(None)} == {str}
-    )
+    if field is None or _has_list(field.annotation):
+        return False
+    return set(_leaf_types(field.annotation)) - {type(None)} == {str}
 
 
 def _has_list(annotation: Any) -> bool:
@@ -65,7 +70,7 @@ def _has_list(annotation: Any) -> bool:
 
 
 def nest_flat_keys(given: Mapping[str, Any], schema: type[BaseModel]) -> dict[str, Any]:
-    """DI-engine keeps `learning_rate` and its like at the top. They move to their section."""
+    """Return `given` with DI-engine's top-level keys, such as `learning_rate`, moved into their sections."""
     nested, known = dict(given), dict(all_keys(schema))
     for key in given.keys() - known.keys():
         for section in ("learn", "collect"):
@@ -78,8 +83,8 @@ def nest_flat_keys(given: Mapping[str, Any], schema: type[BaseModel]) -> dict[st
 
 
 def validate(given: Mapping[str, Any], schema: type[_Schema]) -> _Schema:
-    """Check a config whose layers are put together. From here on, the log and errors hide its secrets."""
-    storable(given)
+    """Return the validated config, or raise `InputError`. From here on, logs and errors hide its secrets."""
+    storable(given)  # registers the secrets with the log filter
     require_variables(given)
     try:
         return schema.model_validate(given)
@@ -90,10 +95,11 @@ def validate(given: Mapping[str, Any], schema: type[_Schema]) -> _Schema:
         raise InputError(hide_secrets("\n".join(explanations))) from None
 
 
-def _explain(fault: Any, schema: type[BaseModel]) -> str:
+def _explain(fault: ErrorDetails, schema: type[BaseModel]) -> str:
+    """Return one of pydantic's errors as a sentence for the user."""
     path, known = list(fault["loc"]), dict(all_keys(schema))
     if fault["type"] in ("extra_forbidden", "invalid_key"):
-        return f"Unknown config key '{'.'.join(map(str, path))}'. {_advice(without_indices(path), list(known))}"
+        return f"Unknown config key '{'.'.join(map(str, path))}'. {_suggest_key(without_indices(path), list(known))}"
     while path and without_indices(path) not in known:  # pydantic adds the names of a union's members
         path.pop()
     key = ".".join(map(str, path))
@@ -103,20 +109,24 @@ def _explain(fault: Any, schema: type[BaseModel]) -> str:
     cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if fault["type"] == "model_type":
         cause = "it should be a section of keys and values"
-    value = hide_secrets(repr(with_secrets_hidden(fault["input"], tuple(path))))  # before it is cut
+    value = hide_secrets(
+        repr(with_secrets_hidden(fault["input"], tuple(path)))
+    )  # before truncation, which could split a secret
     shown = "" if isinstance(fault["input"], Mapping) else f" {value:.60}"
     return f"Bad value{shown} for '{key}': {cause}." if key else f"In the config, {cause}."
 
 
-def _advice(key: str, known: list[str]) -> str:
-    if key in _RENAMED:
-        return _RENAMED[key]
+def _suggest_key(key: str, known: list[str]) -> str:
+    """Return advice for an unknown key."""
+    if key in _FOREIGN_KEYS:
+        return _FOREIGN_KEYS[key]
     section, _, name = key.rpartition(".")
     siblings = {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == section}
     if key in known:
         return f"In a file, write it nested: {section}: {{{name}: ...}}."
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
     near = [siblings[match] for match in difflib.get_close_matches(name, siblings, n=1)]
-    # By their shared prefix alone, any two keys of one section would pass for near.
-    guess = elsewhere or near or ([] if section in known else difflib.get_close_matches(key, known, n=1))
+    guess = elsewhere or near
+    if not guess and section not in known:  # within one section, the shared prefix would make any key a match
+        guess = difflib.get_close_matches(key, known, n=1)
     return f"Did you mean '{guess[0]}'?" if guess else f"The keys there are: {', '.join(siblings)}."

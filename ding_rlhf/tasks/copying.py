@@ -1,4 +1,4 @@
-"""A task's files, copied to be edited."""
+"""Copying a task's files into a folder of the user's, to be edited."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ding_rlhf.errors import InputError
 from ding_rlhf.tasks.finding import task_folder
 
 _CONFIG = Path("config.yaml")
-_STARTER = '''"""Your own part of the reward. config.yaml adds it to the task's other parts."""
+_STARTER_REWARD = '''"""Your own part of the reward. config.yaml adds it to the task's other parts."""
 
 
 def bonus(prompt, response):
@@ -34,16 +34,18 @@ def bonus(prompt, response):
 
 @dataclass(frozen=True)
 class TaskCopy:
-    files: list[Path]
-    reward: str  # "file.py:name", within the folder
+    """What `copy_task` wrote."""
+
+    files: list[Path]  # relative to the new folder
+    reward: str  # the function to edit, as "file.py:name"
 
 
 def copy_task(name: str, folder: Path) -> TaskCopy:
-    """Writes every file or none. A task with no reward function of its own gets one that adds 0."""
+    """Copy a task into `folder`: every file or none. A task with no reward function of its own gains a stub."""
     source = task_folder(name)
     config = read_mapping(source / _CONFIG)
     _check_self_contained(name, config, source, folder)
-    files = {path.relative_to(source): path.read_bytes() for path in _files_of(source)}
+    files = {path.relative_to(source): path.read_bytes() for path in _task_files(source)}
     parts = list(as_list(config.get("reward")) or [])
     functions = (str(part.get("function")) for part in parts if isinstance(part, dict))
     reward = next((function for function in functions if Path(function.rpartition(":")[0]) in files), None)
@@ -51,16 +53,16 @@ def copy_task(name: str, folder: Path) -> TaskCopy:
         file = Path("reward.py")
         while file in files:
             file = Path(f"my_{file}")
-        reward, files[file] = f"{file}:bonus", _STARTER.encode()
-        files[_CONFIG] = _with_reward(read_text(source / _CONFIG), config, parts, reward).encode()
-    _write_new({folder / path: content for path, content in files.items()}, folder)
+        reward, files[file] = f"{file}:bonus", _STARTER_REWARD.encode()
+        files[_CONFIG] = _add_reward(read_text(source / _CONFIG), config, parts, reward).encode()
+    _write_all_or_none({folder / path: content for path, content in files.items()}, folder)
     for path in files:
         if os.access(source / path, os.X_OK):
             (folder / path).chmod((folder / path).stat().st_mode | 0o100)
     return TaskCopy(sorted(files), reward)
 
 
-def _files_of(source: Path) -> Iterator[Path]:
+def _task_files(source: Path) -> Iterator[Path]:
     for path in source.rglob("*"):
         is_hidden = any(part.startswith((".", "__pycache__")) for part in path.relative_to(source).parts)
         if path.is_file() and not is_hidden and path != source / "__init__.py":
@@ -68,6 +70,8 @@ def _files_of(source: Path) -> Iterator[Path]:
 
 
 def _check_self_contained(name: str, config: Any, source: Path, folder: Path) -> None:
+    """Refuse a task whose config has relative paths that leave its folder."""
+
     def check(here: Any, there: Any) -> None:
         if isinstance(here, dict):
             here, there = list(here.values()), list(there.values())
@@ -80,8 +84,8 @@ def _check_self_contained(name: str, config: Any, source: Path, folder: Path) ->
     check(resolve_paths(config, source), resolve_paths(config, folder.absolute()))
 
 
-def _with_reward(text: str, config: dict[str, Any], parts: list[Any], reward: str) -> str:
-    """One more line under `reward:` keeps the comments. A config in any other style is written anew."""
+def _add_reward(text: str, config: dict[str, Any], parts: list[Any], reward: str) -> str:
+    """Return the config text with one more reward part. Where it can, it inserts a line and so keeps the comments."""
     wanted = config | {"reward": [*parts, {"function": reward}]}
     line = f'- {{function: "{reward}"}}  # yours to edit; the parts are summed\n'
     text = text.replace("\r\n", "\n").rstrip("\n") + "\n"
@@ -93,7 +97,7 @@ def _with_reward(text: str, config: dict[str, Any], parts: list[Any], reward: st
     return comments + yaml.safe_dump(wanted, sort_keys=False, allow_unicode=True)
 
 
-def _write_new(files: dict[Path, bytes], folder: Path) -> None:
+def _write_all_or_none(files: dict[Path, bytes], folder: Path) -> None:
     if taken := sorted(path for path in files if os.path.lexists(path)):
         raise InputError(f"{taken[0]} already exists, so nothing was written. Give another folder.")
     try:

@@ -1,4 +1,4 @@
-"""Finding ready tasks. A task is a folder with a config.yaml."""
+"""Finding ready tasks: those in dizoo/, and those that other packages publish through an entry point."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ _BUILT_IN = Path(__file__).parents[2] / "dizoo"
 
 
 def task_names() -> list[str]:
+    """Return the names of all tasks, sorted."""
     return sorted({*_built_in(), *_published()})
 
 
 def task_config(name: str) -> Path:
+    """Return the path of a task's config.yaml."""
     config, local = task_folder(name) / "config.yaml", Path(name, "config.yaml")
     if local.is_file() and not local.samefile(config):
         _warn_once(f"'{name}' means the ready task, not the folder here. For that, give {local}.")
@@ -29,13 +31,15 @@ def task_config(name: str) -> Path:
 
 
 def task_folder(name: str) -> Path:
+    """Return a task's folder, or raise `InputError` if there is no such task."""
     if name in _built_in():
         return _BUILT_IN / name
-    if (entry := _published().get(name)) is None:
+    entry = _published().get(name)
+    if entry is None:
         raise InputError(f"There is no task named '{name}'. {suggestion(name, task_names())}")
     package = entry.value.partition(":")[0].strip()
     try:
-        folder = next((folder for folder in _folders_of(package) if (folder / "config.yaml").is_file()), None)
+        folder = next((folder for folder in _package_folders(package) if (folder / "config.yaml").is_file()), None)
     except (Exception, SystemExit) as error:  # a package can raise anything when it is imported
         raise InputError(f"The task '{name}' cannot be loaded ({describe(error)}).") from error
     if folder is None:
@@ -44,7 +48,7 @@ def task_folder(name: str) -> Path:
 
 
 def task_publisher(name: str) -> str | None:
-    """None for a built-in task."""
+    """Return the name of the package that publishes a task, or None for a built-in task."""
     package = None if name in _built_in() else _published()[name].dist
     return None if package is None else package.name
 
@@ -54,7 +58,7 @@ def _built_in() -> list[str]:
 
 
 def _published() -> dict[str, importlib.metadata.EntryPoint]:
-    """A package at a time: `entry_points()` gives none at all if one package's file is malformed."""
+    """Return other packages' tasks. Each package is read alone, since one bad file makes `entry_points()` fail."""
     found: dict[str, importlib.metadata.EntryPoint] = {}
     for package in importlib.metadata.distributions():
         try:
@@ -68,8 +72,8 @@ def _published() -> dict[str, importlib.metadata.EntryPoint]:
     return found
 
 
-def _folders_of(package: str) -> Iterator[Path]:
-    """First without importing the packages above it, which may take seconds."""
+def _package_folders(package: str) -> Iterator[Path]:
+    """Yield the folders that may hold a package, trying first without importing its parents, which can be slow."""
     top, *inner = package.split(".")
     for name, below in ((top, inner), (package, [])):
         spec = importlib.util.find_spec(name)
@@ -82,7 +86,7 @@ def _warn_once(message: str) -> None:
 
 
 def is_task(source: str) -> bool:
-    """Whether a command's argument names a ready task. A file or a run of that name comes first."""
+    """Return whether an argument names a ready task. A file or run of that name wins, and an unknown name raises."""
     if source in task_names():
         return not Path(source).is_file() and not Path(source, "versions.json").exists()
     if not Path(source).expanduser().exists() and not Path(source).suffix:

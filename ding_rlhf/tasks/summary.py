@@ -1,4 +1,4 @@
-"""What a task does, downloads and needs. It is read from the config alone, so that none of the task's code runs."""
+"""What a task does, downloads and needs, read from its config without running any of its code."""
 
 from __future__ import annotations
 
@@ -20,17 +20,21 @@ _NEEDS = "Needs:"
 
 @dataclass(frozen=True)
 class TaskSummary:
-    purpose: str
+    """What `ding-rlhf tasks` shows of a task."""
+
+    purpose: str  # the config's opening comment
     publisher: str | None  # None for a built-in task
-    downloads: list[str]
-    packages: list[str]
+    downloads: list[str]  # hub ids of models and datasets
+    packages: list[str]  # optional packages that the task needs
 
     @property
     def missing(self) -> list[str]:
+        """The needed packages that are not installed."""
         return [name for name in self.packages if not any(importlib.metadata.distributions(name=name))]
 
 
 def summarise_task(name: str) -> TaskSummary:
+    """Return the summary of the task with this name."""
     file = task_folder(name) / "config.yaml"
     comment, config = _opening_comment(file), load_layer(file, RLConfig)
     purpose = " ".join(itertools.takewhile(lambda line: line and not line.startswith(_NEEDS), comment))
@@ -43,11 +47,12 @@ def _opening_comment(file: Path) -> list[str]:
 
 
 def _items(*settings: Any) -> list[Any]:
-    """Of settings that each take one value or a list."""
+    """Return the items of settings that each hold one value or a list."""
     return [item for setting in settings for item in as_list(setting) or ()]
 
 
 def _downloads(config: dict[str, Any], folder: Path) -> list[str]:
+    """Return the hub ids of the models and datasets that a config names."""
     model, data = section_of(config, "model"), section_of(config, "data")
     parts = _items(config.get("reward"), section_of(config, "eval").get("reward"))
     local = [part for part in parts if isinstance(part, dict) and not part.get("url")]
@@ -61,6 +66,7 @@ def _downloads(config: dict[str, Any], folder: Path) -> list[str]:
 
 
 def _packages(config: dict[str, Any], comment: list[str]) -> list[str]:
+    """Return the packages that the config's keys imply, and those on a "Needs:" line of its comment."""
     stated = " ".join(line.removeprefix(_NEEDS) for line in comment if line.startswith(_NEEDS))
     sampler, distributed, logging = (section_of(config, name) for name in ("sampler", "distributed", "log"))
     is_needed = {

@@ -65,7 +65,7 @@ def test_di_engines_flat_keys_are_accepted():
         ("model.base=gpt2", "The keys there are: lora,"),
         ("learn.lr=1", "Use learn.learning_rate"),
         ("algorithm=GRPO", "Did you mean 'grpo'?"),
-        ("algorithm=dpo", "Run `ding-rlhf dpo`"),
+        ("algorithm=dpo", "Use ding_rlhf.bonus.DPO"),
         ("n_sample=9", "Use collect.n_prompts"),
         ("collect.n_prompts=0", "Bad value 0 for 'collect.n_prompts'"),
         ("collect.n_prompts=true", "'collect.n_prompts': it must be a number"),
