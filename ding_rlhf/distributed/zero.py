@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -26,8 +27,9 @@ def _deepspeed() -> Any:
     join_even_alone()
     import deepspeed
 
-    # On a CPU it would compile this op at start-up, for a minute, and only its inference kernels use it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # On a CPU it would run the compiler to probe every op, and then spend a minute building one that only its
+    # inference kernels use.
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     return deepspeed
 
