@@ -1,3 +1,6 @@
+"""The environment and the fixtures that all tests share. Helpers are in support/."""
+
+import contextlib
 import gc
 import json
 import os
@@ -8,6 +11,11 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_X_DISABLE_STATS"] = "true"
 os.environ["WANDB_X_DISABLE_MACHINE_INFO"] = "true"  # it would ask a cloud's metadata address
 os.environ["OMP_NUM_THREADS"] = "1"
+if hasattr(os, "SCHED_BATCH"):
+    # Children inherit this. By default gloo's network thread preempts the thread that holds the lock which it then
+    # spins on, and on two cores each collective takes three times as long.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import hypothesis
 import pytest

@@ -34,6 +34,7 @@ PRELOADED = [
     "accelerate",
     "datasets",
     "deepspeed",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # ZeRO imports it as it starts, and with it torch's compiler
     "peft",
 ]
 RANKS_PER_LAUNCHER = 2  # any more start cold
