@@ -21,7 +21,7 @@ from ding_rlhf.bonus import DPO, PPOF, RewardTrainer
 from ding_rlhf.bonus.rl_middleware import objective
 from ding_rlhf.config.presets import load_parts
 from ding_rlhf.framework import OnlineRLContext
-from ding_rlhf.policy.update import accumulate_objective
+from ding_rlhf.policy.update import update
 
 PAIRS = [
     {"prompt": "The film was", "chosen": " a delight from start to end", "rejected": " dull", "margin": 0.5},
@@ -49,7 +49,8 @@ def report(name: str, ours: float, engine: Any, theirs: torch.Tensor, model: Any
 
 
 def compare_pairs(name: str, agent: Any, trainer: Any) -> None:
-    loss = agent.loss.accumulate([agent.loss.encode(row) for row in agent.train_rows])["loss"]
+    term = agent.loss.loss_term([agent.loss.encode(row) for row in agent.train_rows])
+    loss = update(agent.policy, [term], step=False).metrics["loss"]
     batch = trainer.data_collator(list(trainer.train_dataset))
     report(name, loss, agent.policy.engine, trainer.compute_loss(trainer.model, batch), trainer.model)
 
@@ -64,7 +65,8 @@ def compare_grpo(actor: str, reference: Any, arguments: dict[str, Any]) -> None:
         agent.middleware[name](ctx)
     batch = ctx.train_data
     batch = dataclasses.replace(batch, old_log_probs=batch.log_probs + 0.3 * torch.randn(batch.mask.shape))
-    metrics = accumulate_objective(agent.policy, batch, objective(agent.cfg, load_parts(agent.cfg)))[1]
+    terms = objective(agent.cfg, load_parts(agent.cfg)).loss_terms(agent.policy.model, batch)
+    metrics = update(agent.policy, terms, step=False).metrics
     options = trl.GRPOConfig(loss_type="grpo", beta=0.04, use_bias_correction_kl=False, **arguments)
     trainer = trl.GRPOTrainer(actor, lambda completions, **_: [], options, train_dataset=Dataset.from_list(PAIRS))
     trainer.current_gradient_accumulation_steps = 1

@@ -16,6 +16,8 @@ from ding_rlhf.generation.local.engine import decode_eagerly, decode_with_graphs
 from ding_rlhf.generation.protocol import Request, SamplingParams
 from ding_rlhf.model import LanguageVAC, Pair
 from ding_rlhf.policy import LanguagePolicy
+from ding_rlhf.policy.supervised import LikelihoodTerm
+from ding_rlhf.policy.update import update
 
 
 class Checks:
@@ -59,10 +61,6 @@ class Checks:
     def gradient(self, precision: str, allowed: float, most_tokens: int | None = None) -> dict[str, Any]:
         policy, pairs, refusals = self._policy(precision), self._pairs, []
 
-        def loss(rows: list[int]) -> tuple[Tensor, Tensor]:
-            out = policy.engine([pairs[row] for row in rows], "compute_actor", token_loss=lambda p, *_: p.sum())
-            return out.loss, out.log_probs
-
         def run_out(gradient: Tensor) -> None:
             if most_tokens and gradient.shape[1] > most_tokens:
                 refusals.append(gradient.shape[1])
@@ -72,7 +70,8 @@ class Checks:
 
         embedding = policy.model.actor.hf.get_input_embeddings()
         embedding.register_forward_hook(lambda _, inputs, output: output.register_hook(run_out) and None)
-        policy.accumulate(pairs, loss)
+        every_token = torch.ones(sum(len(pair.answer) for pair in pairs), dtype=torch.bool)
+        update(policy, [LikelihoodTerm(pairs, every_token, weight=-1.0)], step=False)
         self._stock.zero_grad()
         for pair in pairs:
             self._stock_log_probs(*pair).sum().backward()
@@ -83,7 +82,7 @@ class Checks:
         ]
         norm, worst = policy.step(), torch.tensor(errors).max().item()
         passed = worst < allowed and 0 < norm < torch.inf and bool(refusals) == bool(most_tokens)
-        return {"worst_relative_error": worst, "token_budget": policy.model.token_budget, "passed": passed}
+        return {"worst_relative_error": worst, "token_budget": policy.micro_batcher.token_budget, "passed": passed}
 
     @torch.no_grad()
     def sampling(self, loop: Any, dtype: torch.dtype, allowed: float) -> dict[str, Any]:

@@ -34,7 +34,8 @@ def _gae() -> Call:
 def _packing() -> Call:
     """16 prompts with a shared start and 4 answers each, cut into micro-batches and packed."""
     from ding_rlhf.model.kernels.packing import pack
-    from ding_rlhf.model.pairs import Pair, plan_micro_batches
+    from ding_rlhf.model.micro_batches import plan_micro_batches
+    from ding_rlhf.model.pairs import Pair
 
     rng = random.Random(0)
     prompts = [[*range(32), *rng.choices(range(500), k=rng.randrange(20, 100))] for _ in range(16)]

@@ -21,7 +21,8 @@ from ding_rlhf.errors import describe
 
 log = logging.getLogger(__name__)
 Slot = Literal["weight", "exp_avg", "exp_avg_sq"]
-SLOTS: tuple[Slot, ...] = ("weight", "exp_avg", "exp_avg_sq")
+MOMENTS: tuple[Slot, ...] = ("exp_avg", "exp_avg_sq")
+SLOTS: tuple[Slot, ...] = ("weight", *MOMENTS)
 
 
 @functools.cache
@@ -61,7 +62,7 @@ class AdamW:
 
     @staticmethod
     def fresh_state(master: Tensor) -> dict[str, Tensor]:
-        return {"step": master.new_zeros(()), **{slot: torch.zeros_like(master) for slot in SLOTS[1:]}}
+        return {"step": master.new_zeros(()), **{slot: torch.zeros_like(master) for slot in MOMENTS}}
 
     @staticmethod
     def prepare(optimizer: torch.optim.Optimizer, rates: Mapping[str, float], steps: int) -> None:
@@ -147,7 +148,7 @@ class ReplicatedEngine:
             self._flat_gradient.zero_()
             self._is_summing = True
 
-    def forget_gradients(self) -> None:
+    def discard_gradients(self) -> None:
         """Start this step's sum again, after a backward that failed half way."""
         self._is_summing = False
         for parameter in self._working.values():

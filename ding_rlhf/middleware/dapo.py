@@ -67,7 +67,7 @@ def overlong_penalty(max_new_tokens: int, buffer: int, weight: float = 1.0) -> M
     @declare(reads=["train_data.rewards"], writes=["train_data.rewards"], name="overlong_penalty")
     def step(ctx: OnlineRLContext) -> None:
         batch = ctx.train_data
-        batch.check_shapes("rewards")
+        batch.require("rewards")
         shaping = overlong_shaping(batch.longest_turns(), max_new_tokens, buffer)
         batch.rewards = batch.rewards + batch.on_last_token(weight * shaping)
         batch.note_shaping("overlong_penalty")

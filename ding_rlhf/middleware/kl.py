@@ -34,7 +34,7 @@ def kl_penalty(
         batch = ctx.train_data
         if not weight or not len(batch):
             return
-        batch.check_shapes("rewards")
+        batch.require("rewards")
         kl, current = add_reference(policy, batch), weight * state["factor"]
         batch.rewards = (
             batch.rewards - current * kl_estimate(batch.log_probs, batch.ref_log_probs, estimator) * batch.mask

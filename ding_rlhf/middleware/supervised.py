@@ -19,6 +19,7 @@ from ding_rlhf.middleware.control import stop_together
 from ding_rlhf.middleware.periodic_evaluation import periodic_evaluator
 from ding_rlhf.middleware.trainer import scheduled_factor
 from ding_rlhf.policy.supervised import Example, SupervisedLoss
+from ding_rlhf.policy.update import update
 from ding_rlhf.rl_utils.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -97,8 +98,7 @@ def supervised_trainer(loss: SupervisedLoss, schedule: Schedule = "constant", wa
         if not ctx.train_data:
             return
         learner, factor = loss.learner, scheduled_factor(ctx, schedule, warmup_iters)
-        metrics = loss.accumulate(ctx.train_data)
-        metrics["learn/grad_norm"] = learner.step(dict.fromkeys(learner.rates, factor))
+        metrics = update(learner, [loss.loss_term(ctx.train_data)], dict.fromkeys(learner.rates, factor)).metrics
         ctx.metrics["learn/skipped_steps"] = int(not math.isfinite(metrics["learn/grad_norm"]))
         ctx.train_output.append(metrics)
         ctx.train_iter += 1

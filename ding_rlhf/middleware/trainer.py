@@ -1,3 +1,5 @@
+"""The RL trainer: epochs over the batch, with one update for each minibatch."""
+
 from __future__ import annotations
 
 import dataclasses
@@ -10,8 +12,10 @@ from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, declare
+from ding_rlhf.middleware.reward_guard import check_rewards_were_read
 from ding_rlhf.policy import LanguagePolicy, Objective, ReferenceText
-from ding_rlhf.policy.update import accumulate_objective
+from ding_rlhf.policy.language import pad_like
+from ding_rlhf.policy.update import update
 from ding_rlhf.rl_utils import explained_variance, rate_factor, whiten
 from ding_rlhf.rl_utils.schedule import Schedule
 
@@ -29,9 +33,17 @@ def multistep_trainer(
     ptx: ReferenceText | None = None,
     seed: int = 0,
 ) -> Middleware:
-    """Makes `epochs` passes over the batch, with an optimizer step for every `batch_size` answers (default: all).
+    """Return the step that trains the policy on `ctx.train_data`.
 
-    In the first `critic_warmup_iters` iterations only the critic's own weights move.
+    Args:
+        objective: What to minimise. The default is PPO's.
+        epochs: How many passes to make over the batch.
+        batch_size: How many answers make a minibatch, and so one optimizer step. The default is all of them.
+        adv_norm: Whether to whiten the advantages over the whole batch.
+        schedule: How the learning rate decays after `warmup_iters` iterations of linear warm-up.
+        critic_warmup_iters: For so many iterations, only the critic's own weights move.
+        ptx: Adds a language-modelling loss on reference text to every step.
+        seed: Fixes the order of the minibatches.
     """
     objective = objective or Objective()
 
@@ -40,38 +52,37 @@ def multistep_trainer(
         batch = ctx.train_data
         if not len(batch):
             return
-        if batch.shaped_by and not batch.rewards_were_read:
-            raise InputError(
-                f"{batch.shaped_by[-1]} would have no effect: it changes ctx.train_data.rewards, but the advantages "
-                "were made without reading those. Make them from `rewards`, not `scores`, or turn that off."
-            )
-        batch.check_shapes("advantages")
-        size, factor = batch_size or len(batch), scheduled_factor(ctx, schedule, warmup_iters)
-        factors = {"actor": factor * (ctx.iteration > critic_warmup_iters), "critic": factor}
-        advantages = whiten(batch.advantages, batch.mask) if adv_norm else batch.advantages
+        check_rewards_were_read(batch)
+        batch.check_shapes()
+        advantages = batch.require("advantages")
+        if adv_norm:
+            advantages = whiten(advantages, batch.mask)
+        size = batch_size or len(batch)
         if batch.old_log_probs is None:
             batch.old_log_probs = _old_log_probs(policy, batch, objective, is_one_step=size >= len(batch))
+        factor = scheduled_factor(ctx, schedule, warmup_iters)
+        rate_factors = {"actor": factor if ctx.iteration > critic_warmup_iters else 0.0, "critic": factor}
+
         for _ in range(epochs):
-            for rows in minibatches(batch, size, stable_key(seed, "minibatches", ctx.train_iter)):
-                metrics = {"loss/ptx": ptx.accumulate(policy, ctx.train_iter)} if ptx else {}
+            for rows in _minibatches(batch, size, stable_key(seed, "minibatches", ctx.train_iter)):
                 minibatch = dataclasses.replace(batch, advantages=advantages).select(rows)
-                log_probs, losses = accumulate_objective(policy, minibatch, objective)
-                if not ctx.train_output:  # before any update, the two should differ only by rounding
-                    ctx.metrics["policy/sampler_gap"] = float(
-                        (log_probs - minibatch.behavior_log_probs())[minibatch.mask].abs().mean()
-                    )
-                ctx.train_output.append(metrics | losses | {"learn/grad_norm": policy.step(factors)})
-                ctx.train_iter += 1
+                terms = objective.loss_terms(policy.model, minibatch)
+                if ptx is not None:
+                    terms.insert(0, ptx.loss_term(policy.model, ctx.train_iter))
+
+                result = update(policy, terms, rate_factors)
+
+                log_probs = pad_like(minibatch, [result.outputs[-1][:, 0]])  # the actor's, from before the update
                 if batch.old_log_probs is None:
                     batch.old_log_probs = log_probs
-        steps = ctx.train_output  # not fmean, which raises at infinities of both signs
-        ctx.metrics |= {name: sum(out[name] for out in steps) / len(steps) for name in steps[-1]}
-        ctx.metrics["learn/skipped_steps"] = sum(not math.isfinite(out["learn/grad_norm"]) for out in steps)
-        ctx.metrics["learn/rate"] = policy.rates["actor"] * factors["actor"]
-        if batch.values is not None and batch.returns is not None:
-            values, returns = batch.values[batch.mask], batch.returns[batch.mask]
-            ctx.metrics["value/mean"] = float(values.mean())
-            ctx.metrics["value/explained_variance"] = explained_variance(values, returns)
+                if not ctx.train_output:  # in the first step, learner and sampler should differ only by rounding
+                    gaps = (log_probs - minibatch.behavior_log_probs())[minibatch.mask]
+                    ctx.metrics["policy/sampler_gap"] = float(gaps.abs().mean())
+                ctx.train_output.append(result.metrics)
+                ctx.train_iter += 1
+
+        ctx.metrics |= _iteration_metrics(batch, ctx.train_output)
+        ctx.metrics["learn/rate"] = policy.rates["actor"] * rate_factors["actor"]
 
     return step
 
@@ -79,28 +90,41 @@ def multistep_trainer(
 def _old_log_probs(
     policy: LanguagePolicy, batch: EpisodeBatch, objective: Objective, is_one_step: bool
 ) -> torch.Tensor | None:
-    """None where the first pass will give them, since it comes before the weights move."""
+    """Return the log-probs that PPO's ratio divides by, or None if the first training pass can supply them."""
     if batch.sampled_apart and objective.importance_cap is None:
-        return batch.behavior_log_probs()  # the ratio itself then corrects for the sampler
+        return batch.behavior_log_probs()  # the ratio itself then corrects for the off-policy sampling
     if batch.sampled_apart:
         return None if is_one_step else policy.log_probs(batch)
     if is_one_step and (batch.policy_versions == policy.engine.steps).all():
         return None
-    # The sampler's differ from the learner's by rounding, which is nothing to a token's clip but more than GSPO's.
+    # The sampler's differ from the learner's by rounding. That is negligible beside PPO's clip range, but not GSPO's.
     return policy.log_probs(batch) if objective.needs_whole_answers else batch.behavior_log_probs()
 
 
+def _minibatches(batch: EpisodeBatch, size: int, seed: int) -> list[torch.Tensor]:
+    """Return each minibatch's answer indices. Groups are shuffled whole, so that a prompt is still computed once."""
+    order = list(range(len(batch)))
+    if size < len(batch):
+        groups, rng = batch.group_ids.tolist(), random.Random(seed)
+        sort_keys = {group: rng.random() for group in dict.fromkeys(groups)}
+        order.sort(key=lambda row: sort_keys[groups[row]])
+    return list(torch.tensor(order).split(size))
+
+
+def _iteration_metrics(batch: EpisodeBatch, steps: list[dict[str, float]]) -> dict[str, float]:
+    """Return the means of the optimizer steps' metrics, and how well the critic predicted the returns."""
+    # Not statistics.fmean, which raises on infinities of both signs.
+    metrics = {name: sum(step[name] for step in steps) / len(steps) for name in steps[-1]}
+    metrics["learn/skipped_steps"] = sum(not math.isfinite(step["learn/grad_norm"]) for step in steps)
+    if batch.values is not None and batch.returns is not None:
+        values, returns = batch.values[batch.mask], batch.returns[batch.mask]
+        metrics["value/mean"] = float(values.mean())
+        metrics["value/explained_variance"] = explained_variance(values, returns)
+    return metrics
+
+
 def scheduled_factor(ctx: Context, schedule: Schedule, warmup_iters: int) -> float:
+    """Return what the schedule multiplies the learning rate by in the running iteration."""
     if schedule != "constant" and ctx.last_iteration is None:
         raise InputError(f"A {schedule} schedule must know where the run ends: pass max_step to task.run.")
     return rate_factor(schedule, ctx.iteration, ctx.last_iteration or ctx.iteration, warmup_iters)
-
-
-def minibatches(batch: EpisodeBatch, size: int, key: int) -> list[torch.Tensor]:
-    """Groups are shuffled whole, so that a prompt is still computed once for its answers."""
-    order = list(range(len(batch)))
-    if size < len(batch):
-        groups, rng = batch.group_ids.tolist(), random.Random(key)
-        places = {group: rng.random() for group in dict.fromkeys(groups)}
-        order.sort(key=lambda row: places[groups[row]])
-    return list(torch.tensor(order).split(size))

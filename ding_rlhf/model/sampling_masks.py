@@ -48,7 +48,7 @@ def encode_masks(allowed: Tensor) -> list[bytes]:
 
 
 def decode_masks(masks: Sequence[bytes], vocab: int, device: torch.device) -> Tensor:
-    """The boolean [positions, vocabulary] tensor that `encode_masks` was given."""
+    """Return the boolean [positions, vocabulary] tensor that `encode_masks` was given."""
     starts_allowed = torch.tensor([mask[:1] in (b"", _BANNED_IDS) for mask in masks], device=device)
     allowed = starts_allowed[:, None].repeat(1, vocab)
     flipped = [np.empty(0, np.int64)]
@@ -58,26 +58,34 @@ def decode_masks(masks: Sequence[bytes], vocab: int, device: torch.device) -> Te
             allowed[row] = torch.from_numpy(bits).to(device, torch.bool)
         elif mask:
             flipped.append(np.frombuffer(mask, np.int32, offset=1).astype(np.int64) + row * vocab)
-    places = torch.from_numpy(np.concatenate(flipped)).to(device)
-    allowed.view(-1)[places] = ~allowed.view(-1)[places]
+    indices = torch.from_numpy(np.concatenate(flipped)).to(device)
+    allowed.view(-1)[indices] = ~allowed.view(-1)[indices]
     return allowed
 
 
 def repetition_factors(logits: Tensor, penalty: float) -> Tensor:
-    """What a repetition penalty multiplies the logits of earlier tokens by, as in CTRL (Keskar et al. 2019)."""
+    """Return what a repetition penalty multiplies each logit of a repeated id by (Keskar et al. 2019)."""
     return torch.where(logits < 0, penalty, 1 / penalty)
 
 
 class SamplingMasks:
-    """The distribution that drew each answer token of some pairs. Tokens are counted through the answers, in order."""
+    """Turns the learner's logits into those that the sampler drew each answer token of some pairs from.
+
+    `masks` has, for each pair, one encoded mask per answer token. Tokens are numbered through all the answers in order.
+    """
 
     def __init__(self, pairs: Sequence[Pair], masks: Sequence[Sequence[bytes]], repetition_penalty: float) -> None:
         self._pairs, self._penalty = pairs, repetition_penalty
-        self._masks = [mask for of_answer in masks for mask in of_answer]
+        self._by_answer = masks
+        self._masks = [mask for answer_masks in masks for mask in answer_masks]
         self._starts = [0, *itertools.accumulate(len(pair.answer) for pair in pairs)]
 
+    def select(self, rows: Sequence[int]) -> SamplingMasks:
+        """Return the masks of the pairs at these indices."""
+        return SamplingMasks([self._pairs[row] for row in rows], [self._by_answer[row] for row in rows], self._penalty)
+
     def apply(self, logits: Tensor, tokens: slice) -> tuple[Tensor, Tensor | None]:
-        """The logits that the sampler would draw `tokens` from, and the factors of any repetition penalty."""
+        """Mask and penalise the logits [tokens, vocabulary] of `tokens`. Also return the penalty's factors, if any."""
         allowed = decode_masks(self._masks[tokens], logits.shape[1], logits.device)
         if self._penalty == 1:
             return logits.masked_fill(~allowed, -torch.inf), None
@@ -86,18 +94,18 @@ class SamplingMasks:
         return (logits * factors).masked_fill(~allowed, -torch.inf), factors
 
     def _seen_before(self, tokens: slice, vocab: int, device: torch.device) -> Tensor:
-        """[tokens, vocabulary]: whether an id stands in the prompt, or earlier in the answer."""
+        """Return whether each id occurs in the prompt or earlier in the answer: [tokens, vocabulary]."""
         start, stop, _ = tokens.indices(len(self._masks))
         blocks = []
         while start < stop:
             index = bisect.bisect_right(self._starts, start) - 1
             pair, end = self._pairs[index], min(stop, self._starts[index + 1])
             ids = torch.tensor([*pair.prompt, *pair.answer], device=device)
-            places = torch.arange(len(ids), device=device)
-            # A prompt may hold ids that the model reads but never writes. They go to a spare last slot.
-            first_places = torch.full((vocab + 1,), len(ids), device=device)
-            first_places.scatter_reduce_(0, ids.clamp(max=vocab), places, "amin")
+            positions = torch.arange(len(ids), device=device)
+            # A prompt may hold ids that the model reads but never writes. They go to an extra last slot.
+            first_positions = torch.full((vocab + 1,), len(ids), device=device)
+            first_positions.scatter_reduce_(0, ids.clamp(max=vocab), positions, "amin")
             offset = len(pair.prompt) - self._starts[index]
-            blocks.append(first_places[:vocab] < places[start + offset : end + offset, None])
+            blocks.append(first_positions[:vocab] < positions[start + offset : end + offset, None])
             start = end
         return torch.cat(blocks)

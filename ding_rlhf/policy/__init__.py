@@ -1,6 +1,7 @@
-"""What updates weights, and stores them."""
+"""Training a model: the learners that hold it with its optimizer, the losses, and the update in `update.py`."""
 
 from ding_rlhf.policy.language import LanguagePolicy
+from ding_rlhf.policy.learner import RewardLearner
 from ding_rlhf.policy.losses import (
     Tokens,
     clipped_loss,
@@ -14,7 +15,6 @@ from ding_rlhf.policy.losses import (
 )
 from ding_rlhf.policy.objective import Objective
 from ding_rlhf.policy.ptx import ReferenceText
-from ding_rlhf.policy.reward_learner import RewardLearner
 from ding_rlhf.policy.supervised import DPOLoss, RewardLoss, SFTLoss
 
 __all__ = [

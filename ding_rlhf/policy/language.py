@@ -1,3 +1,5 @@
+"""`LanguagePolicy`: the actor-critic with its optimizer, its sampler and its reference model."""
+
 from __future__ import annotations
 
 import contextlib
@@ -10,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ding_rlhf import defaults
-from ding_rlhf.data.batch import EpisodeBatch
+from ding_rlhf.data.batch import EpisodeBatch, length_mask
 from ding_rlhf.distributed.engine import AdamW
 from ding_rlhf.distributed.frozen import place_frozen
 from ding_rlhf.errors import InputError
@@ -33,8 +34,22 @@ log = logging.getLogger(__name__)
 
 
 class LanguagePolicy(Learner):
-    """A `LanguageVAC` with its optimizer, its sampler, and a frozen copy of the starting actor as the reference."""
+    """A `LanguageVAC` with its AdamW optimizer, its sampler, and the initial actor as a frozen reference model.
 
+    Args:
+        critic_learning_rate: The default is `learning_rate`.
+        grad_norm: Where the norm of the actor's and the critic's gradients together is clipped. None is no clip.
+        reference: False saves the reference model's memory, for an algorithm that has no KL.
+        check_sampler: False puts off the sampler's start-up check until it first samples. SFT and DPO never do.
+
+    Attributes:
+        sampler: Generates answers with the current weights.
+        sampling: The collector's sampling settings. Evaluation starts from them, and exports keep their stop ids.
+        training_env: The collector's `ChatEnv`, from which an evaluator learns which of its prompts are trained on.
+        reference: The frozen copy of the actor. It is None under LoRA, where the actor without its training serves.
+    """
+
+    model: LanguageVAC
     exported = "actor"
 
     def __init__(
@@ -47,56 +62,63 @@ class LanguagePolicy(Learner):
         betas: tuple[float, float] = defaults.ADAM_BETAS,
         grad_norm: float | None = defaults.GRAD_NORM,
         reference: bool = True,
-        check_sampler: bool = True,  # False leaves that to the first request, for training that makes none
+        check_sampler: bool = True,
     ) -> None:
         if not any(parameter.requires_grad for parameter in model.actor.parameters()):
             log.warning("The actor has no trainable weights, so its answers will not change.")
         self.sampler: Sampler = PolicySampler(model, check_sampler)
-        self.sampling = SamplingParams()  # the collector's: evaluation starts from them, and export keeps their stops
-        self.training_env: Any = (
-            None  # the collector's, so that evaluation can tell which of its prompts are trained on
-        )
+        self.sampling = SamplingParams()
+        self.training_env: Any = None
         self.has_reference = reference
-        self.reference: CausalLM | None = None  # under LoRA it is the actor, less what it has learnt
+        self.reference: CausalLM | None = None
         critic_rate = learning_rate if critic_learning_rate is None else critic_learning_rate
         adam = AdamW(betas=betas, weight_decay=weight_decay, grad_norm=grad_norm)
         super().__init__(model, {"actor": learning_rate, "critic": critic_rate}, adam)
 
-    def _keep_start(self) -> None:
+    def _make_reference(self) -> None:
         model = self.model
         if self.has_reference and not model.lora:
             self.reference = model.actor.frozen_view()
             self._reference = place_frozen(self.reference, model.compute_dtype, model.sharding, copy=True)
 
     def score(self, pairs: Sequence[Pair], temperature: float = 1.0, by_reference: bool = False) -> list[Tensor]:
-        """The log-probs of each pair's answer tokens."""
+        """Return the log-probs of each pair's answer tokens, under the current actor or the reference model."""
         if by_reference and not self.has_reference:
             raise InputError("This needs a reference model, but the policy was made with reference=False.")
-        if by_reference and self.reference is not None:
-            return self.infer(pairs, lambda some: self._reference(some, temperature)[0].log_probs)
-        options = {"mode": "compute_actor", "temperature": temperature, "entropy": False}
-        with initial_weights(self.model.actor) if by_reference else contextlib.nullcontext():
-            return self.infer(pairs, lambda some: self.engine(some, **options).log_probs)
+
+        def forward(rows: list[int]) -> Tensor:
+            chosen = [pairs[row] for row in rows]
+            if by_reference and self.reference is not None:
+                scores, _ = self._reference(chosen, temperature)
+                return scores.log_probs
+            return self.engine(chosen, "compute_actor", temperature=temperature, entropy=False).log_probs
+
+        without_adapters = by_reference and self.reference is None
+        with initial_weights(self.model.actor) if without_adapters else contextlib.nullcontext():
+            return self.infer(pairs, forward)
 
     def log_probs(self, batch: EpisodeBatch) -> Tensor:
-        """[answers, tokens], from the actor as it is now, and under the batch's sampling masks if it has any."""
+        """Return the current actor's log-probs, under the batch's sampling masks if it has any: [answers, tokens]."""
         pairs = pairs_of(batch)
-        if batch.sampling_masks is None:
-            return by_answer(batch, self.score(pairs, batch.temperature))
+        masks = masks_of(batch, pairs)
+        if masks is None:
+            return pad_like(batch, self.score(pairs, batch.temperature))
 
-        def masked_log_probs(rows: list[int]) -> Tensor:
-            options = {"temperature": batch.temperature, "entropy": False, "masks": masks_of(batch, pairs, rows)}
+        def forward(rows: list[int]) -> Tensor:
+            options = {"temperature": batch.temperature, "entropy": False, "masks": masks.select(rows)}
             return self.engine([pairs[row] for row in rows], "compute_actor", **options).masked_log_probs
 
-        return by_answer(batch, self._micro_batches.infer(pairs, masked_log_probs))
+        return pad_like(batch, self.infer(pairs, forward))
 
     def ref_log_probs(self, batch: EpisodeBatch) -> Tensor:
-        """[answers, tokens]."""
-        return by_answer(batch, self.score(pairs_of(batch), batch.temperature, by_reference=True))
+        """Return the reference model's log-probs, under the full softmax: [answers, tokens]."""
+        return pad_like(batch, self.score(pairs_of(batch), batch.temperature, by_reference=True))
 
     def estimate_values(self, batch: EpisodeBatch) -> Tensor:
-        """[answers, tokens]. They are also put in `batch.values`, for the log and for the clip of the value loss."""
-        batch.values = by_answer(batch, self.infer(pairs_of(batch), lambda p: self.engine(p, "compute_critic").values))
+        """Return the critic's values, [answers, tokens]. They are also put in `batch.values`, for the value clip."""
+        pairs = pairs_of(batch)
+        values = self.infer(pairs, lambda rows: self.engine([pairs[row] for row in rows], "compute_critic").values)
+        batch.values = pad_like(batch, values)
         return batch.values
 
     def sample_on(self, servers: ServerPool, folder: str | os.PathLike[str]) -> None:
@@ -107,9 +129,9 @@ class LanguagePolicy(Learner):
         )
 
     def add_stop_ids(self, ids: Sequence[int]) -> None:
-        self.sampling = dataclasses.replace(
-            self.sampling, stop_ids=list(dict.fromkeys([*self.sampling.stop_ids, *ids]))
-        )
+        """Add token ids that end an answer, both in sampling and in the exported generation config."""
+        stop_ids = list(dict.fromkeys([*self.sampling.stop_ids, *ids]))
+        self.sampling = dataclasses.replace(self.sampling, stop_ids=stop_ids)
 
     def describe(self, folder: Path) -> None:
         actor = self.model.actor
@@ -118,20 +140,20 @@ class LanguagePolicy(Learner):
 
 
 def pairs_of(batch: EpisodeBatch) -> list[Pair]:
+    """Return the batch's prompts and answers as a model's input."""
     return list(map(Pair, batch.prompt_ids, batch.answer_ids()))
 
 
-def masks_of(batch: EpisodeBatch, pairs: Sequence[Pair], rows: Sequence[int]) -> SamplingMasks | None:
-    """The sampling masks of some answers, or None if the batch was drawn from the whole softmax."""
+def masks_of(batch: EpisodeBatch, pairs: Sequence[Pair]) -> SamplingMasks | None:
+    """Return the batch's sampling masks, or None if it was sampled from the full softmax."""
     if batch.sampling_masks is None:
         return None
-    masks = [batch.sampling_masks[row] for row in rows]
-    return SamplingMasks([pairs[row] for row in rows], masks, batch.repetition_penalty)
+    return SamplingMasks(pairs, batch.sampling_masks, batch.repetition_penalty)
 
 
-def by_answer(batch: EpisodeBatch, rows: list[Tensor]) -> Tensor:
-    """Each answer's [answer tokens, ...] as one [answers, tokens, ...], in the batch's own width."""
-    if not rows:
-        return torch.zeros(batch.mask.shape)
-    widest = rows[0].new_zeros(batch.mask.shape[1], *rows[0].shape[1:])
-    return pad_sequence([*rows, widest], batch_first=True)[:-1]
+def pad_like(batch: EpisodeBatch, outputs: Sequence[Tensor]) -> Tensor:
+    """Lay out one number per answer token, given in order in any number of parts, as the batch's [answers, tokens]."""
+    padded = torch.zeros(batch.mask.shape)
+    if outputs:
+        padded[length_mask(batch.lengths, padded.shape[1])] = torch.cat(list(outputs))
+    return padded

@@ -1,92 +1,115 @@
-"""A model with its optimizer: micro-batches, steps, and the tensors that a checkpoint keeps."""
+"""`Learner`: a model with its optimizer, and the tensors and state that checkpoints and exports take from them."""
 
 from __future__ import annotations
 
 import hashlib
 import logging
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from ding_rlhf import defaults
 from ding_rlhf.distributed import ranks, shards
-from ding_rlhf.distributed.engine import SLOTS, AdamW, Engine, ReplicatedEngine
+from ding_rlhf.distributed.engine import MOMENTS, SLOTS, AdamW, Engine, ReplicatedEngine, Slot
+from ding_rlhf.distributed.hardware import free_bytes
 from ding_rlhf.errors import InputError, RunError
 from ding_rlhf.model.lora import is_trained_adapter
-from ding_rlhf.model.pairs import Groups, Pair
-from ding_rlhf.model.saving import write_trained
-from ding_rlhf.model.work import phase
-from ding_rlhf.policy.micro_batches import MicroBatches
+from ding_rlhf.model.micro_batches import MicroBatcher, MicroBatchQueue
+from ding_rlhf.model.network import Network, TrainableModel
+from ding_rlhf.model.pairs import Pair
+from ding_rlhf.model.saving import describe_model, write_trained
+from ding_rlhf.model.scorer import LanguageScorer
+from ding_rlhf.model.shape import Shape, budget_that_fits
 
 log = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 8  # in a row
+# A new head starts at zero. At the body's rate, a short run would rank well but leave the scores too close together.
+NEW_HEAD_RATE_FACTOR = 10
 
 
-def _engine(model: Any, group_of: Callable[[str], str], adam: AdamW) -> Engine:
-    if not model.sharding.zero_stage:
-        if ranks.world_size() > 1:
-            log.info("Training on %d ranks, each with a whole copy (DDP).", ranks.world_size())
-        return ReplicatedEngine(model, group_of, model.compute_dtype, adam)
-    from ding_rlhf.distributed.zero import ZeroEngine
+class Learner:
+    """A model with its optimizer. `policy.update.update` trains it.
 
-    log.info("Training on %d ranks, with DeepSpeed ZeRO-%d.", ranks.world_size(), model.sharding.zero_stage)
-    return ZeroEngine(model, group_of, model.compute_dtype, adam, model.sharding)
+    Attributes:
+        model: What is trained.
+        rates: The base learning rate of each parameter group.
+        engine: Runs the model, and holds its gradients and the optimizer's state.
+        micro_batcher: Holds the current token budget of a micro-batch.
+        exported: The name, in `model`, of the network that `export` writes.
+        skipped_in_a_row: How many of the latest steps were skipped for a gradient that was not finite.
+    """
 
+    exported: str
 
-class Learner(ABC):
-    """`rates` gives the learning rate of each group of parameters."""
-
-    per_token = True  # whether the model gives an output for each answer token, or one for each pair
-    exported: str  # the place in `model` of the network that is exported
-
-    def __init__(self, model: nn.Module, rates: Mapping[str, float], adam: AdamW) -> None:
+    def __init__(self, model: TrainableModel, rates: Mapping[str, float], adam: AdamW) -> None:
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError("The model has no trainable weights: every parameter has requires_grad=False.")
-        self.model: Any = model
+        self.model = model
         self.rates = dict(rates)
-        network: Any = model.get_submodule(self.exported)
+        self._network = model.networks[0]
         ranks.copy_from_main(model)
-        self._keep_start()
-        self._start = fingerprint(network)
-        self.engine = _engine(model, self._group_of, adam)
-        self._micro_batches = MicroBatches(model, self.engine, self.per_token)
+        self._make_reference()
+        self._start_fingerprint = _fingerprint(self._network)
+        self.engine = self._make_engine(adam)
+        self.micro_batcher = MicroBatcher(model.token_budget, model.packed)
+        self._has_budget = model.has_set_budget
         self.skipped_in_a_row = 0
 
-    def _keep_start(self) -> None:  # noqa: B027 - only a policy has a reference
-        """Copy what must stay as it is now. The ranks' weights are equal, and not yet cast or sharded."""
+    def _make_reference(self) -> None:
+        """A hook for copying the initial weights: they are now equal on all ranks, and not yet cast or sharded."""
 
-    def _group_of(self, name: str) -> str:
+    def _make_engine(self, adam: AdamW) -> Engine:
+        model, world = self.model, ranks.world_size()
+        if model.sharding.zero_stage:
+            from ding_rlhf.distributed.zero import ZeroEngine
+
+            log.info("Training on %d ranks, with DeepSpeed ZeRO-%d.", world, model.sharding.zero_stage)
+            return ZeroEngine(model, self._parameter_group, model.compute_dtype, adam, model.sharding)
+        if world > 1:
+            log.info("Training on %d ranks, each with a whole copy (DDP).", world)
+        return ReplicatedEngine(model, self._parameter_group, model.compute_dtype, adam)
+
+    def _parameter_group(self, name: str) -> str:
+        """Return the key in `rates` of the parameter with this name."""
         return name.partition(".")[0]
 
-    def infer(self, pairs: Sequence[Pair], outputs: Callable[[list[Pair]], Tensor]) -> list[Tensor]:
-        """Each pair's outputs, where `outputs` gives those of one micro-batch."""
-        return self._micro_batches.infer(pairs, lambda rows: outputs([pairs[row] for row in rows]))
+    def infer(self, pairs: Sequence[Pair], forward: Callable[[list[int]], Tensor]) -> list[Tensor]:
+        """Return each pair's outputs, computed in micro-batches without gradient. `forward` takes indices of pairs."""
+        sharding = self.model.sharding
+        gathers_weights = sharding.zero_stage == 3 or sharding.frozen != "whole"
+        return self.micro_batcher.infer(pairs, forward, can_retry=not gathers_weights)
 
-    def accumulate(
-        self,
-        pairs: Sequence[Pair],
-        loss: Callable[[list[int]], tuple[Tensor, Tensor]],
-        last: bool = True,
-        together: Groups | None = None,
-    ) -> list[Tensor]:
-        """Add the gradient of the whole loss, and return each pair's outputs. `last` is False if more will follow.
+    def training_queue(self) -> MicroBatchQueue:
+        """Return an empty queue for the micro-batches of one update."""
+        if not self._has_budget:  # not before the first update, by which time every other model has been loaded
+            self._has_budget = True
+            self._fit_budget_to_memory()
+        if isinstance(self.engine, ReplicatedEngine):
+            return MicroBatchQueue(self.micro_batcher, can_retry=True, discard_gradients=self.engine.discard_gradients)
+        return MicroBatchQueue(self.micro_batcher, can_retry=False)
 
-        `loss(rows)` gives those pairs' share of it, and their outputs. The share must not depend on other pairs; those
-        in one list of `together` always come in one call, in order.
+    def _fit_budget_to_memory(self) -> None:
+        model = self.model
+        if free_bytes(model.device) is None:
+            return
+        self.engine.allocate()
+        free = min(ranks.gather(free_bytes(model.device) or 0))
+        shapes = [Shape.of(network.hf) for network in model.networks]
+        budget = budget_that_fits(free, shapes, model.compute_dtype.itemsize, self._network.checkpointing, model.device)
+        self.micro_batcher.token_budget = budget
+        log.info("With %.1f GiB of memory free, a micro-batch holds %d tokens.", free / 2**30, budget)
+
+    def step(self, rate_factors: Mapping[str, float] | None = None) -> float:
+        """Make an optimizer step on the accumulated gradient, and return that gradient's norm before clipping.
+
+        Each group's learning rate is multiplied by its factor. A step whose gradient is not finite is skipped.
         """
-        with phase("learning") as learning:
-            learning.tokens += last * sum(len(pair.answer) for pair in pairs) / ranks.world_size()
-            return self._micro_batches.accumulate(pairs, loss, last, together)
-
-    def step(self, factors: Mapping[str, float] | None = None) -> float:
-        """Update, with each group's rate times its factor. Returns the gradient's norm before clipping."""
-        rates = {group: rate * (factors or {}).get(group, 1.0) for group, rate in self.rates.items()}
-        with phase("learning"):
-            norm = self.engine.step(rates)
+        rates = {group: rate * (rate_factors or {}).get(group, 1.0) for group, rate in self.rates.items()}
+        norm = self.engine.step(rates)
         self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
         if self.skipped_in_a_row >= MAX_SKIPPED_STEPS:
             raise RunError(
@@ -99,18 +122,18 @@ class Learner(ABC):
         return norm
 
     def weights(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-        """The model's state under `prefix`, with trained weights in fp32. A tied weight comes once.
+        """Yield the entries of the model's state dict under `prefix`, unsharded, and in fp32 if they are trained.
 
-        Under LoRA the frozen weights are left out: they are still in the base model's files.
+        A tied weight comes once. Under LoRA the frozen weights are left out: they are still in the base model's files.
         """
         trained, seen = set(self.engine.names), set()
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             is_in_base = self.model.lora and isinstance(tensor, nn.Parameter) and name not in trained
             if id(tensor) not in seen and name.startswith(prefix) and not is_in_base:
-                yield name, self._trained_weight(name) if name in trained else shards.full_tensor(tensor)
+                yield name, self._master_weight(name) if name in trained else shards.full_tensor(tensor)
             seen.add(id(tensor))
 
-    def _trained_weight(self, name: str) -> Tensor:
+    def _master_weight(self, name: str) -> Tensor:
         weight = self.engine.read(name, "weight")
         if not weight.isfinite().all():
             raise RunError(
@@ -120,26 +143,23 @@ class Learner(ABC):
         return weight
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Weights and optimizer state by name, so that they load under any engine and number of ranks."""
+        """Yield the weights and Adam's moments as "<slot>/<name>". They load under any engine and number of ranks."""
         for name, weight in self.weights():
             yield f"weight/{name}", weight
         for name in self.engine.names:
-            for slot in SLOTS[1:]:
+            for slot in MOMENTS:
                 yield f"{slot}/{name}", self.engine.read(name, slot)
-
-    @property
-    def _is_without_critic(self) -> bool:
-        return getattr(self.model, "critic", None) is None
 
     @torch.no_grad()
     def load_tensors(self, shapes: Mapping[str, Sequence[int]], tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """`shapes` describes `tensors`, so that a checkpoint of another model is refused before anything changes."""
+        """Load what `tensors()` yielded. By `shapes`, another model's checkpoint is refused before any change."""
         state, trained = self.model.state_dict(keep_vars=True), set(self.engine.names)
-        if self._is_without_critic and any("/critic." in key for key in shapes):
+        if getattr(self.model, "critic", None) is None and any("/critic." in key for key in shapes):
             log.info("The checkpoint's critic is left out, since no step of this run asks for values.")
             shapes = {key: shape for key, shape in shapes.items() if "/critic." not in key}
             tensors = ((key, tensor) for key, tensor in tensors if key in shapes)
-        for key in [*shapes, *(f"{slot}/{name}" for name in self.engine.names for slot in SLOTS)]:
+        needed = [f"{slot}/{name}" for name in self.engine.names for slot in SLOTS]
+        for key in [*shapes, *needed]:
             slot, _, name = key.partition("/")
             fits = key in shapes and name in state and tuple(shapes[key]) == shards.full_shape(state[name])
             if not fits or (slot != "weight" and name not in trained):
@@ -147,44 +167,71 @@ class Learner(ABC):
         for key, tensor in tensors:
             slot, _, name = key.partition("/")
             if name in trained:
-                self.engine.write(name, SLOTS[SLOTS.index(slot)], tensor)
+                self.engine.write(name, cast(Slot, slot), tensor)
             else:
                 shards.assign(state[name], tensor)
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps beside the tensors."""
+        """Return what a checkpoint keeps of the learner besides its tensors."""
         counts = {"steps": self.engine.steps, "skipped_in_a_row": self.skipped_in_a_row}
-        return {**counts, "start": self._start, "template": self.model.chat.template}
+        return {**counts, "start": self._start_fingerprint, "template": self.model.chat.template}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["start"] != self._start:
+        """Restore `state_dict`. Refuse it if the run started from other weights, since those are the reference."""
+        if state["start"] != self._start_fingerprint:
             raise InputError(
-                f"The weights of '{self.model.get_submodule(self.exported).name}' are not those that this run started "
-                "from. Put the original model back to resume, or start a new run."
+                f"The weights of '{self._network.name}' are not those that this run started from. Put the original "
+                "model back to resume, or start a new run."
             )
-        self.engine.steps, self.skipped_in_a_row = state["steps"], state.get("skipped_in_a_row", 0)
-        self.model.chat.template = self.model.chat.template or state["template"]  # the default, if that came into use
+        self.engine.steps = state["steps"]
+        self.skipped_in_a_row = state.get("skipped_in_a_row", 0)
+        # A model without a chat template may have been given the default one during the run.
+        self.model.chat.template = self.model.chat.template or state["template"]
 
-    @abstractmethod
     def describe(self, folder: Path) -> None:
-        """Write all of a model folder but its weights."""
+        """Write every file of a Hugging Face model folder except the weights."""
+        describe_model(self._network.hf, self.model.chat.tokenizer, None, folder)
 
     def export(self, folder: str | Path, describe: Callable[[Path], None] | None = None) -> None:
-        """Write a plain Hugging Face folder, replacing any that is there.
+        """Write the trained model as a plain Hugging Face folder, replacing any that is there.
 
         `describe` writes every file but the weights. It defaults to `self.describe`; `CkptSaver` adds a model card.
         """
-        prefix, stock = f"{self.exported}.hf.", self.model.get_submodule(self.exported).hf
+        prefix = f"{self.exported}.hf."
+        # Every rank takes part in gathering each weight, and only rank 0 keeps it.
         weights = {name.removeprefix(prefix): weight.cpu() for name, weight in self.weights(prefix) if ranks.is_main()}
         describe, is_trusted = describe or self.describe, self.model.trust_remote_code
-        ranks.on_main(lambda: write_trained(stock, weights, describe, Path(folder), is_trusted))
+        ranks.on_main(lambda: write_trained(self._network.hf, weights, describe, Path(folder), is_trusted))
 
 
-def fingerprint(model: nn.Module) -> str:
-    """From a sample of each starting weight, rounded to bf16 so that it is the same in either precision."""
+def _fingerprint(network: Network) -> str:
+    """Hash a sample of each weight that came from the model's files, rounded so that fp32 and bf16 give the same."""
     digest = hashlib.sha256()
-    for name, weight in model.named_parameters():
-        if not is_trained_adapter(name) and name not in getattr(model, "new_weights", ()):
+    for name, weight in network.named_parameters():
+        if not is_trained_adapter(name) and name not in network.new_weights:
             sample = weight.detach().flatten()[:: max(weight.numel() // 256, 1)]
             digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
     return digest.hexdigest()
+
+
+class RewardLearner(Learner):
+    """A `LanguageScorer` with its AdamW optimizer. `grad_norm` is where the gradient's norm is clipped."""
+
+    model: LanguageScorer
+    exported = "scorer"
+
+    def __init__(
+        self,
+        model: LanguageScorer,
+        learning_rate: float = defaults.REWARD_MODEL_LEARNING_RATE,
+        *,
+        weight_decay: float = 0.0,
+        betas: tuple[float, float] = defaults.ADAM_BETAS,
+        grad_norm: float | None = defaults.GRAD_NORM,
+    ) -> None:
+        adam = AdamW(betas=betas, weight_decay=weight_decay, grad_norm=grad_norm)
+        super().__init__(model, {"scorer": learning_rate, "new head": learning_rate * NEW_HEAD_RATE_FACTOR}, adam)
+
+    def _parameter_group(self, name: str) -> str:
+        is_new = name.removeprefix("scorer.") in self.model.scorer.new_weights
+        return "new head" if is_new and name.endswith(".score.weight") else "scorer"

@@ -1,67 +1,103 @@
-"""The parts of an objective: policy losses, and ways to weigh tokens."""
+"""Policy losses, the `Tokens` that they are computed on, and the ways to aggregate them over a minibatch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from torch import Tensor
 
 from ding_rlhf import defaults
-from ding_rlhf.rl_utils import ppo_policy_loss
-from ding_rlhf.rl_utils.ppo import importance_ratio
+from ding_rlhf.errors import InputError, suggestion
+from ding_rlhf.rl_utils.ppo import importance_ratio, ppo_policy_loss
 
-_F = TypeVar("_F", bound=Callable[..., object])
+_Loss = TypeVar("_Loss", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """What a policy loss sees: some answer tokens, each tensor [tokens]."""
+    """The input of a policy loss: some answer tokens of a minibatch. Each tensor is [tokens], on the model's device.
 
-    log_probs: Tensor  # with gradient; of the distribution that drew the tokens, so after any top-p or top-k
-    entropy: Tensor  # with gradient; of the whole softmax
-    old_log_probs: Tensor  # as `log_probs`, before the iteration's first update
-    ref_log_probs: Tensor | None  # of the whole softmax
+    The tokens may start and end in the middle of an answer, unless the loss is marked with `whole_answers`. A field
+    that a middleware has put on the batch, as `batch.my_weights`, is here as `tokens.my_weights`.
+
+    Attributes:
+        log_probs: The actor's, with gradient. After top-p or top-k sampling, they are under the same truncation.
+        entropy: Of the actor's full softmax, with gradient.
+        old_log_probs: What `log_probs` were before this iteration's first update.
+        ref_log_probs: The reference model's, under the full softmax. None if no step has computed them.
+        advantages: Whitened, if the trainer's `adv_norm` is on.
+        answers: int64. The index, in the minibatch, of the answer that each token belongs to.
+        mask: bool. True on the tokens that the model generated. The loss of an env's tokens is ignored.
+        sampler_log_probs: The sampler's, if the batch is off-policy: from a server or from older weights. Else None.
+        unmasked_log_probs: Backs `full_log_probs`, which is the one to read.
+        token_fields: The user's own fields, by name.
+    """
+
+    log_probs: Tensor
+    entropy: Tensor
+    old_log_probs: Tensor
+    ref_log_probs: Tensor | None
     advantages: Tensor
-    answers: Tensor  # int64; which answer each token is from
-    mask: Tensor  # bool; the model's own tokens. The loss of the others is ignored
-    sampler_log_probs: Tensor | None = None  # where a server or older weights drew the tokens
-    unmasked_log_probs: Tensor | None = None  # where `log_probs` are under sampling masks
+    answers: Tensor
+    mask: Tensor
+    sampler_log_probs: Tensor | None = None
+    unmasked_log_probs: Tensor | None = None
+    token_fields: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def __getattr__(self, name: str) -> Tensor:
+        """Return one of the user's own fields. Python calls this only for a name that is not built in."""
+        token_fields = object.__getattribute__(self, "token_fields")
+        if name not in token_fields:
+            raise AttributeError(
+                f"A loss's tokens have no field '{name}'. {suggestion(name, [*vars(self), *token_fields])} To add a "
+                "field, set it on ctx.train_data in a step before the trainer, under a name that the batch lacks."
+            )
+        return token_fields[name]
+
+    @classmethod
+    def check_field_names(cls, names: Iterable[str]) -> None:
+        """Refuse a field of the user's own that one of this class would hide."""
+        for name in names:
+            if name in cls.__annotations__ or hasattr(cls, name):
+                raise InputError(f"ctx.train_data.{name} clashes with a loss's tokens.{name}. Give it another name.")
 
     @property
     def full_log_probs(self) -> Tensor:
-        """Of the whole softmax, with gradient: what a KL from the reference compares with `ref_log_probs`."""
+        """The actor's log-probs under the full softmax, with gradient: the ones to compare with `ref_log_probs`."""
         return self.log_probs if self.unmasked_log_probs is None else self.unmasked_log_probs
 
     def answer_mean(self, values: Tensor) -> Tensor:
-        """On each token, the mean over its answer. Only a `whole_answers` loss may use it."""
+        """Return, on each token, the mean of `values` over its answer. Only a `whole_answers` loss may use it."""
         _, answer = self.answers.unique(return_inverse=True)
-        sums, counts = (values.new_zeros(len(values)).index_add(0, answer, x * self.mask) for x in (values, 1.0))
+        sums = values.new_zeros(len(values)).index_add(0, answer, values * self.mask)
+        counts = values.new_zeros(len(values)).index_add(0, answer, self.mask.to(values.dtype))
         return sums[answer] / counts[answer].clamp(min=1)
 
 
-# Gives each token's loss, or that and where a clip holds it. It is called on any few tokens at a time.
 PolicyLoss = Callable[[Tokens], Tensor | tuple[Tensor, Tensor]]
-# From a minibatch's [answers, tokens] mask to each token's weight in the loss.
+"""Returns each token's loss, [tokens]. It may also return where that is clipped, which the metrics then report."""
+
 Aggregation = Callable[[Tensor], Tensor]
+"""Maps a minibatch's boolean mask, [answers, tokens], to each token's weight in the loss, of the same shape."""
 
 
-def whole_answers(loss: _F) -> _F:
-    """Marks a policy loss that must see each answer whole. It costs a second pass through the output layer."""
+def whole_answers(loss: _Loss) -> _Loss:
+    """Mark a policy loss that must see all tokens of an answer at once. It costs a second pass of the output layer."""
     vars(loss)["whole_answers"] = True
     return loss
 
 
 def clipped_loss(clip_ratio: float = defaults.CLIP_RATIO, clip_ratio_high: float | None = None) -> PolicyLoss:
-    """PPO's. A wider upper bound is DAPO's clip-higher."""
+    """Return PPO's clipped surrogate loss. A larger `clip_ratio_high` gives DAPO's clip-higher."""
     return lambda t: ppo_policy_loss(t.log_probs, t.old_log_probs, t.advantages, clip_ratio, clip_ratio_high)
 
 
 def sequence_clipped_loss(
     clip_ratio: float = defaults.SEQUENCE_CLIP_RATIO, clip_ratio_high: float | None = defaults.SEQUENCE_CLIP_RATIO_HIGH
 ) -> PolicyLoss:
-    """GSPO (Zheng et al. 2025): PPO's loss on each answer's geometric mean ratio."""
+    """Return GSPO's loss (Zheng et al. 2025): PPO's, on the geometric mean of each answer's ratios."""
 
     @whole_answers
     def loss(tokens: Tokens) -> tuple[Tensor, Tensor]:
@@ -72,23 +108,26 @@ def sequence_clipped_loss(
 
 
 def reinforce_loss(tokens: Tokens) -> Tensor:
-    """REINFORCE (Williams 1992). Once the weights have moved, each token is weighted by its importance ratio."""
+    """Return REINFORCE's loss (Williams 1992), weighted by the importance ratio once the weights have moved."""
     ratio = importance_ratio(tokens.log_probs, tokens.old_log_probs).detach()
     return -tokens.advantages * ratio * tokens.log_probs
 
 
 def token_mean(mask: Tensor) -> Tensor:
+    """Average over all tokens of the minibatch, so that a longer answer weighs more."""
     return mask / mask.sum().clamp(min=1)
 
 
 def sequence_mean(mask: Tensor) -> Tensor:
+    """Average over each answer's tokens, and then over the answers."""
     return mask / (mask.sum(1, keepdim=True).clamp(min=1) * len(mask))
 
 
 def sequence_sum(mask: Tensor) -> Tensor:
+    """Sum over each answer's tokens, and average over the answers."""
     return mask / len(mask)
 
 
 def fixed_length_mean(length: int) -> Aggregation:
-    """Dr. GRPO's: as if every answer had `length` tokens, so that a token's weight does not depend on its answer's."""
+    """Return Dr. GRPO's aggregation: each answer's sum is divided by `length`, whatever its own length is."""
     return lambda mask: mask / (len(mask) * length)

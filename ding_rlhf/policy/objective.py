@@ -1,59 +1,60 @@
+"""The RL loss: `Objective` says what it is made of, and `PolicyTerm` and `ValueTerm` compute it on a minibatch."""
+
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ding_rlhf import defaults
+from ding_rlhf.data.batch import EpisodeBatch, length_mask
+from ding_rlhf.distributed.engine import Engine
 from ding_rlhf.errors import InputError
+from ding_rlhf.model.sampling_masks import SamplingMasks
+from ding_rlhf.model.vac import LanguageVAC, VACOutput
+from ding_rlhf.policy.language import masks_of, pairs_of
 from ding_rlhf.policy.losses import Aggregation, PolicyLoss, Tokens, clipped_loss, token_mean
-from ding_rlhf.rl_utils import truncated_importance
+from ding_rlhf.policy.update import LossTerm
+from ding_rlhf.rl_utils import kl_estimate, ppo_value_loss, truncated_importance
 from ding_rlhf.rl_utils.kl import KLEstimator, kl_loss
 
 
 @dataclass(frozen=True)
 class Objective:
-    """What the trainer minimises. The defaults are PPO's."""
+    """What the trainer minimises. The defaults are PPO's.
+
+    Attributes:
+        policy_loss: Maps `Tokens` to the loss of each token.
+        aggregation: Maps a minibatch's mask to the weight of each token in every term of the loss.
+        entropy_weight: The weight of the entropy bonus.
+        kl_weight: The weight of the KL from the reference as a term of the loss, as in GRPO.
+        kl_estimator: How that KL is estimated from the sampled token.
+        value_weight: The weight of the critic's loss. There is such a loss only if the batch has `returns`.
+        value_clip: How far a value may move from `batch.values` before its loss is clipped. None is no clip.
+        importance_cap: Where the importance weight of an off-policy token is truncated. None uses no such weight:
+            PPO's ratio then divides by the sampler's log-probs.
+    """
 
     policy_loss: PolicyLoss = field(default_factory=clipped_loss)
     aggregation: Aggregation = token_mean
     entropy_weight: float = 0.0
-    kl_weight: float = 0.0  # of the KL from the reference, as a term of the loss
+    kl_weight: float = 0.0
     kl_estimator: KLEstimator = "k3"
     value_weight: float = defaults.VALUE_WEIGHT
     value_clip: float | None = defaults.VALUE_CLIP
-    importance_cap: float | None = (
-        defaults.IMPORTANCE_CAP
-    )  # of the weight that corrects for a sampler apart from the learner
+    importance_cap: float | None = defaults.IMPORTANCE_CAP
 
     @property
     def needs_whole_answers(self) -> bool:
+        """Whether the policy loss is marked with `whole_answers`."""
         return getattr(self.policy_loss, "whole_answers", False)
 
-    def weights(self, mask: Tensor) -> Tensor:
-        weights = self.aggregation(mask)
-        if getattr(weights, "shape", None) != mask.shape:
-            raise InputError(
-                "An aggregation must return a tensor of [answers, tokens], like the mask that it is given."
-            )
-        return weights * mask
-
-    def policy_terms(self, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
-        """Each token's policy loss, and where a clip holds it."""
-        result = self.policy_loss(tokens)
-        loss, clipped = result if isinstance(result, tuple) else (result, None)
-        if getattr(loss, "shape", None) != tokens.log_probs.shape:
-            raise InputError("A policy loss must return a tensor with one number for each token that it is given.")
-        importance = self.importance(tokens)
-        return loss if importance is None else importance * loss, clipped
-
-    def importance(self, tokens: Tokens) -> Tensor | None:
-        if self.importance_cap is None or tokens.sampler_log_probs is None:
-            return None
-        return truncated_importance(tokens.old_log_probs, tokens.sampler_log_probs, self.importance_cap)
-
     def actor_loss(self, tokens: Tokens) -> Tensor:
-        loss, _ = self.policy_terms(tokens)
+        """Return each token's policy loss, plus the KL term, minus the entropy bonus: [tokens]."""
+        loss, _ = self.surrogate_loss(tokens)
         if self.kl_weight:
             if tokens.ref_log_probs is None:
                 raise InputError("A KL term in the loss needs ref_log_probs. Put reference_scorer before the trainer.")
@@ -61,3 +62,173 @@ class Objective:
         if self.entropy_weight:
             loss = loss - self.entropy_weight * tokens.entropy
         return loss
+
+    def surrogate_loss(self, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
+        """Return each token's `policy_loss` times any importance weight, and where it is clipped, if it says."""
+        result = self.policy_loss(tokens)
+        loss, is_clipped = result if isinstance(result, tuple) else (result, None)
+        if getattr(loss, "shape", None) != tokens.log_probs.shape:
+            raise InputError("A policy loss must return a tensor with one number for each token that it is given.")
+        importance = self.importance_weights(tokens)
+        if importance is not None:
+            loss = importance * loss
+        return loss, is_clipped
+
+    def importance_weights(self, tokens: Tokens) -> Tensor | None:
+        """Return the weights that correct for off-policy sampling, or None if there is no such correction."""
+        if self.importance_cap is None or tokens.sampler_log_probs is None:
+            return None
+        return truncated_importance(tokens.old_log_probs, tokens.sampler_log_probs, self.importance_cap)
+
+    def loss_terms(self, model: LanguageVAC, batch: EpisodeBatch) -> list[LossTerm]:
+        """Return the terms of the loss on one minibatch, for `update`. The last is the `PolicyTerm`."""
+        weights = self.aggregation(batch.mask)
+        if getattr(weights, "shape", None) != batch.mask.shape:
+            raise InputError("An aggregation must return a tensor of [answers, tokens], like the mask it is given.")
+        targets = _Targets(
+            weights=weights * batch.mask,
+            advantages=batch.require("advantages"),
+            answers=torch.arange(len(batch))[:, None].expand_as(batch.mask),
+            mask=batch.mask,
+            old_log_probs=batch.old_log_probs,
+            ref_log_probs=batch.ref_log_probs,
+            sampler_log_probs=batch.behavior_log_probs() if batch.sampled_apart else None,
+            token_fields=batch.token_fields,
+        )
+        Tokens.check_field_names(batch.token_fields)
+        pairs, is_token = pairs_of(batch), length_mask(batch.lengths, batch.mask.shape[1])
+        policy_term = PolicyTerm(pairs, self, targets.select(is_token), batch.temperature, masks_of(batch, pairs))
+        if batch.returns is None:
+            return [policy_term]
+        old_values = _select(batch.values, is_token)
+        value_term = ValueTerm(pairs, self, policy_term.targets.weights, batch.returns[is_token], old_values)
+        # A separate critic finishes its backward before the actor's forward, which halves the activations held.
+        # ZeRO does not allow that: it wants a gradient for every weight from each backward.
+        if len(model.networks) > 1 and not model.sharding.zero_stage:
+            return [value_term, policy_term]
+        return [dataclasses.replace(policy_term, value_term=value_term)]
+
+
+@dataclass(frozen=True)
+class PolicyTerm(LossTerm):
+    """The actor's loss. With `value_term` it adds the critic's, from the same forward pass.
+
+    The outputs that it keeps are [answer tokens, 3 or 4]: the log-prob under any sampling masks, the log-prob under
+    the full softmax, the entropy, and with `value_term` the value.
+    """
+
+    objective: Objective
+    targets: _Targets
+    temperature: float
+    masks: SamplingMasks | None
+    value_term: ValueTerm | None = None
+
+    def token_loss(self, log_probs: Tensor, entropy: Tensor, chunk: slice, unmasked: Tensor | None = None) -> Tensor:
+        """Return the weighted sum of the actor's loss over a chunk of the answer tokens."""
+        targets = self.targets.select(chunk)
+        return (targets.weights * self.objective.actor_loss(targets.tokens(log_probs, entropy, unmasked))).sum()
+
+    def forward(self, model: Engine) -> VACOutput:
+        # Given the loss, the output layer takes each chunk's gradient at once, and so computes the logits only once.
+        is_chunkable = self.masks is None and not self.objective.needs_whole_answers
+        token_loss = self.token_loss if is_chunkable else None
+        mode = "compute_actor" if self.value_term is None else "compute_actor_critic"
+        return model(self.pairs, mode, temperature=self.temperature, token_loss=token_loss, masks=self.masks)
+
+    def loss(self, output: Any) -> tuple[Tensor, Tensor]:
+        log_probs = output.log_probs if self.masks is None else output.masked_log_probs
+        loss = output.loss
+        if loss is None:
+            loss = self.token_loss(log_probs, output.entropy, slice(None), unmasked=output.log_probs)
+        kept = [log_probs, output.log_probs, output.entropy]
+        if self.value_term is not None:
+            value_loss, values = self.value_term.loss(output)
+            loss = loss + value_loss
+            kept.append(values)
+        return loss, torch.stack(kept, dim=1).detach()
+
+    def select(self, rows: list[int], device: torch.device) -> PolicyTerm:
+        pairs, targets = [self.pairs[row] for row in rows], self.targets.select(self.token_index(rows), device)
+        masks = self.masks.select(rows) if self.masks else None
+        value_term = self.value_term.select(rows, device) if self.value_term else None
+        return PolicyTerm(pairs, self.objective, targets, self.temperature, masks, value_term)
+
+    def metrics(self, outputs: Tensor) -> dict[str, float]:
+        log_probs, full_log_probs, entropy, *values = outputs.unbind(1)
+        objective, weights, mask = self.objective, self.targets.weights, self.targets.mask
+        tokens = self.targets.tokens(log_probs, entropy, full_log_probs)
+        loss, is_clipped = objective.surrogate_loss(tokens)
+        metrics = {
+            "loss/policy": (weights * loss).sum(),
+            "policy/entropy": entropy[mask].mean(),
+            "policy/approx_kl": kl_estimate(tokens.old_log_probs, log_probs, "k3")[mask].mean(),
+        }
+        if objective.kl_weight and tokens.ref_log_probs is not None:
+            kl = kl_estimate(full_log_probs, tokens.ref_log_probs, objective.kl_estimator)
+            metrics["loss/kl"] = (weights * kl).sum()
+        importance = objective.importance_weights(tokens)
+        if importance is not None:
+            metrics["policy/importance_weight"] = importance[mask].mean()
+            metrics["policy/importance_truncated"] = (importance[mask] == objective.importance_cap).float().mean()
+        if is_clipped is not None:
+            metrics["policy/clip_fraction"] = is_clipped[mask].float().mean()
+        value_metrics = self.value_term.metrics(*values) if self.value_term else {}
+        return {name: float(value) for name, value in metrics.items()} | value_metrics
+
+
+@dataclass(frozen=True)
+class ValueTerm(LossTerm):
+    """The critic's loss. Each tensor is [answer tokens], and the outputs that it keeps are the values."""
+
+    objective: Objective
+    weights: Tensor
+    returns: Tensor
+    old_values: Tensor | None
+
+    def forward(self, model: Engine) -> VACOutput:
+        return model(self.pairs, "compute_critic")
+
+    def loss(self, output: Any) -> tuple[Tensor, Tensor]:
+        return self.objective.value_weight * self._value_loss(output.values), output.values.detach()
+
+    def _value_loss(self, values: Tensor) -> Tensor:
+        return (self.weights * ppo_value_loss(values, self.old_values, self.returns, self.objective.value_clip)).sum()
+
+    def select(self, rows: list[int], device: torch.device) -> ValueTerm:
+        index = self.token_index(rows)
+        tensors = [_select(tensor, index, device) for tensor in (self.weights, self.returns, self.old_values)]
+        return ValueTerm([self.pairs[row] for row in rows], self.objective, *tensors)
+
+    def metrics(self, outputs: Tensor) -> dict[str, float]:
+        return {"loss/value": float(self._value_loss(outputs))}
+
+
+class _Targets(NamedTuple):
+    """What the actor's loss takes from the batch: each token's weight in the loss, and those fields of `Tokens`."""
+
+    weights: Tensor
+    advantages: Tensor
+    answers: Tensor
+    mask: Tensor
+    old_log_probs: Tensor | None
+    ref_log_probs: Tensor | None
+    sampler_log_probs: Tensor | None
+    token_fields: dict[str, Tensor]
+
+    def select(self, index: Tensor | slice, device: torch.device | None = None) -> _Targets:
+        return _Targets(*(_select(value, index, device) for value in self))
+
+    def tokens(self, log_probs: Tensor, entropy: Tensor, unmasked_log_probs: Tensor | None) -> Tokens:
+        """Return the input of a policy loss: these targets together with the actor's outputs."""
+        fields = self._asdict()
+        del fields["weights"]
+        if self.old_log_probs is None:  # this is the iteration's first pass, so the weights have not moved yet
+            fields["old_log_probs"] = log_probs.detach()
+        return Tokens(log_probs=log_probs, entropy=entropy, unmasked_log_probs=unmasked_log_probs, **fields)
+
+
+def _select(value: Any, index: Tensor | slice, device: torch.device | None = None) -> Any:
+    """Index a tensor, or each tensor of a dict, and move it to `device`. None stays None."""
+    if isinstance(value, dict):
+        return {name: _select(tensor, index, device) for name, tensor in value.items()}
+    return None if value is None else value[index].to(device)

@@ -1,4 +1,4 @@
-"""Losses on fixed data. Each says how a row becomes tokens, and what a batch of those costs."""
+"""The losses of SFT, reward-model training and DPO: how each turns a row into tokens, and its term for `update`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -19,41 +19,61 @@ from ding_rlhf.data import Demonstration, Preference, encode_demonstration, enco
 from ding_rlhf.data.chat.overlong import Overlong, drop_old_turns_of_row
 from ding_rlhf.data.chat.training_ids import demonstration_fits
 from ding_rlhf.data.splits import content_key, generic_prompts, prompt_key
+from ding_rlhf.distributed.engine import Engine
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.ranking import ranking_intervals
+from ding_rlhf.model.micro_batches import Groups
 from ding_rlhf.model.pairs import Pair, sequences_to_pairs
+from ding_rlhf.model.vac import VACOutput
 from ding_rlhf.policy.language import LanguagePolicy
-from ding_rlhf.policy.learner import Learner
-from ding_rlhf.policy.reward_learner import RewardLearner
+from ding_rlhf.policy.learner import Learner, RewardLearner
+from ding_rlhf.policy.update import LossTerm
 from ding_rlhf.rl_utils import preference
 
 
 @dataclass(frozen=True)
 class Example:
-    """One row as tokens. `ctx.train_data` is a list of these in the supervised stages."""
+    """One row of data as tokens. In the supervised stages, `ctx.train_data` is a list of these.
+
+    Attributes:
+        row: The `Demonstration` or `Preference` that it was made from.
+        pairs: One for a demonstration. For a preference, one for each answer, the best first.
+        is_cut: Whether the row was shortened to fit.
+        trained: For a demonstration, whether each answer token is the assistant's, and so is trained on.
+    """
 
     row: Any
-    pairs: list[Pair]  # one for a demonstration; for a preference, one for each answer, the best first
+    pairs: list[Pair]
     is_cut: bool
-    trained: Sequence[bool] = ()  # for each answer token of a demonstration
+    trained: Sequence[bool] = ()
 
     @property
     def is_tie(self) -> bool:
-        """Whether the answers of a preference have the same tokens, as they may after a cut."""
+        """Whether all answers of a preference have the same tokens, as they may after truncation."""
         return len(self.pairs) > 1 and all(pair == self.pairs[0] for pair in self.pairs)
 
 
+def _all_pairs(examples: Sequence[Example]) -> list[Pair]:
+    return [pair for example in examples for pair in example.pairs]
+
+
 class SupervisedLoss(ABC):
-    """A loss on rows of data. A row is overlong if it passes `max_tokens`, or the model's context."""
+    """A loss on a fixed dataset, for `example_fetcher`, `supervised_trainer` and `supervised_evaluator`.
+
+    Attributes:
+        learner: The model that it trains.
+        limit: The most tokens in a sequence: `max_tokens`, or the model's context if that is less.
+        count_trained: Counts how many of some rows have a prompt that is trained on. `example_fetcher` sets it.
+    """
 
     def __init__(self, learner: Learner, max_tokens: int | None = None) -> None:
-        self.learner, self._chat = learner, learner.model.chat
+        self.learner = learner
         self.limit = min(learner.model.context, max_tokens or learner.model.context)
-        # Set by `example_fetcher`: counts the rows, among those given, whose prompt is trained on.
         self.count_trained: Callable[[Sequence[Any]], int] | None = None
+        self._chat = learner.model.chat
 
     def fit(self, row: Any, overlong: Overlong = "drop_turns") -> Example | None:
-        """Encode a row under a rule for overlong ones. Return None if the rule skips it."""
+        """Encode a row, applying the rule `overlong` if it exceeds the limit. Return None if the rule skips it."""
         example = self.encode(row)
         if not example.is_cut or overlong == "cut":
             return example
@@ -61,167 +81,198 @@ class SupervisedLoss(ABC):
         return None if shorter is None else dataclasses.replace(self.encode(shorter), row=row, is_cut=True)
 
     def fits(self, row: Any) -> bool:
+        """Return whether a row is within the limit."""
         return not self.encode(row).is_cut
 
     @abstractmethod
     def encode(self, row: Any) -> Example:
-        """Turn a row into tokens. An overlong one is cut from its start, and marked `is_cut`.
+        """Turn a row into tokens. One that exceeds the limit is truncated on the left, and marked `is_cut`.
 
-        Where a language model's answer alone is too long, its prompt keeps a quarter of the room, and it loses its end.
+        In SFT and DPO, an answer that is too long by itself loses its end, and its prompt keeps a quarter of the room.
         """
 
     @abstractmethod
-    def accumulate(self, examples: Sequence[Example]) -> dict[str, float]:
-        """Add the gradient of the batch's loss, and return its metrics, with "loss" among them."""
+    def loss_term(self, examples: Sequence[Example]) -> LossTerm:
+        """Return the loss on one batch, for `update`. Its metrics include "loss"."""
 
     @abstractmethod
-    def evaluate(self, examples: Sequence[Example]) -> dict[str, float]: ...
+    def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
+        """Return the metrics of held-out examples, including "loss", without training."""
 
 
-def _pairs(examples: Sequence[Example]) -> list[Pair]:
-    return [pair for example in examples for pair in example.pairs]
-
-
-class _OnPolicy(SupervisedLoss):
+class _LanguageModelLoss(SupervisedLoss):
     learner: LanguagePolicy
-    _has_chatted = False
+    _has_seen_chat = False
 
     def _note_chat(self, prompt: Any) -> None:
-        """A model tuned on chat must stop at the end of its turn, so that token is exported as a stop id."""
-        if not self._has_chatted and not self._chat.is_plain(prompt):
-            self._has_chatted = True
+        """A model trained on chat must stop at the end of its turn, so export that token as a stop id."""
+        if not self._has_seen_chat and not self._chat.is_plain(prompt):
+            self._has_seen_chat = True
             self.learner.add_stop_ids(end_of_turn_ids(self._chat))
 
 
-class SFTLoss(_OnPolicy):
-    """The mean negative log-likelihood of the assistant's tokens."""
+class SFTLoss(_LanguageModelLoss):
+    """Supervised fine-tuning: the mean negative log-likelihood of the assistant's tokens."""
 
     def fits(self, row: Demonstration) -> bool:
         return demonstration_fits(self._chat, row, self.limit)
 
     def encode(self, row: Demonstration) -> Example:
         self._note_chat(row.prompt)
-        whole, trained = encode_demonstration(self._chat, row, self.limit)
-        end = len(trained) - trained[::-1].index(True) if any(trained) else 0
-        answer = max((place + 1 for place in range(end) if not trained[place]), default=0)
-        stop = min(end, answer + self.limit - min(answer, max(self.limit // 4, 1)))
-        ids = self._chat.truncate_left(whole[:stop], self.limit)
-        opening = next((n for n in range(len(ids)) if ids[n:] == whole[stop - len(ids) + n : stop]), 0)
-        trained = [flag and place >= max(opening, 1) for place, flag in enumerate(trained[stop - len(ids) : stop])]
+        all_ids, is_trained = encode_demonstration(self._chat, row, self.limit)
+        # The last assistant turn is all_ids[answer_start:answer_end]. Nothing after it is needed.
+        answer_end = max((index + 1 for index, flag in enumerate(is_trained) if flag), default=0)
+        answer_start = max((index + 1 for index in range(answer_end) if not is_trained[index]), default=0)
+        prompt_room = min(answer_start, max(self.limit // 4, 1))
+        stop = min(answer_end, answer_start + self.limit - prompt_room)
+        ids = self._chat.truncate_left(all_ids[:stop], self.limit)
+        start = stop - len(ids)
+        # Truncation puts the BOS tokens back in front. Neither they nor the very first token can be trained on.
+        bos_count = next((count for count in range(len(ids)) if ids[count:] == all_ids[start + count : stop]), 0)
+        trained = [flag and index >= max(bos_count, 1) for index, flag in enumerate(is_trained[start:stop])]
         if not any(trained):
             raise InputError("no token is left to train on.")
         first = trained.index(True)
-        return Example(row, [Pair(ids[:first], ids[first:])], len(ids) < end, trained[first:])
+        return Example(row, [Pair(ids[:first], ids[first:])], is_cut=len(ids) < answer_end, trained=trained[first:])
 
-    def accumulate(self, examples: Sequence[Example]) -> dict[str, float]:
-        pairs, total = _pairs(examples), sum(sum(example.trained) for example in examples)
-
-        def loss(rows: list[int]) -> tuple[Tensor, Tensor]:
-            weights = self._mask([examples[row] for row in rows]).to(self.learner.model.device) / total
-
-            def token_loss(log_probs: Tensor, entropy: Tensor, part: slice) -> Tensor:
-                return -(weights[part] * log_probs).sum()
-
-            out = self.learner.engine([pairs[row] for row in rows], "compute_actor", token_loss=token_loss)
-            return out.loss, out.log_probs
-
-        return self._metrics(examples, self.learner.accumulate(pairs, loss))
+    def loss_term(self, examples: Sequence[Example]) -> LikelihoodTerm:
+        trained = [flag for example in examples for flag in example.trained]
+        return LikelihoodTerm(_all_pairs(examples), torch.tensor(trained), weight=1 / sum(trained))
 
     def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
-        return self._metrics(examples, self.learner.score(_pairs(examples)))
-
-    @staticmethod
-    def _mask(examples: Sequence[Example]) -> Tensor:
-        return torch.tensor([flag for example in examples for flag in example.trained])
-
-    def _metrics(self, examples: Sequence[Example], log_probs: list[Tensor]) -> dict[str, float]:
-        trained = torch.cat(log_probs)[self._mask(examples)]
-        return {"loss": -float(trained.mean()), "tokens/trained": len(trained)}
+        term = self.loss_term(examples)
+        return term.metrics(torch.cat(self.learner.score(term.pairs)))
 
 
-class _RankingLoss(SupervisedLoss):
-    """Bradley-Terry over every two answers of a row. A subclass says what an answer's score is."""
+@dataclass(frozen=True)
+class LikelihoodTerm(LossTerm):
+    """The negative log-likelihood of some answer tokens. The outputs that it keeps are the log-probs.
 
-    centring = 0.0
+    Attributes:
+        trained: [answer tokens], bool. Which tokens count.
+        weight: The weight of each of those in the loss.
+        name: The metric for their mean loss. SFT's, "loss", comes with the number of tokens.
+    """
 
-    @staticmethod
-    def _comparisons(examples: Sequence[Example], device: torch.device | None = None) -> preference.Comparisons:
-        sizes, margins = [len(e.pairs) for e in examples], [float(e.row.margin) for e in examples]
-        return preference.comparisons(sizes, margins, device)
+    trained: Tensor
+    weight: float
+    name: str = "loss"
 
-    def _accumulate(
-        self, examples: Sequence[Example], run: Callable[[list[int]], tuple[Tensor, Tensor]]
-    ) -> list[Tensor]:
-        """`run(rows)` gives those pairs' scores, and their outputs."""
-        ends = list(itertools.accumulate(len(example.pairs) for example in examples))
-        rows_of = [range(end - len(example.pairs), end) for end, example in zip(ends, examples, strict=True)]
-        starting_at = {rows[0]: example for rows, example in zip(rows_of, examples, strict=True)}
+    def token_loss(self, log_probs: Tensor, entropy: Tensor, chunk: slice) -> Tensor:
+        """Return the weighted sum of the loss over a chunk of the answer tokens."""
+        return -(self.weight * self.trained[chunk] * log_probs).sum()
 
-        def loss(rows: list[int]) -> tuple[Tensor, Tensor]:
-            scores, outputs = run(rows)
-            compared = self._comparisons([starting_at[row] for row in rows if row in starting_at], scores.device)
-            return preference.bradley_terry_loss(scores, compared, self.centring) / len(examples), outputs
+    def forward(self, model: Engine) -> VACOutput:
+        return model(self.pairs, "compute_actor", token_loss=self.token_loss)
 
-        return self.learner.accumulate(_pairs(examples), loss, together=rows_of)
+    def loss(self, output: Any) -> tuple[Tensor, Tensor]:
+        return output.loss, output.log_probs.detach()
 
-    def _gaps(self, examples: Sequence[Example], scores: Tensor) -> tuple[Tensor, Tensor]:
-        """For each comparison, by how much the better answer leads in score, and in characters."""
-        compared = self._comparisons(examples)
-        lengths = torch.tensor([len(answer) for example in examples for answer in example.row.answers])
-        return scores[compared.better] - scores[compared.worse], lengths[compared.better] - lengths[compared.worse]
+    def select(self, rows: list[int], device: torch.device) -> LikelihoodTerm:
+        trained = self.trained[self.token_index(rows)].to(device)
+        return dataclasses.replace(self, pairs=[self.pairs[row] for row in rows], trained=trained)
 
-    def _metrics(self, examples: Sequence[Example], scores: Tensor) -> dict[str, float]:
-        compared = self._comparisons(examples)
-        gaps, length_gaps = self._gaps(examples, scores)
-        return {
-            "loss": float(preference.bradley_terry_loss(scores, compared, self.centring)) / len(examples),
-            "accuracy": preference.accuracy(gaps),
-            "calibration_error": preference.calibration_error(gaps),
-            "length/correlation": preference.gap_correlation(gaps, length_gaps),
-            "length/accuracy": preference.accuracy(length_gaps),
-            "score/gap": float(gaps.mean()),
-            "score/mean": float(scores.mean()),
-            "comparisons": len(gaps),
-        }
-
-    def _evaluation(self, examples: Sequence[Example], scores: Tensor) -> dict[str, float]:
-        """The metrics of a batch, and the intervals that say whether its accuracy means anything."""
-        rows_of = Counter(prompt_key(example.row) for example in examples)
-        generic, clusters = generic_prompts(rows_of), []
-        for example in examples:
-            key = prompt_key(example.row)
-            clusters += [content_key(example.row) if key in generic else key] * math.comb(len(example.pairs), 2)
-        model, longer = (preference.credit(gaps).tolist() for gaps in self._gaps(examples, scores))
-        return self._metrics(examples, scores) | ranking_intervals(model, longer, clusters)
+    def metrics(self, outputs: Tensor) -> dict[str, float]:
+        log_probs = outputs[self.trained]
+        count = {"tokens/trained": len(log_probs)} if self.name == "loss" else {}
+        return {self.name: -float(log_probs.mean()), **count}
 
 
-class RewardLoss(_RankingLoss):
+class RewardLoss(SupervisedLoss):
+    """Reward-model training: the Bradley-Terry loss on every two answers of a row.
+
+    `centring` is the weight of a penalty that pulls the scores toward a mean of 0.
+    """
+
     def __init__(self, learner: RewardLearner, max_tokens: int | None = None, centring: float = 0.0) -> None:
         super().__init__(learner, max_tokens)
         self.centring = centring
 
     def encode(self, row: Preference) -> Example:
-        whole = [self._chat.encode_exchange(row.prompt, answer, self.limit) for answer in row.answers]
-        if not all(whole):
+        sequences = [self._chat.encode_exchange(row.prompt, answer, self.limit) for answer in row.answers]
+        if not all(sequences):
             raise InputError("the tokenizer finds no tokens in an answer.")
-        pairs = sequences_to_pairs([self._chat.truncate_left(ids, self.limit) for ids in whole], [0] * len(whole))
-        return Example(row, pairs, max(map(len, whole)) > self.limit)
+        truncated = [self._chat.truncate_left(ids, self.limit) for ids in sequences]
+        pairs = sequences_to_pairs(truncated, groups=[0] * len(truncated))
+        return Example(row, pairs, is_cut=max(map(len, sequences)) > self.limit)
 
-    def accumulate(self, examples: Sequence[Example]) -> dict[str, float]:
-        pairs = _pairs(examples)
-
-        def run(rows: list[int]) -> tuple[Tensor, Tensor]:
-            scores = self.learner.engine([pairs[row] for row in rows])
-            return scores, scores
-
-        return self._metrics(examples, torch.cat(self._accumulate(examples, run)))
+    def loss_term(self, examples: Sequence[Example]) -> RewardTerm:
+        return RewardTerm(_all_pairs(examples), examples, len(examples), self.centring)
 
     def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
-        return self._evaluation(examples, torch.cat(self.learner.infer(_pairs(examples), self.learner.engine)))
+        term = self.loss_term(examples)
+        scores = self.learner.infer(term.pairs, lambda rows: self.learner.engine([term.pairs[row] for row in rows]))
+        return term.evaluate(torch.cat(scores))
 
 
-class DPOLoss(_RankingLoss, _OnPolicy):
-    """Rafailov et al. 2023: an answer's score is `beta` times its log-ratio to the reference."""
+@dataclass(frozen=True)
+class RewardTerm(LossTerm):
+    """The Bradley-Terry loss, averaged over preferences. The outputs that it keeps are the scores: [pairs].
+
+    Attributes:
+        examples: The preferences that `pairs` come from.
+        batch_size: How many the whole batch has.
+        centring: As in `RewardLoss`.
+    """
+
+    examples: Sequence[Example]
+    batch_size: int
+    centring: float
+
+    @property
+    def groups(self) -> Groups:
+        starts = [0, *itertools.accumulate(len(example.pairs) for example in self.examples)]
+        return [range(start, end) for start, end in itertools.pairwise(starts)]
+
+    def forward(self, model: Engine) -> Tensor:
+        return model(self.pairs)
+
+    def loss(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        total = preference.bradley_terry_loss(output, self._comparisons(output.device), self.centring)
+        return total / self.batch_size, output.detach()
+
+    def select(self, rows: list[int], device: torch.device) -> Self:
+        by_first_row = {group[0]: example for group, example in zip(self.groups, self.examples, strict=True)}
+        examples = [by_first_row[row] for row in rows if row in by_first_row]
+        return dataclasses.replace(self, pairs=_all_pairs(examples), examples=examples)
+
+    def metrics(self, outputs: Tensor) -> dict[str, float]:
+        gaps, length_gaps = self._gaps(outputs)
+        return {
+            "loss": float(preference.bradley_terry_loss(outputs, self._comparisons(), self.centring)) / self.batch_size,
+            "accuracy": preference.accuracy(gaps),
+            "calibration_error": preference.calibration_error(gaps),
+            "length/correlation": preference.gap_correlation(gaps, length_gaps),
+            "length/accuracy": preference.accuracy(length_gaps),
+            "score/gap": float(gaps.mean()),
+            "score/mean": float(outputs.mean()),
+            "comparisons": len(gaps),
+        }
+
+    def evaluate(self, scores: Tensor) -> dict[str, float]:
+        """Return `metrics`, and confidence intervals for the accuracy and for its lead over longer-is-better."""
+        # Comparisons that share a prompt are not independent, so they form one cluster, unless the prompt is generic.
+        generic = generic_prompts(Counter(prompt_key(example.row) for example in self.examples))
+        clusters = []
+        for example in self.examples:
+            key = prompt_key(example.row)
+            clusters += [content_key(example.row) if key in generic else key] * math.comb(len(example.pairs), 2)
+        by_model, by_length = (preference.credit(gaps).tolist() for gaps in self._gaps(scores))
+        return self.metrics(scores) | ranking_intervals(by_model, by_length, clusters)
+
+    def _comparisons(self, device: torch.device | None = None) -> preference.Comparisons:
+        sizes = [len(example.pairs) for example in self.examples]
+        return preference.comparisons(sizes, [float(example.row.margin) for example in self.examples], device)
+
+    def _gaps(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Return, for each comparison, by how much the better answer leads in score, and in characters."""
+        compared = self._comparisons()
+        lengths = torch.tensor([len(answer) for example in self.examples for answer in example.row.answers])
+        return scores[compared.better] - scores[compared.worse], lengths[compared.better] - lengths[compared.worse]
+
+
+class DPOLoss(_LanguageModelLoss):
+    """DPO (Rafailov et al. 2023): the Bradley-Terry loss, with `beta` times an answer's log-ratio as its score."""
 
     def __init__(self, learner: LanguagePolicy, max_tokens: int | None = None, beta: float = defaults.DPO_BETA) -> None:
         super().__init__(learner, max_tokens)
@@ -229,30 +280,40 @@ class DPOLoss(_RankingLoss, _OnPolicy):
 
     def encode(self, row: Preference) -> Example:
         self._note_chat(row.prompt)
-        whole, answers = encode_preference(self._chat, row, self.limit)
+        whole_prompt, answers = encode_preference(self._chat, row, self.limit)
         longest = max(map(len, answers))
-        prompt = self._chat.truncate_left(whole, max(self.limit - longest, self.limit // 4, 1))
+        prompt = self._chat.truncate_left(whole_prompt, max(self.limit - longest, self.limit // 4, 1))
         pairs = [Pair(prompt, answer[: self.limit - len(prompt)]) for answer in answers]
-        return Example(row, pairs, len(whole) + longest > self.limit)
+        return Example(row, pairs, is_cut=len(whole_prompt) + longest > self.limit)
 
-    def _reference(self, pairs: Sequence[Pair]) -> Tensor:
-        return _sums(self.learner.score(pairs, by_reference=True))
-
-    def accumulate(self, examples: Sequence[Example]) -> dict[str, float]:
-        pairs = _pairs(examples)
-        reference = self._reference(pairs)
-
-        def run(rows: list[int]) -> tuple[Tensor, Tensor]:
-            log_probs = self.learner.engine([pairs[row] for row in rows], "compute_actor", entropy=False).log_probs
-            sums = _sums(log_probs.split([len(pairs[row].answer) for row in rows]))
-            return self.beta * (sums - reference[rows].to(sums.device)), log_probs
-
-        return self._metrics(examples, self.beta * (_sums(self._accumulate(examples, run)) - reference))
+    def loss_term(self, examples: Sequence[Example]) -> DPOTerm:
+        pairs = _all_pairs(examples)
+        reference = _answer_sums(self.learner.score(pairs, by_reference=True))
+        return DPOTerm(pairs, examples, len(examples), centring=0.0, ref_log_probs=reference, beta=self.beta)
 
     def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
-        pairs = _pairs(examples)
-        return self._evaluation(examples, self.beta * (_sums(self.learner.score(pairs)) - self._reference(pairs)))
+        term = self.loss_term(examples)
+        return term.evaluate(term.implicit_rewards(self.learner.score(term.pairs)))
 
 
-def _sums(rows: Sequence[Tensor]) -> Tensor:
-    return torch.stack([row.sum() for row in rows])
+@dataclass(frozen=True)
+class DPOTerm(RewardTerm):
+    """A `RewardTerm` whose scores come from a language model. `ref_log_probs` are summed over each answer: [pairs]."""
+
+    ref_log_probs: Tensor
+    beta: float
+
+    def implicit_rewards(self, log_probs: Sequence[Tensor]) -> Tensor:
+        """Return each answer's score, from the log-probs of its tokens: [pairs]."""
+        return self.beta * (_answer_sums(log_probs) - self.ref_log_probs)
+
+    def forward(self, model: Engine) -> Tensor:
+        log_probs = model(self.pairs, "compute_actor", entropy=False).log_probs
+        return self.implicit_rewards(log_probs.split([len(pair.answer) for pair in self.pairs]))
+
+    def select(self, rows: list[int], device: torch.device) -> Self:
+        return dataclasses.replace(super().select(rows, device), ref_log_probs=self.ref_log_probs[rows].to(device))
+
+
+def _answer_sums(per_answer: Sequence[Tensor]) -> Tensor:
+    return torch.stack([tensor.sum() for tensor in per_answer])

@@ -1,124 +1,114 @@
-"""The gradient of an objective on one minibatch."""
+"""The update: for each micro-batch forward, loss and backward, and then one optimizer step.
+
+Every kind of training runs this loop, and differs only in its `LossTerm`s:
+
+- `PolicyTerm` and `ValueTerm` in `objective.py`, for RL. `PolicyTerm.token_loss` is where a token's loss is computed;
+- `LikelihoodTerm` in `supervised.py`, for SFT and for PPO's ptx term;
+- `RewardTerm` and `DPOTerm` in `supervised.py`, for preferences.
+"""
 
 from __future__ import annotations
 
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from ding_rlhf.data.batch import EpisodeBatch, length_mask
-from ding_rlhf.policy.language import LanguagePolicy, by_answer, masks_of, pairs_of
-from ding_rlhf.policy.losses import Tokens
-from ding_rlhf.policy.objective import Objective
-from ding_rlhf.rl_utils import kl_estimate, ppo_value_loss
+from ding_rlhf.distributed import ranks
+from ding_rlhf.distributed.engine import Engine
+from ding_rlhf.model.micro_batches import Groups
+from ding_rlhf.model.pairs import Pair
+from ding_rlhf.model.work import phase
+from ding_rlhf.policy.learner import Learner
+
+
+def update(
+    learner: Learner, terms: Sequence[LossTerm], rate_factors: Mapping[str, float] | None = None, step: bool = True
+) -> UpdateResult:
+    """Make one optimizer step on the sum of the loss `terms`. Every rank makes the same call, and runs its share.
+
+    Args:
+        learner: The model and its optimizer.
+        terms: The terms of the loss, each with the minibatch that it is computed on. They run in order.
+        rate_factors: What to multiply the learning rate of each parameter group by.
+        step: False leaves the weights alone, and the gradient in `learner.engine` to be looked at.
+    """
+    engine, device = learner.engine, learner.model.device
+    loss: Tensor | None
+    with phase("learning") as work:
+        work.tokens += sum(len(pair.answer) for pair in terms[-1].pairs) / ranks.world_size()
+        queue = learner.training_queue()
+        for term in terms:
+            queue.add(term.pairs, term.groups)
+
+        for micro_batch in queue:
+            with queue.retry_if_out_of_memory():
+                term = terms[micro_batch.source].select(micro_batch.rows, device)
+                output = term.forward(engine)
+                loss, micro_batch.outputs = term.loss(output)
+                engine.backward(loss * 0 if micro_batch.is_filler else loss, last=queue.is_empty)
+            output = loss = None  # after an out-of-memory error, these would keep the activations alive
+
+        outputs = [torch.cat(per_pair) for per_pair in queue.gather_outputs()]
+        step_metrics = {"learn/grad_norm": learner.step(rate_factors)} if step else {}
+
+    metrics: dict[str, float] = {}
+    for term, term_outputs in zip(terms, outputs, strict=True):
+        metrics |= term.metrics(term_outputs)
+    return UpdateResult(metrics | step_metrics, outputs)
+
+
+class UpdateResult(NamedTuple):
+    """What `update` returns. It is the same on every rank.
+
+    Attributes:
+        metrics: Those of every term, and "learn/grad_norm": the gradient's norm before clipping.
+        outputs: For each term, what its `loss` kept of the model's output, for the whole minibatch and on the CPU.
+    """
+
+    metrics: dict[str, float]
+    outputs: list[Tensor]
 
 
 @dataclass(frozen=True)
-class _Targets:
-    """What the loss compares the model with, for some answers. Each tensor is [answer tokens]."""
+class LossTerm(ABC):
+    """One term of the loss, with the data that it is computed on.
 
-    weights: Tensor  # 0 on tokens that are not the model's own
-    answers: Tensor
-    mask: Tensor
-    advantages: Tensor
-    old_log_probs: Tensor | None
-    ref_log_probs: Tensor | None
-    old_values: Tensor | None
-    returns: Tensor | None
-    sampler_log_probs: Tensor | None
+    A term is made for a whole minibatch, which fixes each token's weight. So the losses of its micro-batches add up to
+    the minibatch's loss however it is cut, and on any number of ranks.
 
-    @classmethod
-    def of(cls, batch: EpisodeBatch, weights: Tensor, rows: list[int], device: torch.device) -> _Targets:
-        present = length_mask(batch.lengths[rows], batch.mask.shape[1])
-        answers = torch.arange(len(batch))[:, None].expand_as(batch.mask)
-        fields = (
-            weights,
-            answers,
-            batch.mask,
-            batch.advantages,
-            batch.old_log_probs,
-            batch.ref_log_probs,
-            batch.values,
-            batch.returns,
-            batch.behavior_log_probs() if batch.sampled_apart else None,
-        )
-        return cls(*(None if f is None else f[rows][present].to(device) for f in fields))  # type: ignore[arg-type]
+    Attributes:
+        pairs: The sequences that the model runs on.
+    """
 
-    def tokens(
-        self, log_probs: Tensor, entropy: Tensor, part: slice = slice(None), unmasked: Tensor | None = None
-    ) -> Tokens:
-        # With no old log-probs yet, the weights have not moved since sampling, so this pass gives them for free.
-        old = log_probs.detach() if self.old_log_probs is None else self.old_log_probs[part]
-        ref, sampled = (None if f is None else f[part] for f in (self.ref_log_probs, self.sampler_log_probs))
-        return Tokens(
-            log_probs, entropy, old, ref, self.advantages[part], self.answers[part], self.mask[part], sampled, unmasked
-        )
+    pairs: list[Pair]
 
-    def value_loss(self, values: Tensor, clip: float | None) -> Tensor:
-        assert self.returns is not None
-        return (self.weights * ppo_value_loss(values, self.old_values, self.returns, clip)).sum()
+    @property
+    def groups(self) -> Groups:
+        """The pairs whose losses depend on each other, and which must therefore share a micro-batch."""
+        return ()
 
+    @abstractmethod
+    def select(self, rows: list[int], device: torch.device) -> Self:
+        """Return this term for one micro-batch: the pairs at the indices `rows`, with their tensors on `device`."""
 
-def accumulate_objective(
-    policy: LanguagePolicy, batch: EpisodeBatch, objective: Objective
-) -> tuple[Tensor, dict[str, float]]:
-    """Add the gradient, ready for `policy.step`. Returns the actor's log-probs, as `policy.log_probs`, and metrics."""
-    pairs, weights = pairs_of(batch), objective.weights(batch.mask)
-    # Taking turns halves the activations. ZeRO wants a gradient for every weight from each backward.
-    take_turns = batch.returns is not None and len(policy.model.networks) > 1 and not policy.model.sharding.zero_stage
-    mode = "compute_actor" if batch.returns is None or take_turns else "compute_actor_critic"
+    @abstractmethod
+    def forward(self, model: Engine) -> Any:
+        """Run the model on the pairs, and return its output."""
 
-    def critic_loss(rows: list[int]) -> tuple[Tensor, Tensor]:
-        targets = _Targets.of(batch, weights, rows, policy.model.device)
-        values = policy.engine([pairs[row] for row in rows], "compute_critic").values
-        return objective.value_weight * targets.value_loss(values, objective.value_clip), values
+    @abstractmethod
+    def loss(self, output: Any) -> tuple[Tensor, Tensor]:
+        """Return the scalar loss, and the detached outputs to keep: [answer tokens, ...] or [pairs, ...]."""
 
-    def loss(rows: list[int]) -> tuple[Tensor, Tensor]:
-        targets = _Targets.of(batch, weights, rows, policy.model.device)
+    @abstractmethod
+    def metrics(self, outputs: Tensor) -> dict[str, float]:
+        """Return the minibatch's metrics, from the outputs that `loss` kept for all of its pairs."""
 
-        def token_loss(log_probs: Tensor, entropy: Tensor, part: slice) -> Tensor:
-            return (targets.weights[part] * objective.actor_loss(targets.tokens(log_probs, entropy, part))).sum()
-
-        masks = masks_of(batch, pairs, rows)
-        fused = None if objective.needs_whole_answers or masks is not None else token_loss
-        options = {"temperature": batch.temperature, "token_loss": fused, "masks": masks}
-        out = policy.engine([pairs[row] for row in rows], mode, **options)
-        log_probs, total = out.log_probs if masks is None else out.masked_log_probs, out.loss
-        if total is None:
-            tokens = targets.tokens(log_probs, out.entropy, unmasked=out.log_probs)
-            total = (targets.weights * objective.actor_loss(tokens)).sum()
-        if out.values is None:
-            return total, torch.stack([log_probs, out.log_probs, out.entropy], dim=1)
-        total = total + objective.value_weight * targets.value_loss(out.values, objective.value_clip)
-        return total, torch.stack([log_probs, out.log_probs, out.entropy, out.values], dim=1)
-
-    values = [torch.cat(policy.accumulate(pairs, critic_loss, last=False))] if take_turns else []
-    outputs = policy.accumulate(pairs, loss)
-    everything = _Targets.of(batch, weights, list(range(len(batch))), torch.device("cpu"))
-    return by_answer(batch, outputs)[..., 0], _metrics(objective, everything, *torch.cat(outputs).unbind(1), *values)
-
-
-def _metrics(
-    objective: Objective, targets: _Targets, log_probs: Tensor, full_log_probs: Tensor, entropy: Tensor, *values: Tensor
-) -> dict[str, float]:
-    tokens, own = targets.tokens(log_probs, entropy), targets.mask
-    loss, clipped = objective.policy_terms(tokens)
-    metrics = {
-        "loss/policy": (targets.weights * loss).sum(),
-        "policy/entropy": entropy[own].mean(),
-        "policy/approx_kl": kl_estimate(tokens.old_log_probs, log_probs, "k3")[own].mean(),
-    }
-    if objective.kl_weight and tokens.ref_log_probs is not None:
-        metrics["loss/kl"] = (
-            targets.weights * kl_estimate(full_log_probs, tokens.ref_log_probs, objective.kl_estimator)
-        ).sum()
-    if (importance := objective.importance(tokens)) is not None:
-        assert objective.importance_cap is not None
-        metrics["policy/importance_weight"] = importance[own].mean()
-        metrics["policy/importance_truncated"] = (importance[own] == objective.importance_cap).float().mean()
-    if clipped is not None:
-        metrics["policy/clip_fraction"] = clipped[own].float().mean()
-    if values:
-        metrics["loss/value"] = targets.value_loss(values[0], objective.value_clip)
-    return {name: float(value) for name, value in metrics.items()}
+    def token_index(self, rows: list[int]) -> Tensor:
+        """Return the indices of some pairs' answer tokens among those of all the pairs."""
+        starts = [0, *itertools.accumulate(len(pair.answer) for pair in self.pairs)]
+        return torch.cat([torch.arange(starts[row], starts[row + 1]) for row in rows])

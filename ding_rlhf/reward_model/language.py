@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import functools
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -18,11 +17,11 @@ from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.frozen import place_frozen
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.errors import InputError, blaming, suggestion
-from ding_rlhf.model.backoff import Backoff
 from ding_rlhf.model.classifier import Classifier, LastValue, has_added_head, load_scorer
 from ding_rlhf.model.loading import ModelSource
+from ding_rlhf.model.micro_batches import MicroBatcher
 from ding_rlhf.model.network import ComputePath
-from ding_rlhf.model.pairs import Pair, run_in_parts, sequences_to_pairs
+from ding_rlhf.model.pairs import sequences_to_pairs
 from ding_rlhf.reward_model.base import ANSWER_CUT, ModelName, Reward, Scores, ScoringError, without_failures
 
 log = logging.getLogger(__name__)
@@ -74,8 +73,8 @@ class LanguageRewardModel(Reward):
         self.name = name or Path(self.model.name).name
         self._chat = ChatFormat(tokenizer, chat_template, chat_template_kwargs, system_prompt)
         self._limit = min(self.model.context, tokenizer.model_max_length, max_tokens or self.model.context)
-        self._budget = (token_budget or tuning(where).token_budget) if self.model.takes_batches else 1
-        self._backoff, self._is_whole = Backoff(self.model.packed), sharding.frozen == "whole"
+        budget = (token_budget or tuning(where).token_budget) if self.model.takes_batches else 1
+        self._batcher, self._is_whole = MicroBatcher(budget, self.model.packed), sharding.frozen == "whole"
         self._has_cut = False
         known_as = Path(self.model.name).name if isinstance(model, nn.Module) else ModelName(str(model))
         self.made_of = (known_as, self._label, self._limit)
@@ -103,11 +102,10 @@ class LanguageRewardModel(Reward):
         encoded = [self._encode(*exchange) for exchange in zip(prompts, responses, origins, strict=True)]
         pairs = sequences_to_pairs([ids for ids, _ in encoded], list(map(repr, prompts)))
 
-        def outputs(some: list[Pair]) -> Tensor:
-            return self._from_logits(self._forward(some))
+        def forward(rows: list[int]) -> Tensor:
+            return self._from_logits(self._forward([pairs[row] for row in rows]))
 
-        run = functools.partial(self._backoff.infer, pairs, outputs, self._is_whole)
-        scores = [float(score) for score in run_in_parts(pairs, self._budget, self.model.packed, run, per_token=False)]
+        scores = [float(score) for score in self._batcher.infer(pairs, forward, can_retry=self._is_whole)]
         for score, origin in zip(scores, origins, strict=True):
             if not math.isfinite(score):
                 raise InputError(f"The reward model '{self.name}' gave {score} for {origin}.")

@@ -16,6 +16,7 @@ from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.cli import main
 from ding_rlhf.config.layers import merge
 from ding_rlhf.generation import Request, SamplingParams
+from ding_rlhf.policy.update import update
 from ding_rlhf.reward_model import LanguageRewardModel
 from ding_rlhf.rl_utils import preference
 
@@ -37,7 +38,8 @@ def stage(config, models):
 
 
 def accumulated(agent):
-    metrics = agent.loss.accumulate([agent.loss.encode(row) for row in agent.train_rows])
+    term = agent.loss.loss_term([agent.loss.encode(row) for row in agent.train_rows])
+    metrics = update(agent.policy, [term], step=False).metrics
     return metrics["loss"], {name.partition(".hf.")[2]: g for name, g in runs.gradients(agent.policy).items()}
 
 

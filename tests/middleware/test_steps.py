@@ -9,6 +9,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.envs import ChatEnv
+from ding_rlhf.policy.update import update
 
 
 def collector(policy, **options):
@@ -107,8 +108,12 @@ def test_a_healthy_run_gets_no_warning(caplog):
 
 def test_minibatches_cover_the_batch_once_in_each_epoch(monkeypatch):
     policy, sizes = runs.make_policy(), []
-    accumulate = policy.accumulate
-    monkeypatch.setattr(policy, "accumulate", lambda pairs, loss: (sizes.append(pairs), accumulate(pairs, loss))[1])
+
+    def noting_update(learner, terms, rate_factors):
+        sizes.append(terms[-1].pairs)
+        return update(learner, terms, rate_factors)
+
+    monkeypatch.setattr("ding_rlhf.middleware.trainer.update", noting_update)
     ctx = runs.run([*runs.up_to_advantages(policy), mw.multistep_trainer(policy, epochs=2, batch_size=6)])[0]
     everything = sorted(zip(ctx.train_data.prompt_ids, ctx.train_data.answer_ids(), strict=True))
     epochs = [[pair for pairs in part for pair in pairs] for part in (sizes[:3], sizes[3:])]

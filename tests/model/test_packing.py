@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from ding_rlhf.model.kernels import attention, packing
 from ding_rlhf.model.kernels.attention import Scoring
-from ding_rlhf.model.pairs import Pair, plan_micro_batches
+from ding_rlhf.model.micro_batches import plan_micro_batches
+from ding_rlhf.model.pairs import Pair
 
 
 @st.composite

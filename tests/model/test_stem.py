@@ -9,7 +9,7 @@ import tiny
 from ding_rlhf.generation import LocalSampler
 from ding_rlhf.model import LanguageVAC, Pair
 from ding_rlhf.model.kernels.packing import pack
-from ding_rlhf.model.pairs import micro_batch_size, plan_micro_batches
+from ding_rlhf.model.micro_batches import micro_batch_size, plan_micro_batches
 
 STEM = list(range(3, 23))
 PAIRS = [

@@ -11,7 +11,6 @@ import tiny
 from ding_rlhf.data import EpisodeBatch
 from ding_rlhf.middleware import multistep_trainer
 from ding_rlhf.policy import Objective, Tokens, reinforce_loss
-from ding_rlhf.policy.update import accumulate_objective
 from ding_rlhf.run import plain_state
 
 
@@ -38,7 +37,7 @@ def served_batch(policy):
 def test_the_gradient_is_the_papers(token_budget):
     policy, actor, terms, weights = runs.make_policy(token_budget=token_budget), tiny.lm("gpt2"), [], []
     batch = served_batch(policy)
-    _, metrics = accumulate_objective(policy, batch, Objective(importance_cap=1.5))
+    metrics = runs.backward(policy, batch, Objective(importance_cap=1.5)).metrics
     for row, (prompt, answer) in enumerate(zip(batch.prompt_ids, batch.answer_ids(), strict=True)):
         logits = actor(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
         log_probs = torch.distributions.Categorical(logits=logits).log_prob(torch.tensor(answer))

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -8,10 +11,10 @@ from ding_rlhf import ResourceError
 from ding_rlhf.distributed import hardware
 from ding_rlhf.middleware import epoch_timer, multistep_trainer
 from ding_rlhf.model import Pair, work
-from ding_rlhf.model.backoff import Backoff
+from ding_rlhf.model.micro_batches import MicroBatcher, MicroBatchQueue
 from ding_rlhf.model.shape import Shape, budget_that_fits
-from ding_rlhf.policy import Objective, ReferenceText, micro_batches
-from ding_rlhf.policy.update import accumulate_objective
+from ding_rlhf.policy import Objective, ReferenceText, learner
+from ding_rlhf.policy.language import pad_like
 from ding_rlhf.reward_model import LanguageRewardModel
 
 
@@ -38,10 +41,10 @@ def test_running_out_of_memory_changes_the_micro_batches_and_not_the_gradient(pa
         policy = runs.make_policy("gpt2", tiny.classifier("llama"), path=path)
         batch = runs.run(runs.up_to_advantages(policy))[0].train_data
         limit_memory(policy, limit, during)
-        ReferenceText([{"text": "some text"}], weight=0.3, batch_size=2).accumulate(policy, step=0)
-        log_probs, _ = accumulate_objective(policy, batch, Objective())
+        ptx = ReferenceText([{"text": "some text"}], weight=0.3, batch_size=2).loss_term(policy.model, step=0)
+        log_probs = pad_like(batch, [runs.backward(policy, batch, Objective(), ptx).outputs[-1][:, 0]])
         torch.testing.assert_close(policy.log_probs(batch), log_probs, atol=1e-4, rtol=0)
-        return runs.gradients(policy), log_probs, policy.model.token_budget
+        return runs.gradients(policy), log_probs, policy.micro_batcher.token_budget
 
     *expected, roomy = gradients(10_000)
     assert "ran out of memory" not in caplog.text
@@ -72,29 +75,49 @@ def test_so_does_a_reward_model():
 
 
 def test_pairs_that_belong_together_are_not_cut_apart_and_zero_is_told_what_to_set():
-    pairs, together = [Pair([row], [1] * 10) for row in range(7)], [[0, 1, 2], [3, 4], [5, 6]]
+    def run(can_retry):
+        queue, done = MicroBatchQueue(MicroBatcher(100, packed=True), can_retry), []
+        queue.add([Pair([row], [1] * 10) for row in range(7)], groups=[[0, 1, 2], [3, 4], [5, 6]])
+        for micro_batch in queue:
+            with queue.retry_if_out_of_memory():
+                if len(micro_batch.rows) > 3:
+                    raise torch.OutOfMemoryError
+                done.append((micro_batch.rows, queue.is_empty))
+        return done
 
-    def attempt():
-        return backoff.in_pieces(pairs, list(range(7)), together, run)
-
-    def run(rows, is_last):
-        if len(rows) > 3:
-            raise torch.OutOfMemoryError
-        return rows, is_last
-
-    backoff = Backoff(packed=True)
     with pytest.raises(ResourceError, match=r"model\.token_budget to 35"):
-        backoff.surviving(attempt, None)
-    assert backoff.surviving(attempt, attempt) == [([0, 1, 2], False), ([3, 4], False), ([5, 6], True)]
+        run(can_retry=False)
+    assert run(can_retry=True) == [([0, 1, 2], False), ([3, 4], False), ([5, 6], True)]
+
+
+@pytest.mark.parametrize("during", ["forward", "backward"])
+def test_a_pass_that_ran_out_of_memory_is_freed_before_the_next_one(during):
+    policy = runs.make_policy(critic=None)
+    batch = runs.run(runs.up_to_advantages(runs.make_policy()))[0].train_data
+    batch.returns, activations, alive = None, [], []
+
+    def note(layer, inputs):
+        alive.append(sum(each() is not None for each in activations))
+        activations.append(weakref.ref(inputs[0]))
+
+    policy.model.actor.hf.transformer.h[0].ln_2.register_forward_pre_hook(note)
+    limit_memory(policy, 40, during)
+    gc.disable()  # a reference cycle would hold the memory until some later collection
+    try:
+        runs.backward(policy, batch, Objective())
+    finally:
+        gc.enable()
+    assert len(alive) > 3
+    assert not any(alive)
 
 
 @pytest.mark.parametrize("given", [None, 100])
 def test_the_budget_is_sized_from_free_memory_unless_it_was_set(given, monkeypatch):
-    monkeypatch.setattr(micro_batches, "free_bytes", lambda device: 2**26)
+    monkeypatch.setattr(learner, "free_bytes", lambda device: 2**26)
     policy = runs.make_policy("llama", token_budget=given)
     runs.run([*runs.up_to_advantages(policy), multistep_trainer(policy)])
     fitting = budget_that_fits(2**26, [Shape.of(tiny.lm("llama"))], 4, False, torch.device("cpu"))
-    assert policy.model.token_budget == (given or fitting)
+    assert policy.micro_batcher.token_budget == (given or fitting)
     assert fitting > hardware._CPU.token_budget
     assert 2**24 < Shape.of(tiny.lm("llama")).activations(fitting, 4, False) < 2**26
 

@@ -16,7 +16,6 @@ from ding_rlhf.envs import ChatEnv, MultiTurnEnv, Step
 from ding_rlhf.generation import SamplingParams
 from ding_rlhf.generation.servers import ServerPool
 from ding_rlhf.policy import Objective, reinforce_loss, sequence_sum
-from ding_rlhf.policy.update import accumulate_objective
 
 VOCAB, LIMIT, PROMPT, EOS, DRAWS = 6, 3, [3, 4], 0, 3000
 SETTINGS = {
@@ -87,7 +86,7 @@ def test_the_expected_update_is_the_exact_gradient_of_the_expected_reward(name, 
     expected = {f"actor.hf.{key}": weight.grad for key, weight in stock.named_parameters()}
     batch.advantages = len(batch) * terms.detach()[:, None] * batch.mask
     for objective in (Objective(aggregation=sequence_sum), Objective(reinforce_loss, sequence_sum)):
-        accumulate_objective(policy, batch, objective)
+        runs.backward(policy, batch, objective)
         torch.testing.assert_close(runs.gradients(policy), expected, atol=1e-5, rtol=1e-4)
 
 

@@ -8,7 +8,6 @@ import tiny
 from ding_rlhf import InputError, RunError
 from ding_rlhf.middleware import multistep_trainer
 from ding_rlhf.policy import Objective, ReferenceText
-from ding_rlhf.policy.update import accumulate_objective
 
 
 def moved_batch(policy):
@@ -40,7 +39,7 @@ def plain_ppo_loss(actor, critic, batch):
 def test_the_gradient_is_plain_ppos_for_any_micro_batch_size(token_budget, path):
     policy = runs.make_policy("gpt2", tiny.classifier("llama"), token_budget=token_budget, path=path)
     batch, actor, critic = moved_batch(policy), tiny.lm("gpt2"), tiny.classifier("llama")
-    _, metrics = accumulate_objective(policy, batch, Objective(entropy_weight=0.1))
+    metrics = runs.backward(policy, batch, Objective(entropy_weight=0.1)).metrics
     loss = plain_ppo_loss(actor, critic, batch)
     loss.backward()
     expected = {f"actor.hf.{name}": p.grad for name, p in actor.named_parameters()}
@@ -58,7 +57,7 @@ def test_steps_equal_torchs_adamw_with_one_clip_over_all_gradients():
     twins = {name: policy.engine.read(name, "weight").clone() for name in policy.engine.names}
     optimizer, batch = torch.optim.AdamW(twins.values(), lr=1e-2, weight_decay=0), moved_batch(policy)
     for _ in range(3):
-        accumulate_objective(policy, batch, Objective())
+        runs.backward(policy, batch, Objective())
         for name, gradient in runs.gradients(policy).items():
             twins[name].grad = gradient
         assert policy.step() == pytest.approx(torch.nn.utils.clip_grad_norm_(twins.values(), 0.1).item(), rel=1e-5)
@@ -110,10 +109,9 @@ def test_reference_text_adds_the_stock_language_model_gradient():
         ReferenceText([{"text": "some text"}], weight=0.3, batch_size=2),
     )
     batch = moved_batch(policy)
-    accumulate_objective(policy, batch, Objective())
+    runs.backward(policy, batch, Objective())
     alone = runs.gradients(policy)
-    loss = text.accumulate(policy, step=0)
-    accumulate_objective(policy, batch, Objective())
+    loss = runs.backward(policy, batch, Objective(), text.loss_term(policy.model, step=0)).metrics["loss/ptx"]
     ids = torch.tensor([[*tiny.tokenizer()("some text").input_ids, 0]])
     expected = stock(ids, labels=ids).loss
     (0.3 * expected).backward()

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from ding_rlhf.cli import main
-from ding_rlhf.middleware import ChatCollector, CkptSaver, loggers, saver
+from ding_rlhf.middleware import ChatCollector, CkptSaver, loggers, saver, trainer
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.run.checkpoint import Checkpoint
 
@@ -71,7 +71,7 @@ def live(**new_fate):
 
 if __name__ == "__main__":
     watch(ChatCollector, "__call__", "sampling")
-    watch(Learner, "accumulate", "learning")
+    watch(trainer, "update", "learning")
     watch(loggers._JsonLines, "_write", "logs")
     watch(loggers, "write_evaluation", "eval")
     watch(CkptSaver, "_restore", "restore")

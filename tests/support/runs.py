@@ -12,6 +12,7 @@ from ding_rlhf.framework import OnlineRLContext, Task
 from ding_rlhf.middleware import ChatCollector, gae_estimator, kl_penalty, reward_estimator
 from ding_rlhf.model import LanguageVAC
 from ding_rlhf.policy import LanguagePolicy
+from ding_rlhf.policy.update import update
 
 
 def vowels(response):
@@ -39,6 +40,11 @@ def run(steps, iterations=1):
 def up_to_advantages(policy, reward=vowels, rows=tiny.ROWS, n_prompts=5, answers=3, kl=0.05, **sampling):
     collector = ChatCollector(policy, ChatEnv(rows), n_prompts, answers, **{"max_new_tokens": 9, **sampling})
     return [collector, reward_estimator(reward), kl_penalty(policy, kl), gae_estimator(policy)]
+
+
+def backward(policy, batch, objective, *more_terms):
+    """Compute the objective's gradient on a batch, without an optimizer step."""
+    return update(policy, [*more_terms, *objective.loss_terms(policy.model, batch)], step=False)
 
 
 def gradients(policy):

@@ -31,8 +31,9 @@ from ding_rlhf.generation.protocol import (
 )
 from ding_rlhf.generation.sequence import SequenceState, StopConditions, sequences_for
 from ding_rlhf.model.causal import CausalLM
+from ding_rlhf.model.micro_batches import plan_micro_batches
 from ding_rlhf.model.network import ComputePath
-from ding_rlhf.model.pairs import Pair, plan_micro_batches
+from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.work import count, phase
 
 
