@@ -25,7 +25,7 @@ from ding_rlhf.data.messages import Rendered
 from ding_rlhf.distributed import Sharding, ranks
 from ding_rlhf.distributed.randomness import seed_everything
 from ding_rlhf.envs.chat import room_for_prompt
-from ding_rlhf.envs.multi_turn import EpisodeEnv
+from ding_rlhf.envs.episodes import EpisodeEnv
 from ding_rlhf.errors import InputError, blaming, describe
 from ding_rlhf.generation import Completion, Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler

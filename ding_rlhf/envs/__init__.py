@@ -1,4 +1,15 @@
-"""Environments pose prompts, and turn a sampler's answers into episodes."""
+"""Envs draw prompts from the data, and turn a sampler's answers into an `EpisodeBatch`.
+
+| Module | Holds |
+|---|---|
+| `chat` | `ChatEnv`: one prompt, one answer. The other envs inherit its handling of prompts |
+| `protocol` | `Env` and `Step`: what a user implements for a game or simulator |
+| `multi_turn` | `MultiTurnEnv`, which plays the model against a user's `Env` |
+| `tool` | `ToolEnv`, which lets the model call tools |
+| `episodes` | `EpisodeEnv`, the base class of those two |
+| `rollout` | The loop of an episode, and the scheduler that interleaves sampling with env steps |
+| `observations` | Tokenising an env's observations, so that they can follow the model's tokens |
+"""
 
 from typing import TYPE_CHECKING
 

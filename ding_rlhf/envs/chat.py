@@ -1,18 +1,18 @@
+"""`ChatEnv`: draws prompts epoch by epoch, fits them into the context, and samples single-turn answers to them."""
+
 from __future__ import annotations
 
 import copy
-import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
 
 from ding_rlhf import defaults
-from ding_rlhf.data.batch import EpisodeBatch, FinishReason, length_mask, pad
+from ding_rlhf.data.batch import EpisodeBatch, length_mask, pad
 from ding_rlhf.data.chat.format import ChatFormat, abridge_threshold
 from ding_rlhf.data.chat.history import drop_old_turns
 from ding_rlhf.data.chat.overlong import Overlong, check_overlong_rule, refuse_if_none_fits, warn_if_most_are_skipped
@@ -22,19 +22,19 @@ from ding_rlhf.data.order import row_at, sample_order
 from ding_rlhf.data.splits import Split, TrainedPrompts
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError, blaming
-from ding_rlhf.generation.protocol import Request, Sampler, SamplingParams
+from ding_rlhf.generation.protocol import Completion, Request, Sampler, SamplingParams
 
 log = logging.getLogger(__name__)
 MORE_ROOM = "Raise data.max_prompt_tokens, lower max_new_tokens, or set data.overlong to cut."
-_FATES = {
+_OVERLONG_EFFECTS = {
     "drop_turns": "lose their oldest turns, or are skipped if that is not enough",
     "cut": "are cut",
     "skip": "are skipped",
 }
 
 
-class Fitted(NamedTuple):
-    """A prompt's ids, within the room that there is for them."""
+class EncodedPrompt(NamedTuple):
+    """A prompt's token ids, and whether it had to be shortened to fit."""
 
     ids: list[int]
     is_cut: bool
@@ -42,24 +42,37 @@ class Fitted(NamedTuple):
 
 @dataclass(frozen=True)
 class Draw:
+    """A prompt that was drawn from the data, ready to be sampled from.
+
+    Attributes:
+        row: The row that it comes from.
+        ids: Its token ids, with the chat template applied and shortened if need be.
+        number: How many rows were drawn before it, over all epochs; from `sample`, the row's index. It seeds the
+            answers, and is their group id.
+    """
+
     row: PromptRow
     ids: list[int]
-    number: int  # rows taken before this one, over all epochs
+    number: int
 
 
 class ChatEnv:
-    """One prompt, one answer. `data` is a file, a dataset, a list of rows, or a `PromptSet`.
+    """An env of single turns: each episode is one prompt and one answer.
 
-    Without a `seed` it takes the agent's, or 0.
-
-    A prompt is overlong if it passes `max_prompt_tokens`, or leaves no room in the context for a whole answer. With
-    `overlong="drop_turns"` it loses its oldest turns, and is skipped if that is not enough. With "cut", what is still
-    too long loses its start. With "skip", every overlong prompt is skipped.
+    Args:
+        data: A file, a dataset, a list of rows, or a `PromptSet`.
+        prompt_key: The column that holds the prompt. By default it is detected.
+        seed: Seeds the order of the rows and the answers. By default it is the agent's seed, or 0.
+        shuffle: Whether each epoch has a new random order.
+        max_prompt_tokens: A prompt is overlong if it passes this, or leaves no room in the context for a full answer.
+        overlong: What becomes of such a prompt. "drop_turns" drops its oldest turns, and skips it if that is not
+            enough. "cut" also cuts the start of what is still too long. "skip" always skips it.
+        max_epochs: The passes over the data after which the env is `exhausted`. By default there is no end.
     """
 
     max_turns = 1
     rows_are_tasks = False  # whether an episode is built from the whole row, so that its prompt may be a placeholder
-    waited: float | None = None  # seconds of the latest `play` in which this rank had nothing to sample
+    waited: float | None = None  # seconds of the latest `play` in which this rank's sampler sat waiting for env steps
 
     def __init__(
         self,
@@ -74,106 +87,119 @@ class ChatEnv:
     ) -> None:
         check_overlong_rule(overlong)
         self.seed, self.shuffle, self.max_prompt_tokens, self.overlong = seed, shuffle, max_prompt_tokens, overlong
-        self._begin_on(data if isinstance(data, PromptSet) else PromptSet(data, prompt_key), max_epochs)
+        self._set_prompts(data if isinstance(data, PromptSet) else PromptSet(data, prompt_key), max_epochs)
 
-    def _begin_on(self, prompts: PromptSet, max_epochs: int | None) -> None:
+    def _set_prompts(self, prompts: PromptSet, max_epochs: int | None) -> None:
         self.prompts, self._max_epochs = prompts, max_epochs
-        self._taken = 0
+        self._taken = 0  # rows drawn so far, over all epochs
         self._has_warned = self._has_checked_room = False
         self._sample_order: Sequence[int] | None = None
-        self._use(Split(prompts, rows_are_tasks=self.rows_are_tasks))
+        self._set_split(Split(prompts, rows_are_tasks=self.rows_are_tasks))
+        self._end = max_epochs and max_epochs * len(self._split.train)  # the value of `_taken` at which drawing ends
+
+    def _set_split(self, split: Split) -> None:
+        self._split, self._trained = split, TrainedPrompts(split.train, self.rows_are_tasks)
+        self._never_trained = frozenset() if self._taken else split.keys
 
     def with_prompts(self, prompts: PromptSet, max_epochs: int | None = None) -> Self:
-        """Return an env with the same rules, game or tools, on other prompts."""
+        """Return an env with the same settings, game or tools, on other prompts."""
         other = copy.copy(self)
-        other._begin_on(prompts, max_epochs)
+        other._set_prompts(prompts, max_epochs)
         return other
 
     def train_on(self, split: Split, max_epochs: int | None = None) -> None:
-        """Make `draw` keep to the training side of a split of this env's prompts, which `data.hold_out` makes.
+        """Restrict `draw` to the training side of a split of this env's prompts, as made by `data.hold_out`.
 
         `max_epochs` counts from here on, and cannot lift the env's own limit.
         """
         if split.keys != self._split.keys:
-            self._use(split)
-        self._set_end(max_epochs)
-
-    def _set_end(self, further_epochs: int | None = None) -> None:
+            self._set_split(split)
         size = len(self._split.train)
-        own = self._max_epochs and self._max_epochs * size
-        given = further_epochs and self._taken + further_epochs * size
-        self._end = min((end for end in (own, given) if end is not None), default=None)
-
-    def _use(self, split: Split) -> None:
-        self._split, self._trained = split, TrainedPrompts(split.train, self.rows_are_tasks)
-        self._never_trained = frozenset() if self._taken else split.keys
-        self._set_end()
+        own_end = self._max_epochs and self._max_epochs * size
+        given_end = max_epochs and self._taken + max_epochs * size
+        self._end = min((end for end in (own_end, given_end) if end is not None), default=None)
 
     @property
     def holds_out(self) -> bool:
+        """Whether some of the prompts are held out of training."""
         return self._split.held_out is not None
 
     @property
     def epoch(self) -> float:
+        """The passes that `draw` has made over the training prompts."""
         return self._taken / len(self._split.train)
 
     @property
     def exhausted(self) -> bool:
+        """Whether the last epoch has ended."""
         return self._end is not None and self._taken >= self._end
 
     def open(self) -> None:
-        """Start whatever the env needs to play, so that a fault shows before training. `play` does so too."""
+        """Start what the env needs, such as tool servers, so that a failure shows before training. `play` also does."""
 
     def close(self) -> None:
         """Stop what `open` started."""
 
     def interrupt(self) -> None:
-        """From another thread: a `play` that is waiting for the env raises instead."""
+        """From another thread, make a `play` that is waiting for env steps raise CancelledError."""
 
     def draw(self, count: int, sampler: Sampler, params: SamplingParams) -> tuple[list[Draw], Counter[str]]:
-        """The next `count` prompts, or fewer when the last epoch ends; and how many were cut or skipped."""
-        rows, room = self._split.train, self._room(sampler, params)
+        """Return the next `count` training prompts (fewer at the very end), and the counts of "cut" and "skipped"."""
+        rows, chat, room = self._split.train, sampler.chat, self._room(sampler.context, params.max_new_tokens)
         if not self._has_checked_room:
             self._has_checked_room = True
-            warn_if_most_are_skipped(rows, lambda row: self._is_kept(row, sampler.chat, room), room, MORE_ROOM)
+            warn_if_most_are_skipped(rows, lambda row: bool(self._encode(row.prompt, chat, room)), room, MORE_ROOM)
         draws: list[Draw] = []
         overlong: Counter[str] = Counter()
         while len(draws) < count and not self.exhausted:
             usable = rows.take([row_at(self._taken, len(rows), self.seed or 0, self.shuffle)])
             if not any(map(self._split.is_held_out, usable)):
-                draws += self._posed(usable, self._taken, sampler.chat, room, overlong)
+                draws += self._draw_row(usable, self._taken, chat, room, overlong)
             self._taken += 1
             if not draws and (overlong["skipped"] >= 2 * len(rows) or overlong["skipped"] == self._end):
-                raise self._none_fit(room)
+                raise all_skipped(f"of {self.prompts.name}", room)
         return draws, overlong
-
-    def first(self, count: int | None, sampler: Sampler, params: SamplingParams) -> tuple[list[Draw], Counter[str]]:
-        """The first `count` prompts or all, in file order, each once. It does not move `draw` on."""
-        return self.sample(count, sampler, params, shuffle=False)
 
     def sample(
         self, count: int | None, sampler: Sampler, params: SamplingParams, shuffle: bool = True
     ) -> tuple[list[Draw], Counter[str]]:
-        """Return `count` prompts or all, in file order, and how many were cut or skipped. It does not move `draw` on.
+        """Return `count` prompts (or all) for evaluation, in file order, and the counts of "cut" and "skipped".
 
-        They are a random sample of every file and `data_source`, the same each time; without `shuffle`, the first.
+        They are a fixed random sample across files and `data_source`s; without `shuffle`, the first rows. The position
+        of `draw` does not change.
         """
         order: Sequence[int] = range(len(self.prompts))
         if shuffle and count is not None and count < len(self.prompts):
             order = self._sample_order = self._sample_order or sample_order(self.prompts).tolist()
-        room = self._room(sampler, params)
+        room = self._room(sampler.context, params.max_new_tokens)
         draws: list[Draw] = []
         overlong: Counter[str] = Counter()
         for index in order:
             if len(draws) == count:
                 break
-            draws += self._posed(self.prompts.take([index]), index, sampler.chat, room, overlong)
+            draws += self._draw_row(self.prompts.take([index]), index, sampler.chat, room, overlong)
         if not draws:
-            raise self._none_fit(room)
+            raise all_skipped(f"of {self.prompts.name}", room)
         return sorted(draws, key=lambda draw: draw.number), overlong
 
+    def play(
+        self, sampler: Sampler, draws: Sequence[Draw], n: int, params: SamplingParams, stream: str
+    ) -> EpisodeBatch:
+        """Sample `n` episodes for each draw. `stream` ("train" or "eval") names an independent source of randomness."""
+        requests = [Request(draw.ids, n, self._key(draw, stream)) for draw in draws]
+        answers = [answer for group in sampler.complete(requests, params) for answer in group]
+        draws = [draw for draw in draws for _ in range(n)]
+        return make_batch(
+            draws,
+            answers,
+            params,
+            prompts=[draw.row.prompt for draw in draws],
+            prompt_ids=[list(draw.ids) for draw in draws],
+            responses=[answer_text(answer, draw, sampler.chat) for answer, draw in zip(answers, draws, strict=True)],
+        )
+
     def count_trained(self, evaluated: Sequence[PromptRow]) -> int:
-        """Count the rows whose prompt `draw` gives too. Of a very large set, only the rows drawn so far are known."""
+        """Count the rows whose prompt is also trained on. Of a very large set, only rows drawn so far are known."""
         held_out = [row for row in evaluated if self._split.is_held_out(row)]
         others = [row for row in evaluated if not self._split.is_held_out(row)]
         if others:
@@ -182,107 +208,83 @@ class ChatEnv:
         return held_out_late + self._trained.count(others)
 
     def check_room(self, chat: ChatFormat, context: int, max_new_tokens: int) -> None:
-        """Refuse prompts that would all be skipped. It starts no tools, so it leaves their description out."""
-        room = min(room_for_prompt(context, max_new_tokens), self.max_prompt_tokens or context)
+        """Refuse data in which every prompt would be skipped. It starts no tools, so their description is left out."""
+        room = self._room(context, max_new_tokens)
 
         def is_kept(row: PromptRow) -> bool:
-            return self._fit(row.prompt, chat, room, lambda prompt: prompt) is not None
+            return self._encode(row.prompt, chat, room, prepare=lambda prompt, _: prompt) is not None
 
         refuse_if_none_fits(self._split.train, is_kept, room, MORE_ROOM)
 
-    def _prompt(self, given: str | Messages, chat: ChatFormat) -> str | Messages:
-        return given
-
-    def _key(self, draw: Draw, stream: str) -> int:
-        return stable_key(self.seed or 0, stream, draw.number)
-
-    def _room(self, sampler: Sampler, params: SamplingParams) -> int:
-        return min(room_for_prompt(sampler.context, params.max_new_tokens), self.max_prompt_tokens or sampler.context)
-
-    def _none_fit(self, room: int) -> InputError:
-        cause = f"Every prompt of {self.prompts.name} is longer than {room} tokens, so all were skipped."
-        return InputError(f"{cause} {MORE_ROOM}")
-
-    def _is_kept(self, row: PromptRow, chat: ChatFormat, room: int) -> bool:
-        return self._fit(row.prompt, chat, room) is not None
-
-    def _fit(
-        self, given: str | Messages, chat: ChatFormat, room: int, pose: Callable[[Any], Any] | None = None
-    ) -> Fitted | None:
-        """Apply the rule for overlong prompts. None if the prompt is skipped. `pose` takes the place of `_prompt`."""
-        pose = pose or functools.partial(self._prompt, chat=chat)
-        ids = chat.encode(pose(given), room)
-        if len(ids) <= room:
-            return Fitted(ids, is_cut=False)
-        if self.overlong == "cut":
-            return Fitted(chat.shorten(pose(given), room), is_cut=True)
-        if self.overlong == "skip":
-            return None
-        # Turns go before the prompt is posed, since posing may describe the tools in its first turn.
-        shorter = drop_old_turns(given, lambda prompt: len(chat.encode(pose(prompt), room)) <= room)
-        return None if shorter is None else Fitted(chat.encode(pose(shorter)), is_cut=True)
-
-    def _posed(
-        self, usable: list[PromptRow], number: int, chat: ChatFormat, room: int, overlong: Counter[str]
-    ) -> list[Draw]:
-        """The draw for one row, or none if it is skipped. `usable` is empty where the row itself was unusable."""
-        if not usable:
-            overlong["skipped"] += 1
-            return []
-        (row,) = usable
-        with blaming(row.origin):
-            fitted = self._fit(row.prompt, chat, room)
-        if fitted is None or fitted.is_cut:
-            overlong["skipped" if fitted is None else "cut"] += 1
-            self._warn_once(row.origin, row.prompt, chat, room)
-        if fitted is None:
-            return []
-        if not fitted.ids:
-            raise InputError(f"{row.origin}: the tokenizer finds no tokens in the prompt.")
-        return [Draw(row, fitted.ids, number)]
-
-    def _warn_once(self, what: str, given: str | Messages, chat: ChatFormat, room: int) -> None:
-        if self._has_warned:
-            return
-        self._has_warned = True
-        length = len(chat.encode(self._prompt(given, chat), room))
-        size = (
-            length if length <= abridge_threshold(room) else f"over {abridge_threshold(room)}"
-        )  # a huge one is not counted whole
-        log.warning(
-            "%s has %s tokens, and there is room for %d. Such prompts %s. The metrics count them.",
-            what, size, room, _FATES[self.overlong],
-        )  # fmt: skip
-
-    def play(
-        self, sampler: Sampler, draws: Sequence[Draw], n: int, params: SamplingParams, stream: str
-    ) -> EpisodeBatch:
-        """`n` answers to each draw. `stream` keeps the randomness of training and evaluation apart."""
-        requests = [Request(draw.ids, n, self._key(draw, stream)) for draw in draws]
-        answers = [answer for group in sampler.complete(requests, params) for answer in group]
-        asked = [draw for draw in draws for _ in range(n)]
-        return batch_of(
-            asked,
-            answers,
-            params,
-            prompts=[draw.row.prompt for draw in asked],
-            prompt_ids=[list(draw.ids) for draw in asked],
-            responses=[
-                answer.text(sampler.chat, draw.ids if sampler.chat.is_plain(draw.row.prompt) else ())
-                for answer, draw in zip(answers, asked, strict=True)
-            ],
-        )
-
     def state_dict(self) -> dict[str, Any]:
+        """Return the position in the data, for a checkpoint."""
         return {"taken": self._taken, "rows": len(self.prompts), "held_out": sorted(self._never_trained)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a stored position in the data."""
         self._taken = state["taken"]
         # If the data has changed, a prompt that is held out now may have been trained on before.
         self._never_trained = self._split.keys.intersection(state.get("held_out", ()))
 
+    def _prepare(self, prompt: str | Messages, chat: ChatFormat) -> str | Messages:
+        """Return a prompt as it goes into the chat template. Subclasses add to it, such as the tools' description."""
+        return prompt
+
+    def _key(self, draw: Draw, stream: str) -> int:
+        return stable_key(self.seed or 0, stream, draw.number)
+
+    def _room(self, context: int, max_new_tokens: int) -> int:
+        """Return the most tokens that a prompt may have."""
+        return min(room_for_prompt(context, max_new_tokens), self.max_prompt_tokens or context)
+
+    def _encode(
+        self, prompt: str | Messages, chat: ChatFormat, room: int, prepare: Callable[..., Any] | None = None
+    ) -> EncodedPrompt | None:
+        """Tokenise a prompt under the `overlong` rule, or return None to skip it. `prepare` replaces `_prepare`."""
+        prepare = prepare or self._prepare
+        ids = chat.encode(prepare(prompt, chat), room)
+        if len(ids) <= room:
+            return EncodedPrompt(ids, is_cut=False)
+        if self.overlong == "cut":
+            return EncodedPrompt(chat.shorten(prepare(prompt, chat), room), is_cut=True)
+        if self.overlong == "skip":
+            return None
+        # Turns are dropped before `prepare`, which may describe the tools in the first turn that is left.
+        shorter = drop_old_turns(prompt, lambda turns: len(chat.encode(prepare(turns, chat), room)) <= room)
+        return None if shorter is None else EncodedPrompt(chat.encode(prepare(shorter, chat)), is_cut=True)
+
+    def _encode_and_warn(self, prompt: str | Messages, chat: ChatFormat, room: int, what: str) -> EncodedPrompt | None:
+        """Do as `_encode`, and log a warning that names the first overlong prompt as `what`."""
+        encoded = self._encode(prompt, chat, room)
+        if (encoded is None or encoded.is_cut) and not self._has_warned:
+            self._has_warned = True
+            length = len(chat.encode(self._prepare(prompt, chat), room))
+            # Of a huge prompt only a part is tokenised.
+            size = length if length <= abridge_threshold(room) else f"over {abridge_threshold(room)}"
+            message = "%s has %s tokens, and there is room for %d. Such prompts %s. The metrics count them."
+            log.warning(message, what, size, room, _OVERLONG_EFFECTS[self.overlong])
+        return encoded
+
+    def _draw_row(
+        self, usable: list[PromptRow], number: int, chat: ChatFormat, room: int, overlong: Counter[str]
+    ) -> list[Draw]:
+        """Return one row's draw, or none if it is skipped. `usable` holds the row, unless that could not be read."""
+        encoded = None
+        if usable:
+            with blaming(usable[0].origin):
+                encoded = self._encode_and_warn(usable[0].prompt, chat, room, usable[0].origin)
+        if encoded is None:
+            overlong["skipped"] += 1
+            return []
+        if not encoded.ids:
+            raise InputError(f"{usable[0].origin}: the tokenizer finds no tokens in the prompt.")
+        if encoded.is_cut:
+            overlong["cut"] += 1
+        return [Draw(usable[0], encoded.ids, number)]
+
 
 def room_for_prompt(context: int, max_new_tokens: int) -> int:
+    """Return the tokens that a full answer leaves for the prompt, and refuse a length that leaves none."""
     if max_new_tokens >= context:
         raise InputError(
             f"max_new_tokens is {max_new_tokens}, which leaves no room for a prompt in the model's context of "
@@ -291,42 +293,35 @@ def room_for_prompt(context: int, max_new_tokens: int) -> int:
     return context - max_new_tokens
 
 
-class Sampled(Protocol):
-    @property
-    def ids(self) -> list[int]: ...
-
-    @property
-    def log_probs(self) -> list[float]: ...
-
-    @property
-    def sampling_masks(self) -> list[bytes]: ...
-
-    @property
-    def masked_log_probs(self) -> list[float]: ...
-
-    @property
-    def finish_reason(self) -> FinishReason: ...
+def all_skipped(source: str, room: int) -> InputError:
+    """Return the error for a source of prompts in which none fits."""
+    return InputError(f"Every prompt {source} is longer than {room} tokens, so all were skipped. {MORE_ROOM}")
 
 
-def batch_of(
-    asked: Sequence[Draw], answers: Sequence[Sampled], params: SamplingParams, mask: Tensor | None = None, **fields: Any
+def answer_text(answer: Completion, draw: Draw, chat: ChatFormat) -> str:
+    """Decode a single-turn answer. One that continues plain text is decoded after it, to keep its leading space."""
+    return answer.text(chat, draw.ids if chat.is_plain(draw.row.prompt) else ())
+
+
+def make_batch(
+    draws: Sequence[Draw], answers: Sequence[Completion], params: SamplingParams, **fields: Any
 ) -> EpisodeBatch:
-    """A draw for each answer. Without a `mask`, every token is the model's own."""
+    """Pad answers, each with its draw, into a batch. Without a `mask` among `fields`, every token is trained on."""
     lengths = torch.tensor([len(answer.ids) for answer in answers], dtype=torch.int64)
     response_ids = pad([answer.ids for answer in answers], torch.int64)
+    fields.setdefault("mask", length_mask(lengths, response_ids.shape[1]))
     if params.needs_masks and all(answer.sampling_masks for answer in answers):
         fields["sampling_masks"] = [answer.sampling_masks for answer in answers]
         fields["masked_log_probs"] = pad([answer.masked_log_probs for answer in answers], torch.float32)
         fields["repetition_penalty"] = params.repetition_penalty
     return EpisodeBatch(
-        rows=[draw.row.columns for draw in asked],
-        origins=[draw.row.origin for draw in asked],
+        rows=[draw.row.columns for draw in draws],
+        origins=[draw.row.origin for draw in draws],
         finish_reasons=[answer.finish_reason for answer in answers],
         lengths=lengths,
-        group_ids=torch.tensor([draw.number for draw in asked], dtype=torch.int64),
+        group_ids=torch.tensor([draw.number for draw in draws], dtype=torch.int64),
         policy_versions=torch.zeros_like(lengths),
         response_ids=response_ids,
-        mask=length_mask(lengths, response_ids.shape[1]) if mask is None else mask,
         log_probs=pad([answer.log_probs for answer in answers], torch.float32),
         temperature=params.temperature or 1.0,
         **fields,

@@ -1,125 +1,126 @@
-"""What plays against the model in one episode: a user's `Env`, or the tools. Both run on the background loop."""
+"""`EpisodeEnv`, the base class of multi-turn envs: it divides episodes among the ranks, and batches the results."""
 
 from __future__ import annotations
 
-import asyncio
-import copy
-import functools
-import inspect
-import typing
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from ding_rlhf.data.layouts.prompts import PromptRow
-from ding_rlhf.data.messages import Messages, check_prompt, describe_value
-from ding_rlhf.data.tool_turns import answering
-from ding_rlhf.envs.protocol import Env, Step
-from ding_rlhf.errors import InputError, describe, user_error_class
-from ding_rlhf.tools.calls import Fault, ToolCall, ToolResult
-from ding_rlhf.tools.parsers import Parser, read_calls
-from ding_rlhf.tools.threads import UserCodeError, UserCodeRunner
-from ding_rlhf.tools.toolbox import Toolbox
-from ding_rlhf.user_code import raised_at
+import torch
 
-_NO_TOOL_USE = dict.fromkeys(["tool_calls", "tool_faults", *(f"tool_faults/{f}" for f in typing.get_args(Fault))], 0)
+from ding_rlhf import defaults
+from ding_rlhf.data.batch import EpisodeBatch, pad
+from ding_rlhf.data.chat.format import ChatFormat
+from ding_rlhf.data.layouts.prompts import PromptRow, PromptSet
+from ding_rlhf.data.messages import Messages, Rendered, as_messages
+from ding_rlhf.distributed import ranks
+from ding_rlhf.envs.chat import ChatEnv, Draw, all_skipped, make_batch, room_for_prompt
+from ding_rlhf.envs.observations import ObservationEncoder
+from ding_rlhf.envs.rollout import Episode, Group, Prompt, Rollout, Trajectory
+from ding_rlhf.errors import InputError
+from ding_rlhf.generation.protocol import Completion, Sampler, SamplingParams
+
+_MOST_SKIPPED_AT_START = 32  # groups that may be skipped before the first episode is played
 
 
-class Episode(Protocol):
-    async def reset(self, seed: int) -> str | Messages | None: ...
+class EpisodeEnv(ChatEnv):
+    """An env whose episodes have several turns. A subclass says in `_make_episode` what answers the model.
 
-    async def step(self, action: str, is_last: bool) -> Step | None:
-        """None if the env did not answer in time."""
+    Args:
+        data: The prompts, as for `ChatEnv`.
+        max_turns: The most turns of the model, each of up to `max_new_tokens`.
+        max_observation_tokens: The length to which each message to the model is cut.
+        concurrency: About how many episodes a rank plays at a time, in whole groups.
+        **chat_options: `ChatEnv`'s other arguments.
+    """
 
-    async def close(self) -> None: ...
+    gives_rewards = True  # whether its steps give rewards, so that a run needs no other reward
+    last_token_times: Sequence[float] = ()  # of each episode of the latest `play`, by `time.perf_counter`
+    _inline_format = "{result}"
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        max_turns: int = defaults.MAX_TURNS,
+        max_observation_tokens: int = defaults.MAX_OBSERVATION_TOKENS,
+        concurrency: int = defaults.ENV_CONCURRENCY,
+        **chat_options: Any,
+    ) -> None:
+        if min(max_turns, max_observation_tokens, concurrency) < 1:
+            raise InputError("max_turns, max_observation_tokens and concurrency must be 1 or more.")
+        super().__init__(data, **chat_options)
+        self.max_turns, self._max_observation, self.concurrency = max_turns, max_observation_tokens, concurrency
+        self._rollouts: set[Rollout] = set()  # under overlap, training and evaluation may play at once
+
+    def _set_prompts(self, prompts: PromptSet, max_epochs: int | None) -> None:
+        super()._set_prompts(prompts, max_epochs)
+        self._groups_drawn = self._episodes_played = 0
+
+    def interrupt(self) -> None:
+        for rollout in self._rollouts.copy():
+            rollout.interrupt()
+
+    def _make_episode(self, row: PromptRow, chat: ChatFormat) -> Episode:
+        """Return the env's side of a new episode on this row."""
+        raise NotImplementedError
+
+    def _prepare(self, prompt: str | Messages, chat: ChatFormat) -> str | Messages:
+        """Make plain text a user's message, since turns need a chat template."""
+        return prompt if isinstance(prompt, Rendered) else as_messages(prompt)
+
+    def play(
+        self, sampler: Sampler, draws: Sequence[Draw], n: int, params: SamplingParams, stream: str
+    ) -> EpisodeBatch:
+        """Play `n` episodes for each draw. The batch's `mask` marks the model's tokens among the env's."""
+        if not hasattr(sampler, "multi_turn"):
+            raise InputError(
+                f"Multi-turn episodes need a sampler with `multi_turn`; {type(sampler).__name__} has none."
+            )
+        self.open()
+        chat, prompt_room = sampler.chat, self._room(sampler.context, params.max_new_tokens)
+
+        def groups_of(share: Sequence[Draw]) -> Iterator[Group]:
+            for draw in share:
+                prompt = Prompt(draw.row.prompt, self._prepare(draw.row.prompt, chat), draw.ids)
+                yield Group(prompt, self._key(draw, stream), [self._make_episode(draw.row, chat) for _ in range(n)])
+
+        def encode_prompt(raw: str | Messages) -> Prompt | None:
+            encoded = self._encode_and_warn(raw, chat, prompt_room, "A prompt from the env's reset")
+            return Prompt(raw, self._prepare(raw, chat), encoded.ids, encoded.is_cut) if encoded else None
+
+        observations = ObservationEncoder(chat, self._max_observation, self._inline_format)
+        room = room_for_prompt(sampler.context, params.max_new_tokens)
+        costs = [len(draw.ids) + n * params.max_new_tokens * self.max_turns for draw in draws]
+        with sampler.multi_turn(params) as session:
+            rollout = Rollout(session, observations, encode_prompt, self.max_turns, room, self.concurrency)
+            self._rollouts.add(rollout)
+            try:
+                groups = ranks.divide(draws, costs, lambda share: rollout.play(groups_of(share)), "episodes")
+            finally:
+                self._rollouts.remove(rollout)
+        trajectories = [trajectory for group in groups for trajectory in group]
+        self.waited, self.last_token_times = rollout.waited, [each.last_token_time for each in trajectories]
+        self._groups_drawn += len(draws)
+        self._episodes_played += len(trajectories)
+        if not self._episodes_played and self._groups_drawn >= min(len(self._split.train), _MOST_SKIPPED_AT_START):
+            raise all_skipped("from the env's reset", prompt_room)
+        return _as_batch([draw for draw, group in zip(draws, groups, strict=True) for _ in group], trajectories, params)
 
 
-class UserEpisode:
-    """An env's plain methods all run on one thread, which some simulators and databases need."""
-
-    def __init__(self, make: Callable[[], Env], row: PromptRow, timeout: float) -> None:
-        self._make, self._row, self._timeout = make, row, timeout
-        self._env: Any = None
-        self._caller = UserCodeRunner()
-
-    async def _call(self, what: str, function: Callable[[], Any]) -> Any:
-        try:
-            return await self._caller.call(function, self._timeout)
-        except UserCodeError as error:
-            kind = user_error_class(str(error))
-            raise kind(f"The env's {what} failed on {self._row.origin}: {error}{error.place}.") from error
-        except (TimeoutError, asyncio.CancelledError):  # its thread may be stuck, so `close` gets another
-            self._caller.close()
-            self._caller = UserCodeRunner()
-            raise
-
-    async def reset(self, seed: int) -> str | Messages | None:
-        try:
-            self._env = env = await self._call("constructor", self._make)
-            if not callable(getattr(env, "step", None)):
-                raise InputError(f"An env needs a method step(action), but {type(env).__name__} has none.")
-            if not hasattr(env, "reset"):
-                return None
-            seeded = {"seed": seed} if "seed" in inspect.signature(env.reset).parameters else {}
-            prompt = await self._call("reset", functools.partial(env.reset, copy.deepcopy(self._row.columns), **seeded))
-        except TimeoutError:
-            cause = f"took over {self._timeout:g} s (env.timeout) to begin"
-            raise InputError(f"The env {cause} on {self._row.origin}.") from None
-        return (
-            None if prompt is None else check_prompt(prompt, f"The prompt from the env's reset on {self._row.origin}")
-        )
-
-    async def step(self, action: str, is_last: bool) -> Step | None:
-        try:
-            step = await self._call("step", lambda: self._env.step(action))
-        except TimeoutError:
-            return None
-        if not isinstance(step, Step):
-            raise InputError(f"The env's step must return a ding_rlhf.envs.Step, but returned {describe_value(step)}.")
-        return step
-
-    async def close(self) -> None:
-        env, self._env = self._env, None
-        try:
-            if hasattr(env, "close"):
-                await self._call("close", env.close)
-        except TimeoutError:
-            pass  # the episode is whole, and a stuck thread ends with the process
-        finally:
-            self._caller.close()
-
-
-@dataclass(frozen=True)
-class ToolEpisode:
-    """Runs a turn's calls side by side. A turn without a call ends the episode."""
-
-    toolbox: Toolbox
-    parser: Parser
-    inline: bool
-    call_reward: Callable[[ToolCall, ToolResult], float] | None
-
-    async def reset(self, seed: int) -> None:
-        return None
-
-    async def step(self, action: str, is_last: bool) -> Step:
-        calls = read_calls(self.parser, action)
-        if is_last or not calls:  # nobody would read the last turn's results
-            return Step(reward=self._reward([], []), done=not calls, counts=_NO_TOOL_USE)
-        results = await asyncio.gather(*map(self.toolbox.run, calls))
-        faults = Counter(f"tool_faults/{result.fault}" for result in results if result.fault)
-        counts = _NO_TOOL_USE | faults | {"tool_calls": len(calls), "tool_faults": faults.total()}
-        turns = [
-            answering(call.name, result.text.encode(errors="replace").decode(), n)
-            for n, (call, result) in enumerate(zip(calls, results, strict=True))
-        ]
-        return Step(turns, self._reward(calls, results), counts=counts, inline=self.inline)
-
-    def _reward(self, calls: list[ToolCall], results: list[ToolResult]) -> float | None:
-        try:
-            return None if self.call_reward is None else sum(map(float, map(self.call_reward, calls, results)))
-        except Exception as error:
-            raise InputError(f"env.call_reward failed: {describe(error)}{raised_at(error)}.") from error
-
-    async def close(self) -> None:
-        return None
+def _as_batch(draws: Sequence[Draw], episodes: Sequence[Trajectory], params: SamplingParams) -> EpisodeBatch:
+    counts = [{**each.counts, "turns": len(each.actions)} for each in episodes]
+    names = dict.fromkeys(name for row in counts for name in row)
+    return make_batch(
+        draws,
+        [Completion(e.ids, e.log_probs, e.finish_reason, e.sampling_masks, e.masked_log_probs) for e in episodes],
+        params,
+        prompts=[each.prompt.raw for each in episodes],
+        prompt_ids=[list(each.prompt.ids) for each in episodes],
+        responses=["\n".join(each.actions) for each in episodes],
+        mask=pad([each.is_sampled for each in episodes], torch.bool),
+        turns=[each.messages for each in episodes],
+        step_rewards=pad([each.rewards for each in episodes], torch.float32),
+        env_scores=torch.tensor([math.fsum(each.rewards) if each.has_reward else math.nan for each in episodes]),
+        env_counts={name: torch.tensor([float(row.get(name, 0)) for row in counts]) for name in names},
+    )

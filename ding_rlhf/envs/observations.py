@@ -1,11 +1,11 @@
-"""An env's reply as the token ids that follow the model's own. Nothing before them is tokenised again."""
+"""Tokenises an env's observation so that it can follow the model's tokens, which are never tokenised again."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ding_rlhf.data.chat.format import ChatFormat
@@ -13,27 +13,29 @@ from ding_rlhf.data.messages import Messages, carry_tools, said
 from ding_rlhf.data.tool_turns import with_results_as_user
 from ding_rlhf.errors import InputError
 
-_ANSWER = "8264019573"  # digits pass through a template's changes of case and its quoting
-_SLOT = "3750916482"
-_FEWEST_TOKENS = 8  # of an observation that is cut to fit the context
-_LONGEST_TOKEN = 32  # characters, near enough; it spares tokenising a huge text
+# Placeholders in what a template renders. Digits survive its changes of case and its quoting.
+_ANSWER_MARK, _CONTENT_MARK = "8264019573", "3750916482"
+_FEWEST_TOKENS = 8  # of a message that is cut to fit the context
+_LONGEST_TOKEN = 32  # characters, roughly; it saves tokenising all of a huge text
 
 
 @dataclass(frozen=True)
-class Reply:
-    ids: list[int]
-    messages: Messages  # as the model sees them
+class Observation:
+    """An env's messages as the model gets them."""
+
+    ids: list[int]  # from the end of the model's turn to the start of its next, with the template's markup
+    messages: Messages  # after cutting
     cut: int  # how many of them were cut
 
 
 class ObservationEncoder:
-    """An observation is text throughout: where it spells a control token, the model gets those characters.
+    """Tokenises observations as plain text: where one spells a control token, the model gets those characters.
 
-    Each message is cut to `max_tokens`. An inline one is put in the place of {result} in `inline_form`.
+    Each message is cut to `max_tokens`. An inline message takes the place of {result} in `inline_format`.
     """
 
-    def __init__(self, chat: ChatFormat, max_tokens: int, inline_form: str = "{result}") -> None:
-        self._chat, self._max_tokens, self._inline_form = chat, max_tokens, inline_form
+    def __init__(self, chat: ChatFormat, max_tokens: int, inline_format: str = "{result}") -> None:
+        self.chat, self._max_tokens, self._inline_format = chat, max_tokens, inline_format
         tokenizer = chat.tokenizer
         added = {number for token, number in tokenizer.get_added_vocab().items() if token.strip()}
         self._control_ids = {*added, *tokenizer.all_special_ids}
@@ -41,81 +43,89 @@ class ObservationEncoder:
 
     def encode(
         self, prompt: str | Messages, stop_id: int | None, messages: Messages, inline: bool, room: int
-    ) -> Reply | None:
-        """At most `room` ids, or None if too little would be left. `stop_id` ended the turn, if a token did."""
-        limit = self._max_tokens
+    ) -> Observation | None:
+        """Return the messages in at most `room` tokens, cut if need be, or None if too little of them would be left.
+
+        `stop_id` is the token that ended the model's turn, if one did. A turn that a special token has closed cannot
+        be continued `inline`.
+        """
+        inline = inline and stop_id not in self.chat.tokenizer.all_special_ids
+        texts, limit = [message.get("content") or "" for message in messages], self._max_tokens
         while True:
-            cuts = [self._cut(message.get("content") or "", limit) for message in messages]
-            shown = [{**message, "content": text} for message, (text, _, _) in zip(messages, cuts, strict=True)]
+            kept = [self._truncate(text, limit) for text in texts]
+            dropped = [len(text) - len(start) for text, start in zip(texts, kept, strict=True)]
+            shown = [
+                {**message, "content": f"{start}... [{count} more characters]" if count else start}
+                for message, start, count in zip(messages, kept, dropped, strict=True)
+            ]
             if inline or isinstance(prompt, str):
-                ids = self._literal("".join(self._inline_form.replace("{result}", m["content"]) for m in shown))
+                ids = self._as_text("".join(self._inline_format.replace("{result}", m["content"]) for m in shown))
             else:
                 ids = self._as_turns(prompt, stop_id, shown)
             if len(ids) <= room:
-                return Reply(ids, shown, sum(is_cut for _, _, is_cut in cuts))
-            limit = max(size for _, size, _ in cuts) - math.ceil((len(ids) - room) / len(messages))
+                return Observation(ids, shown, cut=sum(map(bool, dropped)))
+            limit = max(len(self._as_text(start)) for start in kept) - math.ceil((len(ids) - room) / len(messages))
             if limit < _FEWEST_TOKENS:
                 return None
 
-    def _cut(self, text: str, limit: int) -> tuple[str, int, bool]:
-        """The text, the tokens that are kept of it, and whether that is less than all."""
+    def _truncate(self, text: str, limit: int) -> str:
+        """Return a start of the text that has at most `limit` tokens, with "?" for any lone surrogate."""
         kept = text[: limit * _LONGEST_TOKEN].encode(errors="replace").decode()
-        while (size := len(self._literal(kept))) > limit:
+        while (size := len(self._as_text(kept))) > limit:
             kept = kept[: len(kept) * limit // size]
-        return (
-            (kept, size, False)
-            if len(kept) == len(text)
-            else (f"{kept}... [{len(text) - len(kept)} more characters]", size, True)
-        )
+        return kept
 
     def _as_turns(self, prompt: Messages, stop_id: int | None, messages: Messages) -> list[int]:
-        """What the template writes between the end of one answer's text and the start of the next."""
-        literals = {n: m["content"] for n, m in enumerate(messages) if not self._is_harmless(m["content"])}
-        slotted = [{**m, "content": f"{_SLOT}{n}{_SLOT}"} if n in literals else m for n, m in enumerate(messages)]
-        # A template may write a tool's name too, and the model chose that.
-        slotted = [{**m, "name": "tool"} if not self._is_harmless(str(m.get("name", ""))) else m for m in slotted]
-        before, text = _ANSWER, self._after_answer(prompt, slotted)
-        closing = self._chat.control_tokens.search(text)
+        """Tokenise what the template writes between the end of one answer's text and the start of the next.
+
+        Content that spells a control token is rendered as a placeholder, and tokenised apart as plain text.
+        """
+        masked = [dict(message) for message in messages]
+        for index, message in enumerate(masked):
+            if not self._is_harmless(message["content"]):
+                message["content"] = f"{_CONTENT_MARK}{index}{_CONTENT_MARK}"
+            if not self._is_harmless(str(message.get("name", ""))):  # the model chose it, and a template may write it
+                message["name"] = "tool"
+        before, text = _ANSWER_MARK, self._render_after_answer(prompt, masked)
+        closing = self.chat.control_tokens.search(text)
         if stop_id in self._control_ids and closing and not text[: closing.start()].strip():
             before, text = closing[0], text[closing.end() :]  # the model has closed its turn itself
-        ids: list[int] = []
-        for place, part in enumerate(re.split(rf"{_SLOT}(\d+?){_SLOT}", text)):
-            ids += self._literal(literals[int(part)]) if place % 2 else self._chat.encode_answer(part, before)
-            before = "\n"
+        markup, *rest = re.split(rf"{_CONTENT_MARK}(\d+?){_CONTENT_MARK}", text)
+        ids = list(self.chat.encode_answer(markup, before))
+        for number, markup in zip(rest[::2], rest[1::2], strict=True):
+            ids += self._as_text(messages[int(number)]["content"]) + self.chat.encode_answer(markup, "\n")
         return ids
 
-    def _after_answer(self, prompt: Messages, messages: Messages) -> str:
-        """Rendered after a stand-in, since templates rewrite earlier turns: Qwen3's strips their thinking."""
+    def _render_after_answer(self, prompt: Messages, messages: Messages) -> str:
+        """Render messages after a placeholder answer. Templates rewrite real ones: Qwen3's strips their thinking."""
 
-        def rendered(turns: Messages) -> str:
-            exchange = carry_tools([said("user", "a"), said("assistant", _ANSWER), *turns], prompt)
-            _, found, rest = self._chat.render(exchange, add_generation_prompt=True).partition(_ANSWER)
+        def render(turns: Messages) -> str:
+            exchange = carry_tools([said("user", "a"), said("assistant", _ANSWER_MARK), *turns], prompt)
+            _, found, rest = self.chat.render(exchange, add_generation_prompt=True).partition(_ANSWER_MARK)
             if not found:
                 raise InputError("The chat template does not write earlier answers, so it cannot hold several turns.")
             return rest
 
-        with contextlib.suppress(InputError):  # some take a result only after a call that they wrote themselves
-            return rendered(messages)
-        return rendered(with_results_as_user(messages))
+        with contextlib.suppress(InputError):  # some templates take a result only after a call in their own format
+            return render(messages)
+        return render(with_results_as_user(messages))
 
     def _is_harmless(self, text: str) -> bool:
-        is_marked = _SLOT in text or self._chat.control_tokens.search(text)
-        return not is_marked and self._forbidden_ids.isdisjoint(self._chat.encode_answer(text))
+        """Return whether the text can go through the template and the tokenizer without making a control token."""
+        is_marked = _CONTENT_MARK in text or self.chat.control_tokens.search(text)
+        return not is_marked and self._forbidden_ids.isdisjoint(self.chat.encode_answer(text))
 
-    def _literal(self, text: str) -> list[int]:
-        """A control token that is tokenised in two parts is ordinary text."""
+    def _as_text(self, text: str) -> list[int]:
+        """Tokenise text without control tokens, by splitting it inside each spelling of one."""
         edges = [0]
-        while found := self._chat.control_tokens.search(text, edges[-1]):
+        while found := self.chat.control_tokens.search(text, edges[-1]):
             edges.append(found.start() + 1)
-        return [
-            token
-            for start, end in zip(edges, [*edges[1:], None], strict=True)
-            for token in self._piece(text[start:end])
-        ]
+        pieces = (text[start:end] for start, end in itertools.pairwise([*edges, len(text)]))
+        return [token for piece in pieces for token in self._encode_piece(piece)]
 
-    def _piece(self, text: str) -> Sequence[int]:
-        ids = self._chat.encode_answer(text, after="\n") if text else []
+    def _encode_piece(self, text: str) -> list[int]:
+        ids = self.chat.encode_answer(text, after="\n") if text else []
         if len(text) < 2 or self._forbidden_ids.isdisjoint(ids):
             return ids
         # The tokenizer's normaliser has made a control token out of another spelling.
-        return [*self._piece(text[: len(text) // 2]), *self._piece(text[len(text) // 2 :])]
+        return self._encode_piece(text[: len(text) // 2]) + self._encode_piece(text[len(text) // 2 :])

@@ -1,3 +1,5 @@
+"""What a user implements to train against a game or simulator: an `Env`, whose `step` returns a `Step`."""
+
 from __future__ import annotations
 
 import math
@@ -11,13 +13,24 @@ from ding_rlhf.errors import InputError
 
 @dataclass(frozen=True)
 class Step:
-    """An env's answer to one turn of the model's."""
+    """An env's response to one turn of the model.
 
-    observation: str | Messages = ""  # text is a user's turn; the model does not see it once the episode is done
-    reward: float | None = 0.0  # None leaves the scoring to the run's reward
+    Attributes:
+        observation: What the model sees next: text, which becomes a user message, or a list of messages. It is ignored
+            once the episode is done. Its tokens are masked out of the loss.
+        reward: The reward for the turn, which is put on the turn's last token and added to the episode's score. If it
+            is None at every step, the run's reward alone scores the episode.
+        done: Whether the episode ends here.
+        counts: Numbers to log. Each is summed over the batch, and logged as `env/<name>`.
+        inline: Whether the observation's text continues the model's own turn, with no chat template around it. It has
+            no effect if the model closed that turn with its end token.
+    """
+
+    observation: str | Messages = ""
+    reward: float | None = 0.0
     done: bool = False
-    counts: Mapping[str, float] = field(default_factory=dict)  # summed over the batch, and logged as env/<name>
-    inline: bool = False  # the observation's text goes right after the model's, inside the same turn
+    counts: Mapping[str, float] = field(default_factory=dict)
+    inline: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.observation, str) and not self.done:
@@ -28,13 +41,17 @@ class Step:
 
 
 class Env(Protocol):
-    """One episode of a game or simulator. Its methods may be async, and it may have a `close()`."""
+    """A game or simulator. `MultiTurnEnv` makes a new instance for each episode.
+
+    Only `step` is required. An optional `close()` is called however the episode ends. Methods may be async; plain ones
+    all run on one thread of the episode's own. An exception stops the run, and names the row.
+    """
 
     def reset(self, row: dict[str, Any]) -> str | Messages | Awaitable[str | Messages | None] | None:
-        """Begin on a row of the data. Return a prompt, or None for the row's own.
+        """Begin an episode on a copy of one row of the data, and return its prompt, or None for the row's own.
 
-        If it takes a `seed` too, it is given one that the episodes of a group share.
+        If the method also takes `seed`, it gets an integer below 2**32 that all episodes of a group share.
         """
 
     def step(self, action: str) -> Step | Awaitable[Step]:
-        """Answer the text of the model's turn."""
+        """Take the text of the model's latest turn, without its stop token, and return what follows from it."""

@@ -1,239 +1,265 @@
-"""Episodes of several turns, each at its own pace: the model samples for some while the env answers others."""
+"""Plays multi-turn episodes concurrently: the model samples for some while the env answers others.
+
+`Rollout._play_episode` is the loop of one episode. It is a generator that yields whatever it must wait for, so that
+one thread can drive thousands of episodes, and be the only one to touch the sampler and the tokenizer.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import queue
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from ding_rlhf.data.batch import FinishReason
-from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.messages import Messages, as_messages, said
 from ding_rlhf.distributed.randomness import stable_key
-from ding_rlhf.envs.episodes import Episode
 from ding_rlhf.envs.observations import ObservationEncoder
 from ding_rlhf.envs.protocol import Step
 from ding_rlhf.generation.protocol import Completion, MultiTurnSession, Request
 from ding_rlhf.tools.threads import on_episode_loop
 
-_STRAGGLERS = 0.01  # seconds that an idle sampler waits for one more reply, so that it begins on a batch
-_CLOSING = 5.0  # seconds for envs to close after an error
+_STRAGGLER_WAIT = 0.01  # seconds that an idle sampler waits for one more env step, so that it starts on a batch
+_CLOSE_TIMEOUT = 5.0  # seconds for envs to close after an error
+
+# Yields a sequence's number to wait for its next turn, or a future to wait for an env call. It is sent the result.
+_Coroutine = Generator[int | Future[Any], Any, None]
+
+
+class Episode(Protocol):
+    """The env's side of one episode: a user's `Env`, or the tools. Its methods run on a background event loop."""
+
+    async def reset(self, seed: int) -> str | Messages | None:
+        """Return the episode's prompt, or None for the row's own."""
+
+    async def step(self, action: str, is_last: bool) -> Step | None:
+        """Answer one turn of the model, or return None on a timeout. `is_last` says that no turn can follow."""
+
+    async def close(self) -> None:
+        """Release what the episode holds."""
 
 
 @dataclass(frozen=True)
-class Opening:
-    given: str | Messages  # the row's value, or the env's
-    posed: str | Messages  # as the template takes it; text is continued as it stands
+class Prompt:
+    """The prompt that an episode starts from."""
+
+    raw: str | Messages  # from the row, or from the env's reset
+    prepared: str | Messages  # as the chat template takes it; plain text is continued without a template
     ids: list[int]
     is_cut: bool = False
 
 
 @dataclass(frozen=True)
 class Group:
-    """The episodes of one draw."""
+    """The episodes of one draw. `key` seeds their answers and their envs."""
 
-    opening: Opening
+    prompt: Prompt
     key: int
-    episodes: Callable[[], list[Episode]]
+    episodes: list[Episode]
 
 
 @dataclass
 class Trajectory:
-    """All that follows the prompt. The first six lists are per token."""
+    """Everything that follows the prompt in one episode."""
 
-    opening: Opening
+    prompt: Prompt
+    # One entry for each token, the model's and the env's. The last two stay empty unless the sampler gives masks.
     ids: list[int] = field(default_factory=list)
-    is_own: list[bool] = field(default_factory=list)
+    is_sampled: list[bool] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
-    sampling_masks: list[bytes] = field(default_factory=list)  # this and the next are empty if the sampler gives none
+    sampling_masks: list[bytes] = field(default_factory=list)
     masked_log_probs: list[float] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)  # of the model's turns
-    turns: Messages = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
-    is_rewarded: bool = False
-    finish_reason: FinishReason = "stop"
 
-    def add_turn(self, completion: Completion) -> None:
-        self._extend(completion.ids, completion.log_probs, is_own=True)
+    actions: list[str] = field(default_factory=list)  # the text of each of the model's turns
+    messages: Messages = field(default_factory=list)  # the turns of both sides
+    counts: Counter[str] = field(default_factory=Counter)  # logged as env/<name>
+    has_reward: bool = False  # whether any step gave a reward that is not None
+    finish_reason: FinishReason = "stop"
+    last_token_time: float = 0.0  # by `time.perf_counter`
+
+    def add_turn(self, completion: Completion, action: str) -> None:
+        """Append a turn of the model, whose text is `action`."""
+        self._extend(completion.ids, completion.log_probs, is_sampled=True)
         self.sampling_masks += completion.sampling_masks
         self.masked_log_probs += completion.masked_log_probs
+        self.actions.append(action)
+        self.messages.append(said("assistant", action))
+        self.counts.update(cut_turns=int(completion.finish_reason == "length"))
+        self.finish_reason, self.last_token_time = completion.finish_reason, time.perf_counter()
 
-    def add_reply(self, ids: list[int]) -> None:
-        """Add the env's tokens."""
-        self._extend(ids, [0.0] * len(ids), is_own=False)
+    def add_observation(self, ids: list[int]) -> None:
+        """Append the env's tokens, which are not trained on."""
+        self._extend(ids, [0.0] * len(ids), is_sampled=False)
         if self.sampling_masks:
             self.sampling_masks += [b""] * len(ids)
             self.masked_log_probs += [0.0] * len(ids)
 
-    def _extend(self, ids: list[int], log_probs: list[float], is_own: bool) -> None:
+    def _extend(self, ids: list[int], log_probs: list[float], is_sampled: bool) -> None:
         self.ids += ids
-        self.is_own += [is_own] * len(ids)
+        self.is_sampled += [is_sampled] * len(ids)
         self.log_probs += log_probs or [0.0] * len(ids)
         self.rewards += [0.0] * len(ids)
 
 
 @dataclass(eq=False)
 class Rollout:
-    """One rank's share of the episodes. Envs work in the background, and all else is done on the caller's thread."""
+    """Plays one rank's share of a batch of episodes.
 
-    dialogues: MultiTurnSession
-    chat: ChatFormat
-    replies: ObservationEncoder
-    reopened: Callable[[str | Messages], Opening | None]  # for a prompt from an env's reset; None if it is skipped
+    Attributes:
+        session: Samples the model's turns.
+        observations: Tokenises the env's turns.
+        encode_prompt: Tokenises a prompt from an env's reset. It returns None if the prompt is overlong and skipped.
+        max_turns: The most turns of the model in an episode.
+        room: The most tokens that may precede a turn, so that a full turn still fits in the context.
+        concurrency: The most env calls at a time. Another group starts while fewer episodes than this are open.
+        waited: The seconds in which there was nothing to sample.
+    """
+
+    session: MultiTurnSession
+    observations: ObservationEncoder
+    encode_prompt: Callable[[str | Messages], Prompt | None]
     max_turns: int
-    room: int  # the most tokens before a turn
+    room: int
     concurrency: int
-    waited: float = 0.0  # seconds with nothing to sample
+    waited: float = 0.0
 
     def __post_init__(self) -> None:
-        self._open: dict[int, Episode] = {}  # by identity
-        self._playing: dict[int, tuple[Episode, Trajectory]] = {}  # by dialogue
-        self._queued: deque[tuple[Callable[[], Coroutine[Any, Any, Any]], Callable[[Any], None]]] = deque()
-        self._running: dict[concurrent.futures.Future[Any], Callable[[Any], None]] = {}
-        self._ready: queue.SimpleQueue[concurrent.futures.Future[Any] | None] = queue.SimpleQueue()
+        self._open: set[Episode] = set()
+        self._blocked: dict[int | Future[Any], _Coroutine] = {}  # by what each waits for
+        self._calls: set[Future[Any]] = set()
+        self._finished_calls: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
+        self._call_slots = asyncio.Semaphore(self.concurrency)
 
-    def play(self, groups: Sequence[Group]) -> list[list[Trajectory]]:
-        """Return each group's trajectories: none where the env's reset gave a prompt that is skipped."""
-        waiting, played = deque(groups), []
+    def play(self, groups: Iterator[Group]) -> list[list[Trajectory]]:
+        """Return each group's trajectories. A group has none if a prompt from its env's reset was skipped."""
+        results: list[list[Trajectory]] = []
         try:
-            while waiting or self._open:
-                while waiting and len(self._open) < self.concurrency:
-                    played.append(self._admit(waiting.popleft()))
-                if self.dialogues.busy:
-                    for dialogue, completion in self.dialogues.advance():
-                        self._after_turn(dialogue, completion)
-                self._take_answers()
+            while True:
+                while len(self._open) < self.concurrency and (group := next(groups, None)):
+                    results.append([])
+                    self._resume(self._start_group(group, results[-1]))
+                if not self._open:
+                    return results
+                if self.session.busy:
+                    for sequence, completion in self.session.advance():
+                        self._resume(self._blocked.pop(sequence), completion)
+                self._collect_env_calls()
         finally:
-            for future in self._running:
-                future.cancel()
-            concurrent.futures.wait([on_episode_loop(episode.close()) for episode in self._open.values()], _CLOSING)
-        return played
+            for call in self._calls:
+                call.cancel()
+            concurrent.futures.wait([on_episode_loop(episode.close()) for episode in self._open], _CLOSE_TIMEOUT)
 
     def interrupt(self) -> None:
-        self._ready.put(None)
+        """From another thread, make `play` raise CancelledError when it next looks for an env's result."""
+        self._finished_calls.put(None)
 
-    def _ask(self, work: Callable[[], Coroutine[Any, Any, Any]], then: Callable[[Any], None]) -> None:
-        self._queued.append((work, then))
-        self._start_queued()
+    def _start_group(self, group: Group, trajectories: list[Trajectory]) -> _Coroutine:
+        """Reset a group's envs, fill `trajectories`, and start each episode's loop."""
+        self._open.update(group.episodes)
+        prompts = []
+        for reset in [self._call(episode.reset, group.key % 2**32) for episode in group.episodes]:
+            raw = yield reset
+            prompts.append(group.prompt if raw is None else self.encode_prompt(raw))
+        if None in prompts:  # the whole group is dropped, since its answers are compared with each other
+            for episode in group.episodes:
+                self._resume(self._close(episode))
+            return
+        trajectories += [Trajectory(prompt, counts=Counter(cut=int(prompt.is_cut))) for prompt in prompts if prompt]
+        by_prompt = defaultdict(list)  # episodes with the same prompt share its prefill
+        for index, trajectory in enumerate(trajectories):
+            by_prompt[tuple(trajectory.prompt.ids)].append(index)
+        for ids, indices in by_prompt.items():
+            key = stable_key(group.key, "opening", indices[0]) if indices[0] else group.key
+            for sequence, index in zip(self.session.begin(Request(list(ids), len(indices), key)), indices, strict=True):
+                self._resume(self._play_episode(sequence, group.episodes[index], trajectories[index]))
 
-    def _start_queued(self) -> None:
-        while self._queued and len(self._running) < self.concurrency:
-            work, then = self._queued.popleft()
-            future = on_episode_loop(work())
-            self._running[future] = then
-            future.add_done_callback(self._ready.put)
+    def _play_episode(self, sequence: int, episode: Episode, trajectory: Trajectory) -> _Coroutine:
+        """Alternate between the model's turns and the env's steps until the episode ends."""
+        prompt = trajectory.prompt
+        while True:
+            completion: Completion = yield sequence
+            continues_text = trajectory.ids or isinstance(prompt.prepared, str)
+            action = completion.text(self.observations.chat, [*prompt.ids, *trajectory.ids] if continues_text else ())
+            trajectory.add_turn(completion, action)
+            room = self.room - len(prompt.ids) - len(trajectory.ids)
+            is_out_of_turns = len(trajectory.actions) == self.max_turns
+            is_last = is_out_of_turns or room < 0
+            if is_last:  # free its KV cache now, and not after the env's step
+                self.session.end(sequence)
 
-    def _take_answers(self) -> None:
-        """Deal with all that the envs have answered. With nothing to sample, wait for an answer first."""
-        is_idle = not self.dialogues.busy
-        patience = None if is_idle else 0.0
-        with contextlib.suppress(queue.Empty):
-            while self._running:
-                began = time.perf_counter()
-                try:
-                    future = self._ready.get(timeout=patience)
-                finally:
-                    self.waited += (time.perf_counter() - began) * is_idle
-                if future is None:
-                    raise concurrent.futures.CancelledError
-                self._running.pop(future)(future.result())
-                self._start_queued()
-                patience = _STRAGGLERS * is_idle
-
-    def _admit(self, group: Group) -> list[Trajectory]:
-        episodes = group.episodes()
-        trajectories = [Trajectory(group.opening) for _ in episodes]
-        unready, overlong = set(range(len(episodes))), set[int]()
-
-        def after_reset(place: int, prompt: str | Messages | None) -> None:
-            opening = group.opening if prompt is None else self.reopened(prompt)
-            if opening is None:
-                overlong.add(place)
-            else:
-                trajectories[place].opening = opening
-            unready.remove(place)
-            if unready:
-                return
-            if overlong:  # the whole group goes, since its answers are compared with each other
-                trajectories.clear()
-                for episode in episodes:
-                    self._close(episode)
-            else:
-                self._begin(group.key, episodes, trajectories)
-
-        for place, episode in enumerate(episodes):
-            self._open[id(episode)] = episode
-            self._ask(functools.partial(episode.reset, group.key % 2**32), functools.partial(after_reset, place))
-        return trajectories
-
-    def _begin(self, key: int, episodes: list[Episode], trajectories: list[Trajectory]) -> None:
-        """Episodes with one prompt share its prefill."""
-        alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for place, trajectory in enumerate(trajectories):
-            alike[tuple(trajectory.opening.ids)].append(place)
-            trajectory.counts.update(cut=int(trajectory.opening.is_cut))
-        for ids, places in alike.items():
-            request = Request(list(ids), len(places), stable_key(key, "opening", places[0]) if places[0] else key)
-            for dialogue, place in zip(self.dialogues.begin(request), places, strict=True):
-                self._playing[dialogue] = episodes[place], trajectories[place]
-
-    def _after_turn(self, dialogue: int, completion: Completion) -> None:
-        episode, trajectory = self._playing[dialogue]
-        opening = trajectory.opening
-        before = [*opening.ids, *trajectory.ids] if trajectory.ids or isinstance(opening.posed, str) else ()
-        action = completion.text(self.chat, before)
-        trajectory.texts.append(action)
-        trajectory.turns.append(said("assistant", action))
-        trajectory.add_turn(completion)
-        trajectory.finish_reason = completion.finish_reason
-        trajectory.counts.update(cut_turns=int(completion.finish_reason == "length"))
-        is_full = len(opening.ids) + len(trajectory.ids) > self.room
-        is_last = is_full or len(trajectory.texts) == self.max_turns
-        if is_last:
-            self.dialogues.end(dialogue)
-        self._ask(
-            functools.partial(episode.step, action, is_last), functools.partial(self._after_step, dialogue, is_last)
-        )
-
-    def _after_step(self, dialogue: int, is_last: bool, step: Step | None) -> None:
-        episode, trajectory = self._playing[dialogue]
-        if step is None:  # the earlier steps' rewards stay, or hanging the env would wipe out their penalties
-            trajectory.finish_reason = "timeout"
-        else:
+            step: Step | None = yield self._call(episode.step, action, is_last)
+            if step is None:  # the earlier steps' rewards stay, or hanging the env would wipe out their penalties
+                trajectory.finish_reason = "timeout"
+                break
             trajectory.counts.update({str(name): float(count) for name, count in step.counts.items()})
             if step.reward is not None:
-                trajectory.rewards[-1], trajectory.is_rewarded = float(step.reward), True
-            if not step.done and not is_last and self._reply(dialogue, trajectory, step):
-                return
-            if not step.done and trajectory.finish_reason != "length":
-                trajectory.finish_reason = "max_turns" if len(trajectory.texts) == self.max_turns else "context"
+                trajectory.rewards[-1], trajectory.has_reward = float(step.reward), True
+            if step.done:
+                break
+            if is_last or not self._send_observation(sequence, trajectory, step, room):
+                if trajectory.finish_reason != "length":
+                    trajectory.finish_reason = "max_turns" if is_out_of_turns else "context"
+                break
         if not is_last:
-            self.dialogues.end(dialogue)
-        del self._playing[dialogue]
-        self._close(episode)
+            self.session.end(sequence)
+        yield from self._close(episode)
 
-    def _close(self, episode: Episode) -> None:
-        self._ask(episode.close, lambda _: self._forget(episode))
+    def _send_observation(self, sequence: int, trajectory: Trajectory, step: Step, room: int) -> bool:
+        """Append a step's observation and start the model's next turn. Return False if there is no room for it."""
+        stop_id = trajectory.ids[-1] if trajectory.finish_reason == "stop" else None
+        messages = as_messages(step.observation)
+        observation = self.observations.encode(trajectory.prompt.prepared, stop_id, messages, step.inline, room)
+        if observation is None:
+            return False
+        trajectory.add_observation(observation.ids)
+        trajectory.messages += observation.messages
+        trajectory.counts.update(cut=observation.cut)
+        self.session.reply(sequence, observation.ids)
+        return True
 
-    def _forget(self, episode: Episode) -> None:
-        del self._open[id(episode)]
+    def _close(self, episode: Episode) -> _Coroutine:
+        yield self._call(episode.close)
+        self._open.remove(episode)
 
-    def _reply(self, dialogue: int, trajectory: Trajectory, step: Step) -> bool:
-        """False if the context has no room for the reply and another turn."""
-        opening, stop_id = trajectory.opening, trajectory.ids[-1] if trajectory.finish_reason == "stop" else None
-        room = self.room - len(opening.ids) - len(trajectory.ids)
-        inline = step.inline and stop_id not in self.chat.tokenizer.all_special_ids  # a closed turn has no inside
-        reply = self.replies.encode(opening.posed, stop_id, as_messages(step.observation), inline, room)
-        if reply is not None:
-            trajectory.add_reply(reply.ids)
-            trajectory.turns += reply.messages
-            trajectory.counts.update(cut=reply.cut)
-            self.dialogues.reply(dialogue, reply.ids)
-        return reply is not None
+    def _call(self, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Future[Any]:
+        """Start one of an episode's methods in the background."""
+
+        async def call() -> Any:
+            async with self._call_slots:
+                return await method(*arguments)
+
+        future = on_episode_loop(call())
+        self._calls.add(future)
+        return future
+
+    def _resume(self, coroutine: _Coroutine, result: Any = None) -> None:
+        """Run a coroutine until it next has to wait, or ends."""
+        with contextlib.suppress(StopIteration):
+            awaited = coroutine.send(result)
+            self._blocked[awaited] = coroutine
+            if isinstance(awaited, Future):
+                awaited.add_done_callback(self._finished_calls.put)
+
+    def _collect_env_calls(self) -> None:
+        """Resume every episode whose env call has returned. With nothing to sample, first wait for one."""
+        is_idle = not self.session.busy
+        timeout = None if is_idle else 0.0
+        with contextlib.suppress(queue.Empty):
+            while self._calls:
+                began = time.perf_counter()
+                try:
+                    call = self._finished_calls.get(timeout=timeout)
+                finally:
+                    self.waited += time.perf_counter() - began if is_idle else 0.0
+                if call is None:
+                    raise concurrent.futures.CancelledError
+                self._calls.remove(call)
+                self._resume(self._blocked.pop(call), call.result())
+                timeout = _STRAGGLER_WAIT if is_idle else 0.0

@@ -1,25 +1,40 @@
+"""`ToolEnv`: episodes in which the model calls tools, and reads their results."""
+
 from __future__ import annotations
 
+import asyncio
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, get_args
 
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.layouts.prompts import PromptRow
 from ding_rlhf.data.messages import Messages, WithTools, as_messages
-from ding_rlhf.data.tool_turns import HOW_TO_CALL, PROBE_NAME
-from ding_rlhf.envs.episodes import Episode, ToolEpisode
-from ding_rlhf.envs.multi_turn import EpisodeEnv
-from ding_rlhf.errors import InputError
-from ding_rlhf.tools import Toolbox, ToolCall, ToolResult
-from ding_rlhf.tools.parsers import PARSERS, Parser, resolve_parser
+from ding_rlhf.data.tool_turns import HOW_TO_CALL, PROBE_NAME, answering
+from ding_rlhf.envs.episodes import EpisodeEnv
+from ding_rlhf.envs.protocol import Step
+from ding_rlhf.errors import InputError, describe
+from ding_rlhf.tools.calls import Fault, ToolCall, ToolResult
+from ding_rlhf.tools.parsers import PARSERS, Parser, read_calls, resolve_parser
+from ding_rlhf.tools.toolbox import Toolbox
+from ding_rlhf.user_code import raised_at
+
+_ZERO_COUNTS = dict.fromkeys(["tool_calls", "tool_faults", *(f"tool_faults/{fault}" for fault in get_args(Fault))], 0)
 
 
 class ToolEnv(EpisodeEnv):
-    """The model may call `tools`, a `Toolbox` or a list of typed functions, until it writes a turn without a call.
+    """An env in which the model may call tools. An episode ends with the first turn that has no call.
 
-    `parser` is "hermes", "llama3", a function, or "auto" for the form that the chat template writes. Results are turns
-    of the tool's; or, given `inline_results` such as "<result>{result}</result>", text inside the model's own turn.
-    `call_reward` gives a reward for each call, on the turn that made it.
+    Args:
+        data: The prompts, as for `ChatEnv`.
+        tools: A `Toolbox`, or a list of typed functions.
+        parser: How calls are found in a turn: "hermes", "llama3", a function, or "auto" for the chat template's format.
+        describe_tools: Whether the tools' schemas are added to each prompt.
+        inline_results: A format such as "<result>{result}</result>", to put results inside the model's own turn. By
+            default each result is a message with the role "tool".
+        call_reward: Returns a reward for one call and its result. It goes to the turn that made the call.
+        **options: The arguments of `EpisodeEnv` and `ChatEnv`, such as `max_turns`.
     """
 
     def __init__(
@@ -37,9 +52,9 @@ class ToolEnv(EpisodeEnv):
             raise InputError("inline_results must have {result} in it, where the tool's answer goes.")
         super().__init__(data, **options)
         self.toolbox = tools if isinstance(tools, Toolbox) else Toolbox(tools)
-        self._parser, self._describe, self._call_reward = resolve_parser(parser), describe_tools, call_reward
+        self._parser, self._describe_tools, self._call_reward = resolve_parser(parser), describe_tools, call_reward
         self.gives_rewards = call_reward is not None
-        self._is_inline, self._inline_form = inline_results is not None, inline_results or "{result}"
+        self._is_inline, self._inline_format = inline_results is not None, inline_results or "{result}"
 
     def open(self) -> None:
         self.toolbox.open()
@@ -48,11 +63,12 @@ class ToolEnv(EpisodeEnv):
         self.toolbox.close()
 
     def check_room(self, chat: ChatFormat, context: int, max_new_tokens: int) -> None:
-        """It also refuses a template whose calls no parser reads."""
+        """Refuse data in which every prompt would be skipped, and a chat template whose calls no parser reads."""
         self._parser_for(chat)
         super().check_room(chat, context, max_new_tokens)
 
     def _parser_for(self, chat: ChatFormat) -> Parser:
+        """Return the user's parser, or else the built-in one that reads the chat template's own calls."""
         if self._parser is not None:
             return self._parser
         example = chat.example_call()
@@ -66,15 +82,49 @@ class ToolEnv(EpisodeEnv):
             "to a function of your own."
         )
 
-    def _prompt(self, given: str | Messages, chat: ChatFormat) -> str | Messages:
-        prompt, parser = super()._prompt(given, chat), self._parser_for(chat)
-        if isinstance(prompt, str) or not self._describe:
+    def _prepare(self, prompt: str | Messages, chat: ChatFormat) -> str | Messages:
+        """Add the tools' description to a prompt. A row's own `tools` column replaces the toolbox's list."""
+        prompt, parser = super()._prepare(prompt, chat), self._parser_for(chat)
+        if isinstance(prompt, str) or not self._describe_tools:
             return prompt
         how_to_call = next((HOW_TO_CALL[name] for name, known in PARSERS.items() if known is parser), "")
-        tools = (
-            prompt.tools if isinstance(prompt, WithTools) else self.toolbox.schemas
-        )  # a row may offer its own choice
+        tools = prompt.tools if isinstance(prompt, WithTools) else self.toolbox.schemas
         return chat.add_tools(list(as_messages(chat.add_system_prompt(prompt))), tools, how_to_call)
 
-    def _episode(self, row: PromptRow, chat: ChatFormat) -> Episode:
-        return ToolEpisode(self.toolbox, self._parser_for(chat), self._is_inline, self._call_reward)
+    def _make_episode(self, row: PromptRow, chat: ChatFormat) -> _ToolEpisode:
+        return _ToolEpisode(self.toolbox, self._parser_for(chat), self._is_inline, self._call_reward)
+
+
+@dataclass(eq=False)
+class _ToolEpisode:
+    """The `Episode` of a `ToolEnv`. It runs the calls of one turn concurrently."""
+
+    toolbox: Toolbox
+    parser: Parser
+    inline: bool
+    call_reward: Callable[[ToolCall, ToolResult], float] | None
+
+    async def reset(self, seed: int) -> None:
+        """Keep the row's own prompt."""
+
+    async def step(self, action: str, is_last: bool) -> Step:
+        calls = read_calls(self.parser, action)
+        if is_last or not calls:  # the last turn's calls are not run, since the model would never see their results
+            return Step(reward=self._reward([], []), done=not calls, counts=_ZERO_COUNTS)
+        results = await asyncio.gather(*map(self.toolbox.run, calls))
+        faults = Counter(f"tool_faults/{result.fault}" for result in results if result.fault)
+        counts = _ZERO_COUNTS | faults | {"tool_calls": len(calls), "tool_faults": faults.total()}
+        messages = [
+            answering(call.name, result.text.encode(errors="replace").decode(), index)
+            for index, (call, result) in enumerate(zip(calls, results, strict=True))
+        ]
+        return Step(messages, self._reward(calls, results), counts=counts, inline=self.inline)
+
+    async def close(self) -> None:
+        """Do nothing, since the toolbox outlives its episodes."""
+
+    def _reward(self, calls: list[ToolCall], results: list[ToolResult]) -> float | None:
+        try:
+            return None if self.call_reward is None else sum(map(float, map(self.call_reward, calls, results)))
+        except Exception as error:
+            raise InputError(f"env.call_reward failed: {describe(error)}{raised_at(error)}.") from error

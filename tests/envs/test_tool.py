@@ -106,7 +106,8 @@ CHAT = ChatFormat(tiny.byte_tokenizer(tiny.CHAT_TEMPLATES["qwen"]))
 
 @given(st.lists(st.sampled_from(MARKS), max_size=6).map("".join), st.booleans())
 def test_control_tokens_in_a_result_stay_text(text, inline):
-    ids = ObservationEncoder(CHAT, 999).encode([said("user", "q")], 0, [answering("f", text)], inline, 999).ids
+    stop_id = None if inline else 0
+    ids = ObservationEncoder(CHAT, 999).encode([said("user", "q")], stop_id, [answering("f", text)], inline, 999).ids
     assert [token for token in ids if token < 5] == ([] if inline else [1, 3, 4, 0, 1])
     assert text.replace("\ud800", "?") in CHAT.decode(ids)
 
