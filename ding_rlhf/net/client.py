@@ -1,74 +1,83 @@
-"""JSON over HTTP: a bounded number of requests at a time, a deadline on each try, and retries."""
+"""A JSON-over-HTTP client with bounded concurrency, a deadline on each try, and retries."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import datetime
-import email.utils
 import functools
 import json
 import math
-import random
-import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import httpx
-import tenacity
 
 from ding_rlhf.errors import InputError, ResourceError, describe
-from ding_rlhf.net.endpoints import checked_url, is_loopback, read_key
+from ding_rlhf.net.endpoints import is_loopback, parse_url, read_key
 from ding_rlhf.net.event_loop import run_in_background
+from ding_rlhf.net.retries import retry_after, retrying
 from ding_rlhf.redaction import hide_secrets
 
 _Reply = TypeVar("_Reply")
-_FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # seconds between tries, where the server names no time
-_LONGEST_RATE_LIMIT = 600.0  # seconds that are waited for a server that asks for it, or that accepts nothing
-_LEAST_SILENT = 8  # requests in a row with no reply to any try, before the server counts as down
-_KEEP_ALIVE = 2.0  # seconds; servers close an idle connection after 5, and a request that meets that is lost
-_WRONG_FORM = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+_LONGEST_RATE_LIMIT = 600.0  # seconds that we wait for a server that asks for it, or that accepts no request
+_UNANSWERED_UNTIL_DOWN = 8  # requests in a row without a reply to any try, after which the server counts as down
+_KEEP_ALIVE = 2.0  # seconds; servers close an idle connection after 5, and a request that races with that is lost
+_PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+_ssl_context = functools.cache(httpx.create_ssl_context)  # loading the certificates is slow
 
 
 class RequestError(Exception):
-    """Why one request has no result. The message never holds the key."""
+    """One request has failed. The message never holds the API key.
+
+    Attributes:
+        retryable: Whether the same request may succeed later.
+        is_timeout: Whether it passed our deadline, or the server's (408, 504).
+        status: The HTTP status, if the server answered with an error.
+    """
 
     def __init__(
-        self,
-        message: str,
-        *,
-        retryable: bool = False,
-        is_silence: bool = False,
-        is_timeout: bool = False,
-        status: int | None = None,
+        self, message: str, *, retryable: bool = False, is_timeout: bool = False, status: int | None = None
     ) -> None:
         super().__init__(message)
-        self.retryable, self.is_silence = retryable or is_silence, is_silence
-        self.is_timeout, self.status = is_timeout, status
+        self.retryable, self.is_timeout, self.status = retryable, is_timeout, status
 
 
 class RateLimitError(RequestError):
-    """A 429 that waiting will mend."""
+    """A 429 that goes away with waiting."""
 
 
 class QuotaError(RequestError):
-    """A 429 that only the account's owner can mend."""
+    """A 429 for an exhausted quota, which only the account's owner can fix."""
 
 
-class NoServerError(RequestError):
-    """Nothing took the connection, or nothing came back in time."""
+class NoReplyError(RequestError):
+    """The connection failed before a complete reply had arrived."""
+
+
+class NoServerError(NoReplyError):
+    """Nothing accepted the connection, or nothing came back in time."""
 
 
 class NoRouteError(InputError):
-    """The server is there, but has nothing at this path."""
+    """The server is up, but has nothing at this path."""
+
+
+def is_retryable(error: BaseException | None) -> bool:
+    """Return whether `error` is the failure of a request that may succeed later."""
+    return isinstance(error, RequestError) and error.retryable
 
 
 class HttpClient:
-    """The key, if any, is read from the environment variable `api_key_env`, and sent as a bearer token.
+    """A client for one server. `post_all` and `why_unreachable` block; the other methods are async.
 
-    No reply within `timeout` seconds, a broken reply, 408, 429 and 5xx are tried `retries` more times. A `Retry-After`
-    holds back all of this client's requests. In `post_all` a rate limit uses up no retries: it is waited out.
+    Args:
+        url: The base URL, to which paths are appended.
+        api_key_env: The environment variable that holds a key, which is sent as a bearer token.
+        concurrency: The most requests that `post_all` has in flight.
+        retries: How often a timeout, a broken reply, 408, 429 or 5xx is tried again. A `Retry-After` header holds back
+            all of this client's requests. `post_all` waits out a rate limit without using up retries.
+        timeout: Seconds for one try, including the reading of the reply.
     """
 
     def __init__(
@@ -82,219 +91,177 @@ class HttpClient:
     ) -> None:
         if concurrency < 1 or retries < 0 or not timeout > 0:
             raise InputError("concurrency must be 1 or more, retries 0 or more, and timeout above 0.")
-        self.url = checked_url(url)
-        self._key = read_key(api_key_env) if api_key_env else None
+        self.url = parse_url(url)
+        self._auth = {"Authorization": f"Bearer {read_key(api_key_env)}"} if api_key_env else {}
         self._concurrency, self._retries, self.timeout = concurrency, retries, timeout
-        self._jitter = random.Random()  # the global generator's state is part of a run
-        self._not_before = self._last_accepted = 0.0
+        self._paused_until = self._last_accepted = 0.0
         self._was_reached = False
-        self._idle: list[httpx.AsyncClient] = []
+        self._idle_sessions: list[httpx.AsyncClient] = []
 
     def post_all(
-        self, bodies: Sequence[Any], read: Callable[[Any, Any], _Reply], path: str = ""
+        self, bodies: Sequence[Any], parse: Callable[[Any, Any], _Reply], path: str = ""
     ) -> list[_Reply | RequestError]:
-        """For each body, `read(body, reply)` or what went wrong. `read` raises if the reply has the wrong form.
+        """POST each body, and return `parse(body, reply)` or the request's error for each, in order.
 
-        A refused key or a wrong URL is an InputError. A server that is not there, a spent quota and a rate limit
-        that does not end are ResourceErrors.
+        `parse` raises if the reply has the wrong form, and the request is then retried. A refused key or a wrong URL
+        raises InputError. An unreachable server, an exhausted quota and an endless rate limit raise ResourceError.
         """
-        url = self._at(path)
         self._last_accepted = time.monotonic()
-        results = run_in_background(self._post_all(url, bodies, read))
+        results = run_in_background(self._post_all(path, bodies, parse))
         if results and not self._was_reached:
-            raise ResourceError(f"The server at {url} cannot be reached: {results[0]}.")
+            raise ResourceError(f"The server at {self._url_of(path)} cannot be reached: {results[0]}.")
         return results
 
     def why_unreachable(self) -> str | None:
-        """None if the server takes a connection. It sends one GET, and whatever comes of that will do."""
+        """Send one GET, and return why no connection could be made, or None if one was. Any reply will do."""
+        try:
+            run_in_background(self.send(""))
+        except (RequestError, InputError) as error:
+            return None if self._was_reached else str(error)
+        finally:
+            run_in_background(self.disconnect())
+        return None
 
-        async def ask() -> str | None:
-            try:
-                async with self._session() as session, self._exchange(session, self.url, None):
-                    return None
-            except (RequestError, InputError) as error:
-                return None if self._was_reached else str(error)
+    async def send(self, path: str, body: Any = None, parse: Callable[[Any], Any] = lambda reply: reply) -> Any:
+        """Try one POST, or a GET if there is no `body`, and return `parse(reply)`. An empty reply is None."""
+        async with self._request(path, body) as response:
+            return _parse_json(await response.aread(), parse)
 
-        return run_in_background(ask())
-
-    async def send(self, path: str, body: Any = None, read: Callable[[Any], Any] = lambda reply: reply) -> Any:
-        """One try, which is a GET if there is no `body`. It returns `read(reply)`; an empty reply is None."""
-        async with self._lent() as session, self._exchange(session, self._at(path), body) as response:
-            return self._read(await response.aread() or b"null", read)
-
-    async def stream(self, path: str, body: Any, read: Callable[[Any], bool | None]) -> None:
-        """One try. `read` gets each server-sent event, and hangs up by returning True."""
-        async with self._lent() as session, self._exchange(session, self._at(path), body) as response:
+    async def stream(self, path: str, body: Any, on_event: Callable[[Any], bool | None]) -> None:
+        """Try one POST, and pass each server-sent event to `on_event`, which can hang up by returning True."""
+        async with self._request(path, body) as response:
             if "json" in response.headers.get("content-type", ""):  # the server does not stream
-                self._read(await response.aread(), read)
+                _parse_json(await response.aread(), on_event)
                 return
-            rest = b""
+            partial_line = b""
             async for chunk in response.aiter_bytes():  # `aiter_lines` would also split at U+2028 inside a text
-                *lines, rest = (rest + chunk).split(b"\n")
+                *lines, partial_line = (partial_line + chunk).split(b"\n")
                 for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-                    if data not in (b"", b"[DONE]") and self._read(data, read):
+                    if data not in (b"", b"[DONE]") and _parse_json(data, on_event):
                         return
 
-    async def retried(self, attempt: Callable[..., Awaitable[_Reply]], *arguments: Any) -> _Reply:
-        """With this client's retries, unless the server is not there at all."""
-        return await self._retrying(but=NoServerError)(attempt, *arguments)
+    async def with_retries(self, request: Callable[..., Awaitable[_Reply]], *arguments: Any) -> _Reply:
+        """Await `request(*arguments)` with this client's retries, but give up at once if the server is down."""
+        loop = retrying(lambda error: is_retryable(error) and not isinstance(error, NoServerError), self._retries)
+        return await loop(request, *arguments)
 
     async def disconnect(self) -> None:
-        """Close the connections that `send` and `stream` have kept open."""
-        while self._idle:
-            await self._idle.pop().aclose()
+        """Close the connections that finished requests have kept open."""
+        while self._idle_sessions:
+            await self._idle_sessions.pop().aclose()
 
-    @contextlib.asynccontextmanager
-    async def _lent(self) -> AsyncIterator[httpx.AsyncClient]:
-        """A session for each request in flight: httpx looks over all of a session's connections for every request."""
-        session = self._idle.pop() if self._idle else self._session()
-        try:
-            yield session
-        finally:
-            self._idle.append(session)
-
-    def _at(self, path: str) -> httpx.URL:
+    def _url_of(self, path: str) -> httpx.URL:
         path, _, query = path.partition("?")
         url = self.url.copy_with(path=self.url.path.rstrip("/") + path) if path else self.url
         return url.copy_merge_params(query) if query else url
 
-    async def _post_all(self, url: httpx.URL, bodies: Sequence[Any], read: Callable[..., Any]) -> list[Any]:
+    async def _post_all(self, path: str, bodies: Sequence[Any], parse: Callable[..., Any]) -> list[Any]:
         results: list[Any] = [RequestError("it was not sent, since the server had stopped replying")] * len(bodies)
-        waiting, silent = iter(enumerate(bodies)), 0
+        pending, unanswered = iter(enumerate(bodies)), 0
 
-        async def work(session: httpx.AsyncClient) -> None:
-            nonlocal silent
-            for place, body in waiting:
+        async def work() -> None:
+            nonlocal unanswered
+            for index, body in pending:
                 try:
-                    results[place], silent = await self._retrying()(self._post, session, url, body, read), 0
-                except QuotaError as error:
-                    raise ResourceError(f"The account's quota at {url} is spent: {error}.") from None
+                    results[index] = await retrying(is_retryable, self._retries)(self._post, path, body, parse)
                 except RequestError as error:
-                    results[place], silent = error, silent + 1 if error.is_silence else 0
-                if silent >= _LEAST_SILENT:
+                    results[index] = error
+                unanswered = unanswered + 1 if isinstance(results[index], NoReplyError) else 0
+                if unanswered >= _UNANSWERED_UNTIL_DOWN:
                     return
 
         try:
-            async with self._session() as session, asyncio.TaskGroup() as workers:
+            async with asyncio.TaskGroup() as workers:
                 for _ in range(min(self._concurrency, len(bodies))):
-                    workers.create_task(work(session))
+                    workers.create_task(work())
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
+        finally:
+            await self.disconnect()
         return results
 
-    def _session(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-            # The deadline is ours: httpx's own bounds each read, so a trickling reply would never meet it.
-            timeout=httpx.Timeout(None, connect=self.timeout / 2),
-            limits=httpx.Limits(
-                max_connections=None, max_keepalive_connections=self._concurrency, keepalive_expiry=_KEEP_ALIVE
-            ),
-            verify=_certificates(),
-            trust_env=not is_loopback(self.url.host),  # a proxy's loopback is not ours
-        )
+    async def _post(self, path: str, body: Any, parse: Callable[..., Any]) -> Any:
+        """Make one of `post_all`'s tries, waiting out a rate limit for as long as the server accepts any request."""
 
-    def _retrying(self, but: type[RequestError] | tuple[()] = ()) -> tenacity.AsyncRetrying:
-        return tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, RequestError) and error.retryable and not isinstance(error, but)
-            ),
-            stop=tenacity.stop_after_attempt(self._retries + 1),
-            wait=lambda state: self.backoff(state.attempt_number),
-            reraise=True,
-        )
+        def should_wait(error: BaseException) -> bool:
+            if not isinstance(error, RateLimitError) or not self._retries:
+                return False
+            if time.monotonic() - self._last_accepted > _LONGEST_RATE_LIMIT:
+                cause = f"has accepted no request for {_LONGEST_RATE_LIMIT:g} s"
+                raise ResourceError(f"The server at {self._url_of(path)} {cause}: {error}.")
+            return True
 
-    def backoff(self, failures: int) -> float:
-        """Seconds to wait after so many failures in a row."""
-        return min(_FIRST_WAIT * 2 ** min(failures - 1, 32), _LONGEST_WAIT) * self._jitter.uniform(0.5, 1)
-
-    async def _post(self, session: httpx.AsyncClient, url: httpx.URL, body: Any, read: Callable[..., Any]) -> Any:
-        """One try, repeated for as long as a rate limit refuses it."""
-        refusals = 0
-        while True:
-            try:
-                async with self._exchange(session, url, body) as response:
-                    self._last_accepted = time.monotonic()
-                    return self._read(await response.aread(), functools.partial(read, body))
-            except RateLimitError as error:
-                if not self._retries:
-                    raise
-                if time.monotonic() - self._last_accepted > _LONGEST_RATE_LIMIT:
-                    cause = f"has accepted no request for {_LONGEST_RATE_LIMIT:g} s"
-                    raise ResourceError(f"The server at {url} {cause}: {error}.") from None
-            refusals += 1
-            await asyncio.sleep(self.backoff(refusals))
+        try:
+            return await retrying(should_wait, math.inf)(self.send, path, body, functools.partial(parse, body))
+        except QuotaError as error:
+            raise ResourceError(f"The account's quota at {self._url_of(path)} is spent: {error}.") from None
 
     @contextlib.asynccontextmanager
-    async def _exchange(self, session: httpx.AsyncClient, url: httpx.URL, body: Any) -> AsyncIterator[httpx.Response]:
-        """A successful response, whose content must be read before the deadline too."""
-        while (pause := self._not_before - time.monotonic()) > 0:
-            await asyncio.sleep(pause)
+    async def _request(self, path: str, body: Any) -> AsyncIterator[httpx.Response]:
+        """Yield a successful response, whose content must also be read before the deadline. Raise for any other."""
+        while time.monotonic() < self._paused_until:
+            await asyncio.sleep(self._paused_until - time.monotonic())
+        url = self._url_of(path)
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body, default=str))
+        # One session for each request in flight, since httpx scans all of a session's connections for every request.
+        session = self._idle_sessions.pop() if self._idle_sessions else self._new_session()
         try:
             async with asyncio.timeout(self.timeout), session.stream(method, url, content=content) as response:
                 self._was_reached = True
                 if not response.is_success:
                     await response.aread()
-                    raise self._refusal(response, url)
+                    raise self._status_error(response, url)
+                self._last_accepted = time.monotonic()
                 yield response
         except TimeoutError:
             self._was_reached = True
-            raise NoServerError(f"no reply within {self.timeout:g} s", is_silence=True, is_timeout=True) from None
+            raise NoServerError(f"no reply within {self.timeout:g} s", retryable=True, is_timeout=True) from None
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise NoServerError(describe(error), retryable=True) from None
         except httpx.HTTPError as error:
-            is_absent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
-            self._was_reached |= not is_absent
-            kind = NoServerError if is_absent else RequestError
-            raise kind(hide_secrets(describe(error)), is_silence=True) from None
+            self._was_reached = True
+            raise NoReplyError(describe(error), retryable=True) from None
+        finally:
+            self._idle_sessions.append(session)
 
-    def _read(self, content: bytes, read: Callable[[Any], _Reply]) -> _Reply:
-        try:
-            return read(json.loads(content))
-        except _WRONG_FORM:
-            raise RequestError(f"the reply has the wrong form: {self._quoted(content)}", retryable=True) from None
+    def _new_session(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            headers={"Content-Type": "application/json", **self._auth},
+            # We keep the deadline ourselves: httpx bounds each read, so a trickling reply would never time out.
+            timeout=httpx.Timeout(None, connect=self.timeout / 2),
+            limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE),
+            verify=_ssl_context(),
+            trust_env=not is_loopback(self.url.host),  # a proxy's localhost is not ours
+        )
 
-    def _quoted(self, content: bytes) -> str:
-        return f"{hide_secrets(content.decode(errors='replace'))!r:.300}"
-
-    def _refusal(self, response: httpx.Response, url: httpx.URL) -> Exception:
-        status, said = response.status_code, self._quoted(response.content)
-        if status in (401, 403):  # these replies often quote a part of the key
-            fault = "refuses the key" if self._key else "needs a key. Name its environment variable in api_key_env"
-            return InputError(f"The server at {url} answers {status}: it {fault}.")
+    def _status_error(self, response: httpx.Response, url: httpx.URL) -> Exception:
+        """Return the exception for an error status, and pause all requests if the server asks for that."""
+        status, text = response.status_code, _quote(response.content)
+        if status in (401, 403):  # the body is left out, since it often quotes part of the key
+            cause = "refuses the key" if self._auth else "needs a key. Name its environment variable in api_key_env"
+            return InputError(f"The server at {url} answers {status}: it {cause}.")
         if status in (404, 405) or response.is_redirect:
-            return NoRouteError(f"The server at {url} answers {status}: {said}. Check the URL.")
-        message = f"the server answered {status}: {said}"
+            return NoRouteError(f"The server at {url} answers {status}: {text}. Check the URL.")
+        message = f"the server answered {status}: {text}"
         if status == 429 and b"insufficient_quota" in response.content:
             return QuotaError(message, status=status)
         retryable = status in (408, 429) or status >= 500
-        if retryable and (wait := retry_after(response.headers)) is not None:
+        if retryable and (wait := retry_after(response.headers)):
             if wait > _LONGEST_RATE_LIMIT:
                 return RequestError(f"the server answered {status}, and asks for a wait of {wait:.0f} s")
-            self._not_before = max(self._not_before, time.monotonic() + wait)
-        # OpenAI also answers 429 to one request that is above the limit for a whole minute. That never passes.
-        is_rate_limit = status == 429 and b"Request too large" not in response.content
-        kind = RateLimitError if is_rate_limit else RequestError
-        return kind(message, retryable=retryable, is_timeout=status in (408, 504), status=status)
+            self._paused_until = max(self._paused_until, time.monotonic() + wait)
+        # OpenAI also answers 429 to a single request that is above a whole minute's limit. Waiting does not help there.
+        if status == 429 and b"Request too large" not in response.content:
+            return RateLimitError(message, retryable=True, status=status)
+        return RequestError(message, retryable=retryable, is_timeout=status in (408, 504), status=status)
 
 
-def retry_after(headers: Mapping[str, str]) -> float | None:
-    """The seconds that a server asks for, as a number or as a date. None if it names none that can be read."""
-    with contextlib.suppress(ValueError):
-        if 0 <= (milliseconds := float(headers.get("retry-after-ms", ""))) < math.inf:
-            return milliseconds / 1000
-    value = headers.get("retry-after", "")
+def _parse_json(content: bytes, parse: Callable[[Any], _Reply]) -> _Reply:
     try:
-        seconds = float(value)
-    except ValueError:
-        try:
-            date = email.utils.parsedate_to_datetime(value)
-            seconds = date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp() - time.time()
-        except (ValueError, OverflowError):
-            return None
-    return max(seconds, 0.0) if math.isfinite(seconds) else None
+        return parse(json.loads(content or b"null"))
+    except _PARSE_ERRORS:
+        raise RequestError(f"the reply has the wrong form: {_quote(content)}", retryable=True) from None
 
 
-@functools.cache
-def _certificates() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
+def _quote(content: bytes) -> str:
+    return f"{hide_secrets(content.decode(errors='replace'))!r:.300}"

@@ -1,4 +1,4 @@
-"""Async work, called from code that is not."""
+"""Event loops on background threads, through which synchronous code runs coroutines."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ _Result = TypeVar("_Result")
 
 @functools.cache
 def event_loop(name: str = "async work") -> asyncio.AbstractEventLoop:
-    """A lasting loop on its own thread: a client may stay bound to it, and a notebook's loop is not in the way."""
+    """Return the event loop of this name, which runs on a daemon thread until the process ends.
+
+    Clients can stay bound to it between calls, and it does not clash with a notebook's own loop.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
     return loop
 
 
 def run_in_background(work: Coroutine[Any, Any, _Result]) -> _Result:
-    """Wait for `work` on that loop. An interrupt cancels it."""
+    """Run a coroutine on the default background loop, and block until it returns. Ctrl-C cancels it."""
     future = asyncio.run_coroutine_threadsafe(work, event_loop())
     try:
         return future.result()

@@ -1,9 +1,11 @@
+"""`PolicySampler`: a policy's default sampler, which runs its actor in process, on every rank."""
+
 from __future__ import annotations
 
 import functools
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -12,7 +14,7 @@ from ding_rlhf.distributed.hardware import cast_parameters
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.local.sampler import LocalSampler
 from ding_rlhf.generation.protocol import Completion, DetachedSampler, MultiTurnSession, Request, SamplingParams
-from ding_rlhf.generation.sync.snapshot import SnapshotSampler
+from ding_rlhf.generation.sync.snapshot import SnapshotSampler, borrowed_weights, release_weights
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.probe import failure_reason
@@ -22,71 +24,68 @@ log = logging.getLogger(__name__)
 
 
 class PolicySampler:
-    """Samples from the actor as it is now. Each rank takes a share of the requests, and all get every answer.
+    """Samples from the actor as it is now. Each rank takes a share of the requests, and every rank gets all answers.
 
     Make it before the model is cast or sharded, so that its start-up check sees the weights as they were loaded.
     Without `check_now`, that check waits for the first request.
     """
 
     def __init__(self, model: LanguageVAC, check_now: bool = True) -> None:
-        self._actor = model.actor
-        # Decoding through shards would gather every layer for every token, and keep the ranks in lockstep.
-        self._copy = model.actor.frozen_view() if model.sharding.zero_stage == 3 else None
-        self.chat, self.context = model.chat, model.context
+        self._actor, self.chat, self.context = model.actor, model.chat, model.context
+        # Under ZeRO-3, sampling runs on a view that is given the full weights for each batch. Decoding through the
+        # shards would gather every layer for every token, and keep the ranks in lockstep.
+        self._is_sharded = model.sharding.zero_stage == 3
+        self._unsharded = model.actor.frozen_view() if self._is_sharded else model.actor
         if check_now:
             _ = self._local
         if not model.packed and model.compute_dtype != torch.float32:
             self._check_precision(model)
-        self._free()
-
-    @functools.cached_property
-    def _local(self) -> LocalSampler:
-        local = LocalSampler(self._copy or self._actor)
-        local.chat, local.context = self.chat, self.context
-        return local
-
-    def _check_precision(self, model: LanguageVAC) -> None:
-        """Some architectures mix fp32 buffers into their activations, and fail once their weights are cast."""
-
-        def run() -> None:
-            for network in model.networks:
-                twin = network.frozen_view()
-                cast_parameters(twin, model.compute_dtype)
-                twin([Pair([0, 0], [0])])
-                if isinstance(twin, CausalLM):
-                    self._local.on(twin).complete([Request([0, 0]), Request([0])], SamplingParams(max_new_tokens=3))
-
-        if why_not := failure_reason(run):
-            if model.precision != "auto":
-                raise InputError(f"This model cannot run in {model.precision}: {why_not}. Set precision to fp32.")
-            log.warning("The model runs in fp32, because in bf16 %s.", why_not)
-            model.compute_dtype = torch.float32
+        if self._is_sharded:
+            release_weights(self._unsharded)
 
     def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+        """Return `n` completions for each request. Every rank calls it, with the same requests."""
         costs = [len(request.prompt_ids) + request.n * params.max_new_tokens for request in requests]
-        with self._whole_weights():
-            return ranks.divide(requests, costs, lambda mine: self._local.complete(mine, params), "sampling")
+        with self._full_weights():
+            return ranks.divide(requests, costs, lambda share: self._local.complete(share, params), "sampling")
 
     @contextmanager
     def multi_turn(self, params: SamplingParams) -> Iterator[MultiTurnSession]:
-        with self._whole_weights(), self._local.multi_turn(params) as dialogues:
-            yield dialogues
+        """Open a session for this rank's own episodes. Every rank enters together."""
+        with self._full_weights(), self._local.multi_turn(params) as session:
+            yield session
 
     def detached(self) -> DetachedSampler:
-        sampler = self._local.on((self._copy or self._actor).frozen_view(), graphs=False)
+        """Return a sampler for another thread, which works on snapshots of the weights while the learner trains."""
+        sampler = self._local.on(self._unsharded.frozen_view(), graphs=False)
         sampler.chat = self.chat.copy()
         return SnapshotSampler(self._actor, sampler)
 
-    @contextmanager
-    def _whole_weights(self) -> Iterator[None]:
-        try:
-            if self._copy is not None:
-                for copied, sharded in zip(self._copy.parameters(), self._actor.parameters(), strict=True):
-                    copied.data = shards.full_tensor(sharded)
-            yield
-        finally:
-            self._free()
+    @functools.cached_property
+    def _local(self) -> LocalSampler:
+        """Making it runs the start-up check of the fast decode path."""
+        local = LocalSampler(self._unsharded)
+        local.chat, local.context = self.chat, self.context
+        return local
 
-    def _free(self) -> None:
-        for parameter in self._copy.parameters() if self._copy is not None else ():
-            parameter.data = parameter.new_empty(0)
+    def _full_weights(self) -> AbstractContextManager[None]:
+        if not self._is_sharded:
+            return nullcontext()
+        return borrowed_weights(self._unsharded, map(shards.full_tensor, self._actor.parameters()))
+
+    def _check_precision(self, model: LanguageVAC) -> None:
+        """Fall back to fp32 if the model fails in bf16, as those do that mix fp32 buffers into their activations."""
+
+        def run() -> None:
+            for network in model.networks:
+                view = network.frozen_view()
+                cast_parameters(view, model.compute_dtype)
+                view([Pair([0, 0], [0])])
+                if isinstance(view, CausalLM):
+                    self._local.on(view).complete([Request([0, 0]), Request([0])], SamplingParams(max_new_tokens=3))
+
+        if reason := failure_reason(run):
+            if model.precision != "auto":
+                raise InputError(f"This model cannot run in {model.precision}: {reason}. Set precision to fp32.")
+            log.warning("The model runs in fp32, because in bf16 %s.", reason)
+            model.compute_dtype = torch.float32

@@ -11,7 +11,9 @@ import launching
 from ding_rlhf import InputError
 from ding_rlhf.errors import ResourceError
 from ding_rlhf.net import client as http_client
-from ding_rlhf.net.client import HttpClient, RequestError, retry_after
+from ding_rlhf.net import retries
+from ding_rlhf.net.client import HttpClient, NoReplyError, RequestError
+from ding_rlhf.net.retries import retry_after
 from serving import serving
 
 KEY = "sk-test-123456"
@@ -19,7 +21,7 @@ KEY = "sk-test-123456"
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(http_client, "_FIRST_WAIT", 0.001)
+    monkeypatch.setattr(retries, "_FIRST_WAIT", 0.001)
     monkeypatch.setenv("TEST_KEY", KEY)
 
 
@@ -116,7 +118,8 @@ def test_a_server_that_goes_silent_is_not_asked_for_the_rest_until_the_next_call
     with serving(lambda request: {"value": 1} if request.body else None) as server:
         client = HttpClient(server.url, concurrency=1, retries=0)
         results = client.post_all([1, *[0] * 50], value)
-        assert (len(server.requests), [type(result) for result in results]) == (9, [int, *[RequestError] * 50])
+        assert len(server.requests) == 9
+        assert [type(result) for result in results] == [int, *[NoReplyError] * 8, *[RequestError] * 42]
         assert client.post_all([1], value) == [1]
 
 

@@ -1,4 +1,19 @@
-"""Sampling on inference servers: vLLM, SGLang, llama.cpp, and any other that speaks OpenAI's completions."""
+"""Sampling on inference servers: vLLM, SGLang, llama.cpp, and any other with OpenAI's completions API.
+
+A request passes through these modules, from the top:
+
+| Module | Holds |
+|---|---|
+| `sampler` | The `Sampler` that the rest of the package sees |
+| `completion` | One answer, which may take several requests, and ends by our stop conditions |
+| `pool` | Load balancing and retries across URLs |
+| `server` | One URL: its health, and whether it holds the right weights |
+| `backend` | What differs between kinds of server, and **how to add one** |
+| `vllm`, `sglang`, `llama_cpp`, `openai` | The backends |
+| `verification` | What a server is expected to serve, and the numbers by which that is checked |
+
+`generation.sync` writes the weights that these servers load.
+"""
 
 from ding_rlhf.generation.servers.pool import ServerPool
 from ding_rlhf.generation.servers.sampler import ServerSampler, TimedAnswer

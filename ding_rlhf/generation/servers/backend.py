@@ -1,4 +1,12 @@
-"""What differs between kinds of server: the words of a request, the form of a reply, and how weights are loaded."""
+"""`Backend`: what differs between kinds of inference server. Routing, retries and all checks are shared.
+
+To add a kind of server:
+
+1. Subclass `Backend` in a module of this folder. `sglang.py` is the shortest that can train.
+2. Set `name` and `generate_route`, and write `request_body` and `parse_event`. That is enough for evaluation.
+3. For training, write `load_weights`, and `why_no_log_probs` if some settings change what its log-probs mean.
+4. Register it in `BACKENDS` in `pool.py`, and add its key to `sampler.server` in the config's schema.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +22,7 @@ import httpx
 
 from ding_rlhf.errors import InputError, suggestion
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.generation.servers.vocabulary import Vocabulary
-from ding_rlhf.generation.servers.weights import Weights
+from ding_rlhf.generation.servers.verification import ExpectedModel, WeightVersion
 from ding_rlhf.net.client import HttpClient, RequestError
 
 log = logging.getLogger(__name__)
@@ -24,165 +31,228 @@ _OVERRUN = 4  # tokens past the limit, in which a server may finish a character
 
 
 @dataclass(frozen=True)
-class Ask:
-    """One request for one answer. `n` is never sent: some servers ignore it, and each answer has a seed of its own."""
+class GenerateRequest:
+    """A request for one answer. `n` is never sent: some servers ignore it, and each answer has its own seed.
+
+    Attributes:
+        prompt: Token ids.
+        params: The sampling settings. Their `stop_ids` include the model's own.
+        seed: Below 2**31.
+        log_probs: Whether to ask for the log-prob of each sampled token.
+        stream: Whether to ask for server-sent events, so that the first token can be timed.
+        has_ended: Whether our stop conditions end an answer at the last of these ids. We then hang up on a stream.
+    """
 
     prompt: Sequence[int]
-    params: SamplingParams  # with all the stop ids, the model's own too
+    params: SamplingParams
     seed: int = 0
     log_probs: bool = True
     stream: bool = False
-    has_ended: Callable[[list[int]], bool] = lambda ids: False  # by our rules, at the last of these
+    has_ended: Callable[[list[int]], bool] = lambda ids: False
 
 
 @dataclass
-class Reply:
+class GenerateResponse:
+    """A server's answer, which `Backend.parse_event` fills in as far as the server reports it.
+
+    Attributes:
+        ids: The sampled token ids, with the stop token.
+        log_probs: One for each id, or none.
+        text: The server's own decoding. It is used to check the tokenizer, and in place of missing ids.
+        tokens: The server's count of sampled tokens, which is more than `ids` if it omits some.
+        prompt_tokens: The server's count of the prompt's tokens, which shows whether it has cut or added any.
+        is_stopped: True after a stop token or string, False at the length limit, None until the end. See `finish`.
+        label: The `WeightVersion.label` of the weights that answered.
+        first_token_time: By `time.perf_counter`. `Backend.generate` sets it.
+    """
+
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     text: str = ""
-    tokens: int | None = None  # the server's count, which is more than `ids` where it keeps some back
+    tokens: int | None = None
     prompt_tokens: int | None = None
-    is_stopped: bool | None = None  # False if it ended at a limit, None if it has not ended
-    label: str | None = None  # of the weights
-    first_token: float | None = None  # by `time.perf_counter`
+    is_stopped: bool | None = None
+    label: str | None = None
+    first_token_time: float | None = None
 
     @property
     def has_ids(self) -> bool:
+        """Whether every sampled token's id is known."""
         return bool(self.ids) and self.tokens in (None, len(self.ids))
 
     def finish(self, reason: str | None) -> None:
+        """Record a finish reason in OpenAI's words: "stop", "length", or None so far. Any other fails the request."""
         if reason not in (None, "stop", "length"):
             raise RequestError(f"the server ended the answer with {reason!r:.40}", retryable=True)
         if reason is not None:
             self.is_stopped = reason == "stop"
 
 
-class Dialect(ABC):
-    """Speaks to one URL."""
+class Backend(ABC):
+    """The API of one kind of server, bound to one URL.
+
+    Attributes:
+        name: What messages call it.
+        generate_route: The path to which `request_body` is posted.
+        models_route: The path that lists the served models, in OpenAI's format.
+        unsupported_params: Fields of `SamplingParams` that it would ignore or get wrong. Setting one is refused.
+        uses_token_ids: Whether it takes and returns token ids. One that only handles text cannot train.
+        loads_gguf: Whether `load_weights` needs a GGUF file, and not a Hugging Face folder.
+        context_margin: Tokens at the end of the model's context that it does not fill.
+        client: The HTTP client for the URL.
+        model: The server's name for the model. `connect` sets it.
+        expected: What the server must serve. `connect` sets it.
+    """
 
     name: ClassVar[str]
-    route: ClassVar[str]
+    generate_route: ClassVar[str]
     models_route: ClassVar[str] = "/v1/models"
-    cannot_honour: ClassVar[tuple[str, ...]] = ()  # fields of SamplingParams
-    reads_ids: ClassVar[bool] = True
+    unsupported_params: ClassVar[tuple[str, ...]] = ()
+    uses_token_ids: ClassVar[bool] = True
     loads_gguf: ClassVar[bool] = False
     context_margin: ClassVar[int] = 0
 
     def __init__(self, client: HttpClient, model: str | None) -> None:
-        self.client, self._named = client, model
-        self.model = model
+        self.client, self.model, self._configured_model = client, model, model
+        client.url = self.base_url(client.url)
 
-    @staticmethod
-    def base_of(url: httpx.URL) -> httpx.URL:
-        return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"))
+    # What a backend implements or overrides
 
     @abstractmethod
-    def body(self, ask: Ask) -> dict[str, Any]:
-        """With every field, since a server fills a gap from the model's generation config or its own taste."""
+    def request_body(self, request: GenerateRequest) -> dict[str, Any]:
+        """Return the JSON to post, with a key "stream".
+
+        Set every sampling field, even to its neutral value: a server fills a gap from the model's generation config,
+        or from defaults of its own.
+        """
 
     @abstractmethod
-    def read(self, event: Any, reply: Reply) -> None:
-        """Add a whole response, or one event of a stream, to `reply`."""
+    def parse_event(self, event: Any, response: GenerateResponse) -> None:
+        """Add a complete JSON reply, or one event of a stream, to `response`.
+
+        It need not validate anything. A KeyError, TypeError or the like counts as a broken reply, which is retried.
+        """
 
     def why_no_log_probs(self, params: SamplingParams) -> str | None:
-        """None if this server's log-probs then mean what those of a `Completion` do."""
+        """Return why the server's log-probs under these settings differ from a `Completion`'s, or None if they agree.
+
+        They must be from after temperature, and before top-p, top-k and penalties.
+        """
         return None
 
-    async def connect(self, vocabulary: Vocabulary, weights: Weights | None, may_load: bool) -> None:
-        """Find out what later requests must know. It runs again after every fault."""
-        self.vocabulary, self.takes_weights = vocabulary, weights is not None
-        served = await self.call(self.models_route, None, lambda reply: [str(each["id"]) for each in reply["data"]])
-        known, self.model = self.model, self._chosen(served)
-        if weights is None and known != self.model and Path(vocabulary.name).name.lower() not in self.model.lower():
-            log.warning(
-                "The server at %s calls its model %r, which may be another than '%s'. If it is the right one, give "
-                "that name as sampler.model.", self.client.url, self.model, vocabulary.name,
-            )  # fmt: skip
-
-    def _chosen(self, served: list[str]) -> str:
-        where = f"The server at {self.client.url}"
-        if not served:
-            raise InputError(f"{where} serves no model, and is given none by this command. Start it with one.")
-        if self._named is None and len(served) > 1:
-            raise InputError(f"{where} serves several models: {', '.join(served):.300}. Name one in sampler.model.")
-        if self._named is not None and self._named not in served:
-            raise InputError(f"{where} serves another model than '{self._named}'. {suggestion(self._named, served)}")
-        return self._named or served[0]
-
-    async def load(self, weights: Weights) -> None:
+    async def load_weights(self, weights: WeightVersion) -> None:
+        """Have the server load `weights.path` and drop its prefix cache. The caller then verifies the result."""
         raise NotImplementedError
 
-    async def label(self) -> str | None:
-        """The label of the weights that the server holds now. None if it keeps no labels."""
+    async def weight_label(self) -> str | None:
+        """Return the label of the weights that the server holds. If None, their signature is checked instead."""
         return (await self.top_token([0])).label
 
-    async def call(self, path: str, body: Any = None, read: Callable[[Any], Any] = lambda reply: reply) -> Any:
-        return await self.client.retried(self.client.send, path, body, read)
+    async def connect(self, expected: ExpectedModel) -> None:
+        """Find out what later requests must know. It runs again for new weights, and after every failure."""
+        self.expected, ours = expected, expected.vocabulary.name
+        served = await self.call(self.models_route, None, lambda reply: [str(each["id"]) for each in reply["data"]])
+        previous, self.model = self.model, self.choose_model(served)
+        if expected.weights is None and previous != self.model and Path(ours).name.lower() not in self.model.lower():
+            log.warning(
+                f"The server at {self.client.url} calls its model {self.model!r}, which may be another than '{ours}'. "
+                "If it is the right one, give that name as sampler.model."
+            )
 
-    async def top_token(self, prompt: Sequence[int]) -> Reply:
-        return await self.client.retried(self.generate, Ask(prompt, SamplingParams(1, temperature=0)))
+    def choose_model(self, served: list[str]) -> str:
+        """Return the name to send in requests, from those that the server lists."""
+        server, configured = f"The server at {self.client.url}", self._configured_model
+        if not served:
+            raise InputError(f"{server} serves no model, and is given none by this command. Start it with one.")
+        if configured is None and len(served) > 1:
+            raise InputError(f"{server} serves several models: {', '.join(served):.300}. Name one in sampler.model.")
+        if configured is not None and configured not in served:
+            raise InputError(f"{server} serves another model than '{configured}'. {suggestion(configured, served)}")
+        return configured or served[0]
 
-    async def spell(self, prompt: Sequence[int], count: int) -> Reply:
-        """Some tokens, with the server's own text for them."""
-        params = SamplingParams(count, stop_ids=self.vocabulary.stop_ids, min_new_tokens=count)
-        return await self.client.retried(self.generate, Ask(prompt, params, log_probs=False))
+    def base_url(self, url: httpx.URL) -> httpx.URL:
+        """Return the URL that routes are appended to, from the one that the user gave."""
+        return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"))
 
-    async def generate(self, ask: Ask) -> Reply:
-        """One try."""
-        reply = Reply()
-
-        def read(event: Any) -> bool:
-            known = len(reply.ids)
-            self.read(event, reply)
-            if reply.first_token is None and (reply.ids or reply.text or reply.is_stopped is not None):
-                reply.first_token = time.perf_counter()
-            if not all(type(token) is int and token >= 0 for token in reply.ids[known:]):
-                raise TypeError
-            # One token late, so that a server which stops by itself keeps its connection.
-            if reply.is_stopped is None and reply.has_ids and len(reply.ids) > known > 0:
-                reply.is_stopped = ask.has_ended(reply.ids[:known]) or None
-                return bool(reply.is_stopped)
-            return False
-
-        body = self.body(ask)
-        await (self.client.stream if body["stream"] else self.client.send)(self.route, body, read)
-        if fault := self._fault(ask, reply):
-            raise RequestError(fault, retryable=True)
-        return reply
-
-    def _fault(self, ask: Ask, reply: Reply) -> str | None:
-        if reply.is_stopped is None:
-            return "the answer was cut short"
-        if not self.reads_ids:
-            return _wrong_count(reply, ask.params.max_new_tokens)
-        if reply.prompt_tokens not in (None, len(ask.prompt)):
-            return f"the server read {reply.prompt_tokens!r:.20} tokens of a prompt of {len(ask.prompt)}"
-        if not reply.has_ids and not self.may_keep_back:
-            return "the reply lacks token ids"
-        if max(reply.ids, default=0) >= self.vocabulary.embedded:
-            return f"the reply holds the token id {max(reply.ids)}, so the server has another model"
-        if not ask.log_probs or (len(reply.log_probs) < len(reply.ids) and self.may_keep_back):
-            reply.log_probs = []
-        elif len(reply.log_probs) != len(reply.ids):
-            return f"the reply has {len(reply.log_probs)} log-probs for {len(reply.ids)} tokens"
-        if wrong := [value for value in reply.log_probs if not _is_log_prob(value)]:
-            return f"the reply gives {wrong[0]!r:.20} as a log-prob"
-        return None
-
-    @property
-    def may_keep_back(self) -> bool:
-        """Whether a sound reply may lack some tokens' ids or log-probs."""
+    def may_omit_tokens(self) -> bool:
+        """Return whether a valid response may lack some tokens' ids or log-probs."""
         return False
 
+    # What all backends share
 
-def _wrong_count(reply: Reply, most: int) -> str | None:
-    """Without ids, the server's count is all that a length and a throughput rest on."""
-    if reply.tokens is not None and not 0 <= reply.tokens <= most + _OVERRUN:
-        return f"the server counts {reply.tokens} tokens in an answer of at most {most}"
-    if not (reply.is_stopped or reply.tokens or reply.text):
-        return "the answer reached its limit without any token"
-    return None
+    async def call(self, path: str, body: Any = None, parse: Callable[[Any], Any] = lambda reply: reply) -> Any:
+        """POST to a control route with retries, or GET it if there is no `body`, and return `parse(reply)`."""
+        return await self.client.with_retries(self.client.send, path, body, parse)
+
+    async def probe(self, prompt: Sequence[int], params: SamplingParams, log_probs: bool = True) -> GenerateResponse:
+        """Generate with retries on this server alone, as its checks do."""
+        return await self.client.with_retries(self.generate, GenerateRequest(prompt, params, log_probs=log_probs))
+
+    async def top_token(self, prompt: Sequence[int]) -> GenerateResponse:
+        """Return the likeliest token after a prompt, with its log-prob."""
+        return await self.probe(prompt, SamplingParams(1, temperature=0))
+
+    async def generate(self, request: GenerateRequest) -> GenerateResponse:
+        """Try a request once, and return its validated response."""
+        response = GenerateResponse()
+
+        def on_event(event: Any) -> bool:
+            known = len(response.ids)
+            self.parse_event(event, response)
+            if response.first_token_time is None and (response.ids or response.text or response.is_stopped is not None):
+                response.first_token_time = time.perf_counter()
+            if not all(type(token) is int and token >= 0 for token in response.ids[known:]):
+                raise TypeError
+            # We hang up one event late, so that a server which stops there by itself keeps its connection.
+            goes_on = response.is_stopped is None and response.has_ids and len(response.ids) > known > 0
+            if goes_on and request.has_ended(response.ids[:known]):
+                response.is_stopped = True
+                return True
+            return False
+
+        body = self.request_body(request)
+        send = self.client.stream if body["stream"] else self.client.send
+        await send(self.generate_route, body, on_event)
+        if problem := self._find_problem(request, response):
+            raise RequestError(problem, retryable=True)
+        return response
+
+    def _find_problem(self, request: GenerateRequest, response: GenerateResponse) -> str | None:
+        """Return what is wrong with a response, if anything. It drops log-probs that are unasked for or incomplete."""
+        if response.is_stopped is None:
+            return "the answer was cut short"
+        if not self.uses_token_ids:  # the server's count is then all that lengths and throughput rest on
+            limit = request.params.max_new_tokens
+            if response.tokens is not None and not 0 <= response.tokens <= limit + _OVERRUN:
+                return f"the server counts {response.tokens} tokens in an answer of at most {limit}"
+            is_empty = not (response.is_stopped or response.tokens or response.text)
+            return "the answer reached its limit without any token" if is_empty else None
+        if response.prompt_tokens not in (None, len(request.prompt)):
+            return f"the server read {response.prompt_tokens!r:.20} tokens of a prompt of {len(request.prompt)}"
+        if not response.has_ids and not self.may_omit_tokens():
+            return "the reply lacks token ids"
+        if max(response.ids, default=0) >= self.expected.vocabulary.embedded:
+            return f"the reply holds the token id {max(response.ids)}, so the server has another model"
+        if not request.log_probs or (len(response.log_probs) < len(response.ids) and self.may_omit_tokens()):
+            response.log_probs = []
+        elif len(response.log_probs) != len(response.ids):
+            return f"the reply has {len(response.log_probs)} log-probs for {len(response.ids)} tokens"
+        for value in response.log_probs:
+            if type(value) not in (int, float) or not _LEAST_LOG_PROB < value <= _MOST_LOG_PROB:
+                return f"the reply gives {value!r:.20} as a log-prob"
+        return None
 
 
-def _is_log_prob(value: Any) -> bool:
-    return type(value) in (int, float) and _LEAST_LOG_PROB < value <= _MOST_LOG_PROB
+def sampling_fields(params: SamplingParams) -> dict[str, Any]:
+    """Return the fields of a request that vLLM and SGLang name alike."""
+    return {
+        "temperature": params.temperature,
+        "top_p": params.top_p,
+        "top_k": params.top_k,
+        "min_p": 0.0,
+        "repetition_penalty": params.repetition_penalty,
+        "frequency_penalty": 0.0,
+        "presence_penalty": 0.0,
+        "stop": list(params.stop_strings),
+        "stop_token_ids": list(params.stop_ids),
+    }

@@ -1,4 +1,4 @@
-"""Several URLs as one server: requests go to those that are sound, a bounded number at a time, with retries."""
+"""`ServerPool`: spreads requests over the URLs that are ready, a bounded number at a time, and retries failures."""
 
 from __future__ import annotations
 
@@ -6,65 +6,72 @@ import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
-import itertools
 import logging
 import math
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Coroutine, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ding_rlhf import defaults
 from ding_rlhf.errors import InputError, ResourceError, RunError, suggestion
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.generation.servers.backend import Ask, Dialect, Reply
+from ding_rlhf.generation.servers.backend import Backend, GenerateRequest, GenerateResponse
 from ding_rlhf.generation.servers.llama_cpp import LlamaCpp
 from ding_rlhf.generation.servers.openai import OpenAI
-from ding_rlhf.generation.servers.server import Server, Wanted, sentence
+from ding_rlhf.generation.servers.server import Server, as_sentence
 from ding_rlhf.generation.servers.sglang import SGLang
+from ding_rlhf.generation.servers.verification import ExpectedModel
 from ding_rlhf.generation.servers.vllm import VLLM
-from ding_rlhf.net.client import HttpClient, RequestError
+from ding_rlhf.net.client import HttpClient, RequestError, is_retryable
 from ding_rlhf.net.event_loop import event_loop
+from ding_rlhf.net.retries import backoff, retrying
 
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
-DIALECTS: dict[str, type[Dialect]] = {"vllm": VLLM, "sglang": SGLang, "llama_cpp": LlamaCpp, "openai": OpenAI}
-_NEED_MASKS = ("top_p", "top_k", "repetition_penalty", "min_new_tokens")
-_TICK = 0.25  # seconds after which a waiting request looks at the clock
+BACKENDS: dict[str, type[Backend]] = {"vllm": VLLM, "sglang": SGLang, "llama_cpp": LlamaCpp, "openai": OpenAI}
+_NEED_SAMPLING_MASKS = ("top_p", "top_k", "repetition_penalty", "min_new_tokens")
+_POLL_INTERVAL = 0.25  # seconds after which a waiting request checks its deadlines
 _GRACE = 10.0  # the least seconds that a batch waits for the other servers, once one is ready
 
 
-@dataclass
-class Route:
-    """Where related requests went last. Their prompt is in that server's prefix cache."""
+@dataclasses.dataclass
+class Affinity:
+    """The server that related requests last went to, which has their shared prefix in its KV cache."""
 
     server: Server | None = None
 
 
-@dataclass
-class Trip:
-    """Of one answer, over all its tries."""
+@dataclasses.dataclass
+class Routing:
+    """What the pool is told of one answer, and what it records, over all of the answer's requests and retries."""
 
-    route: Route
-    needs_log_probs: bool = False
-    started: float | None = None  # by `time.perf_counter`
-    url: str = ""
+    affinity: Affinity  # shared by a prompt's answers, and by their later turns
+    needs_log_probs: bool = False  # if so, a server whose log-probs are unusable is refused; else they become NaN
+    started: float | None = None  # when the first try was sent, by `time.perf_counter`
+    url: str = ""  # of the latest try
 
 
-def fatal(what: str, fault: RequestError) -> RunError:
-    """The error that stops a run. A server that is down or busy may come back; one that refuses a request will not."""
-    kind = ResourceError if fault.retryable else InputError
-    return kind(f"{what}: {sentence(fault)}")
+def as_run_error(what: str, error: RequestError) -> RunError:
+    """Return the error that stops a run: a ResourceError if the server is down or busy, and else an InputError."""
+    error_class = ResourceError if error.retryable else InputError
+    return error_class(f"{what}: {as_sentence(error)}")
 
 
 class ServerPool:
-    """`server` is the kind of all `urls`: vllm, sglang, llama_cpp or openai.
+    """Inference servers of one kind, which are used as one.
 
-    `api_key_env` names the variable that holds the key, or one for each URL. `concurrency` is per URL, and `timeout`
-    per try. With no sound server, a request waits for `patience` seconds. `tolerance` is how far, in nats, a server's
-    log-probs may be from the learner's.
+    Args:
+        server: The backend of all the URLs: "vllm", "sglang", "llama_cpp" or "openai".
+        urls: One URL, or several.
+        api_key_env: The environment variable that holds the API key, or one for each URL.
+        model: The servers' name for the model. By default it is the only one that they list.
+        concurrency: The most requests in flight to each URL.
+        retries: How often a failed request is sent again, to another URL if one is ready.
+        timeout: Seconds for one try.
+        patience: Seconds that requests wait when every server is down, if one of them has worked before.
+        tolerance: How far a server's log-probs may be from the learner's after a push, in nats on average.
     """
 
     def __init__(
@@ -80,160 +87,173 @@ class ServerPool:
         patience: float = defaults.SERVER_PATIENCE,
         tolerance: float = defaults.SERVER_TOLERANCE,
     ) -> None:
-        if server not in DIALECTS:
-            raise InputError(f"Unknown server '{server}'. {suggestion(server, DIALECTS)}")
+        if server not in BACKENDS:
+            raise InputError(f"Unknown server '{server}'. {suggestion(server, BACKENDS)}")
         urls = [urls] if isinstance(urls, str) else list(urls)
         keys = [api_key_env] * len(urls) if api_key_env is None or isinstance(api_key_env, str) else list(api_key_env)
         if not urls or len(keys) != len(urls):
             raise InputError("Give one or more urls, and as api_key_env one variable for all of them or one for each.")
-        self.dialect, self._changed = DIALECTS[server], asyncio.Event()
+        self.backend, self._changed = BACKENDS[server], asyncio.Event()
         self.servers: list[Server] = []
         for url, key in zip(urls, keys, strict=True):
             client = HttpClient(url, api_key_env=key, concurrency=concurrency, retries=retries, timeout=timeout)
-            client.url = self.dialect.base_of(client.url)
-            if any(client.url == other.dialect.client.url for other in self.servers):
+            self.servers.append(Server(self.backend(client, model), tolerance, self._changed))
+            if any(client.url == other.backend.client.url for other in self.servers[:-1]):
                 raise InputError(f"urls names {client.url} twice.")
-            self.servers.append(Server(self.dialect(client, model), tolerance, self._changed))
         self._concurrency, self._retries, self._patience = concurrency, retries, patience
         self._queue = asyncio.Semaphore(concurrency * len(urls))
-        self.lock = threading.RLock()  # held through a batch, so that no other thread changes the weights under it
-        self._keepers: list[asyncio.Task[None]] = []
+        self._monitors: list[asyncio.Task[None]] = []
+        self.lock = threading.RLock()  # held throughout a batch, so that no other thread changes the weights under it
         self.counts: defaultdict[str, float] = defaultdict(int)
 
     def metrics(self) -> dict[str, float]:
-        """The retries and the seconds are those since the last call."""
+        """Return the `sampler/` metrics. The retries and the seconds of pushing are those since the last call."""
         counts, self.counts = self.counts, defaultdict(int)
-        counts["servers_out"] = sum(server.fault is not None for server in self.servers)
+        counts["servers_out"] = sum(server.error is not None for server in self.servers)
         return {f"sampler/{name}": counts[name] for name in ("push_seconds", "retries", "servers_out")}
 
     def check_supported(self, params: SamplingParams, own_stop_ids: Sequence[int] = ()) -> None:
+        """Refuse settings that this backend would get wrong. Every server stops at the model's `own_stop_ids`."""
         params = dataclasses.replace(params, stop_ids=tuple(set(params.stop_ids) - set(own_stop_ids)))
-        for name in self.dialect.cannot_honour:
+        for name in self.backend.unsupported_params:
             if getattr(params, name) != getattr(SamplingParams, name):
-                raise InputError(f"{self.dialect.name} cannot honour {name}. Leave it out, or use another sampler.")
-        for name in _NEED_MASKS if params.for_training else ():
-            if getattr(params, name) != getattr(SamplingParams, name):
+                raise InputError(f"{self.backend.name} cannot honour {name}. Leave it out, or use another sampler.")
+        for name in _NEED_SAMPLING_MASKS:
+            if params.for_training and getattr(params, name) != getattr(SamplingParams, name):
                 raise InputError(
                     f"Training with {name} needs the distribution that each token was drawn from, which "
-                    f"{self.dialect.name} does not give. Leave {name} out of `collect`, or sample in process."
+                    f"{self.backend.name} does not give. Leave {name} out of `collect`, or sample in process."
                 )
 
     @staticmethod
-    def start(work: Coroutine[Any, Any, _Result]) -> concurrent.futures.Future[_Result]:
-        """On a loop of its own, which no user's tool or reward can block."""
+    def submit(work: Coroutine[Any, Any, _Result]) -> concurrent.futures.Future[_Result]:
+        """Start a coroutine on the servers' event loop, which no user's tool or reward can block."""
         return asyncio.run_coroutine_threadsafe(work, event_loop("inference servers"))
 
     @contextlib.contextmanager
-    def serving(self, wanted: Wanted) -> Iterator[concurrent.futures.Future[None]]:
-        """Inside, `send` reaches only servers that serve this. The future is done when all have been tried."""
+    def batch(self, expected: ExpectedModel, interrupted: threading.Event) -> Iterator[None]:
+        """Wait until the servers are ready to serve `expected`, and keep them so while the block sends requests."""
         with self.lock:
-            if self._keepers:
+            if self._monitors:
                 raise RuntimeError("These servers are already sampling a batch on this thread.")
-            opening = self.start(self._open(wanted))
+            opening = self.submit(self._open(expected))
             try:
-                yield opening
+                while not concurrent.futures.wait([opening], 0.1).done:
+                    if interrupted.is_set():
+                        raise concurrent.futures.CancelledError
+                opening.result()
+                yield
             finally:
                 opening.cancel()
-                self.start(self._close()).result()
+                self.submit(self._close()).result()
 
-    async def _open(self, wanted: Wanted) -> None:
-        """It does not wait for a server that was out before: that one joins when it can."""
+    async def send(self, request: GenerateRequest, routing: Routing) -> GenerateResponse:
+        """Get a response from some ready server, inside a `batch`. A RequestError means that no retry is left."""
+
+        def wait(failures: int) -> float:
+            return 0 if any(server.is_ready for server in self.servers) else backoff(failures)
+
+        async with self._queue:
+            loop = retrying(lambda error: _is_servers_fault(error.__cause__), self._retries, wait)
+            return await loop(self._try_to_send, request, routing, [])
+
+    async def _try_to_send(self, request: GenerateRequest, routing: Routing, failed: list[Server]) -> GenerateResponse:
+        """Make one try. `failed` collects the server of each try that fails."""
+        self.counts["retries"] += bool(failed)
+        server = await self._choose(routing.affinity, avoid=failed[-1:])
+        if why_not := server.backend.why_no_log_probs(request.params):
+            if routing.needs_log_probs:
+                raise InputError(f"The log-probs of the server at {server.url} cannot be trained on: {why_not}.")
+            request = dataclasses.replace(request, log_probs=False)
+        routing.url, routing.started = server.url, routing.started or time.perf_counter()
+        server.in_flight += 1
+        try:
+            return await server.generate(request)
+        except (RequestError, InputError) as error:
+            failed.append(server)
+            if _is_servers_fault(error):
+                server.mark_down(error)
+            raise RequestError(f"{server.url}, on try {len(failed)}: {error}", retryable=is_retryable(error)) from error
+        finally:
+            server.in_flight -= 1
+            self._changed.set()
+
+    async def _choose(self, affinity: Affinity, avoid: list[Server]) -> Server:
+        """Wait for a ready server with a free slot: that of `affinity` if possible, and else the least busy."""
+        while True:
+            ready = [server for server in self.servers if server.is_ready]
+            preferred = [server for server in ready if server not in avoid] or ready
+            if free := [server for server in preferred if server.in_flight < self._concurrency]:
+                if affinity.server is None or affinity.server not in free:
+                    affinity.server = min(free, key=lambda server: server.in_flight)
+                return affinity.server
+            if error := self._outage():
+                raise error
+            await self._wait_for_change()
+
+    async def _open(self, expected: ExpectedModel) -> None:
+        """Start each server's monitor, and wait until at least one is ready."""
         is_first = not any(server.was_ready for server in self.servers)
-        for server in self.servers:
-            server.want(wanted)
-            self._keepers.append(asyncio.create_task(server.keep()))
-        await self._wait_for_each()
+        self._monitors = [server.begin_batch(expected) for server in self.servers]
+        await self._wait_for_first_checks()
         while True:
             for server in self.servers:
-                if is_first and server.failures and isinstance(server.fault, InputError):
-                    raise server.fault
+                if is_first and server.failures and isinstance(server.error, InputError):
+                    raise server.error
             if any(server.is_ready for server in self.servers):
                 return
-            if fault := self._why_hopeless():
-                raise fatal("Sampling cannot begin", fault)
-            await self._wait()
+            if error := self._outage():
+                raise as_run_error("Sampling cannot begin", error)
+            await self._wait_for_change()
 
-    async def _wait_for_each(self) -> None:
-        """One that hangs is left behind, or it would hold the sound ones up for a whole timeout."""
+    async def _wait_for_first_checks(self) -> None:
+        """Wait until each server is ready or down. A slow one is marked down, so that it cannot hold up the others."""
         began, deadline = time.monotonic(), math.inf
-        while late := [server for server in self.servers if not server.is_ready and not server.fault]:
+        while pending := [server for server in self.servers if not server.is_ready and not server.error]:
             now = time.monotonic()
             if any(server.is_ready for server in self.servers):
                 deadline = min(deadline, now + max(now - began, _GRACE))
             if now > deadline:
-                for server in late:
+                for server in pending:
                     log.warning("The server at %s is slow to get ready. Sampling begins without it.", server.url)
-                    server.set_aside(RequestError("it is slow to get ready", retryable=True))
+                    server.mark_down(RequestError("it is slow to get ready", retryable=True))
             else:
-                await self._wait()
+                await self._wait_for_change()
 
     async def _close(self) -> None:
-        keepers, self._keepers = self._keepers, []
-        for keeper in keepers:
-            keeper.cancel()
-        await asyncio.gather(*keepers, return_exceptions=True)
+        monitors, self._monitors = self._monitors, []
+        for monitor in monitors:
+            monitor.cancel()
+        await asyncio.gather(*monitors, return_exceptions=True)
         for server in self.servers:
-            await server.dialect.client.disconnect()
+            await server.backend.client.disconnect()
 
-    async def _wait(self) -> None:
-        for keeper in self._keepers:
-            if keeper.done():
-                keeper.result()  # a bug there must not pass for a slow server
+    async def _wait_for_change(self) -> None:
+        for monitor in self._monitors:
+            if monitor.done():
+                monitor.result()  # a bug there must not pass for a slow server
         self._changed.clear()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_TICK):
+            async with asyncio.timeout(_POLL_INTERVAL):
                 await self._changed.wait()
 
-    def _why_hopeless(self) -> RequestError | None:
-        """A server that has worked is waited for, as it may be restarting. Any other fault gets only the retries."""
-        for server in self.servers:
-            if server.fault is None or not server.failures:
-                return None
-            may_return = server.was_ready and getattr(server.fault, "retryable", False)
-            has_time = time.monotonic() - server.out_since < self._patience
-            if has_time if may_return else server.failures <= self._retries:
-                return None
-        faults = "; ".join(f"{server.url}: {str(server.fault).removesuffix('.')}" for server in self.servers)
-        retryable = any(getattr(server.fault, "retryable", False) for server in self.servers)
-        return RequestError(f"no server can be used ({faults})", retryable=retryable)
+    def _outage(self) -> RequestError | None:
+        """Return an error that names every server's failure, once none is worth waiting for."""
+        if any(map(self._may_recover, self.servers)):
+            return None
+        causes = "; ".join(f"{server.url}: {str(server.error).removesuffix('.')}" for server in self.servers)
+        retryable = any(is_retryable(server.error) for server in self.servers)
+        return RequestError(f"no server can be used ({causes})", retryable=retryable)
 
-    async def send(self, ask: Ask, trip: Trip) -> Reply:
-        """A RequestError means that this request has failed for good."""
-        failed: Server | None = None
-        async with self._queue:
-            for tries in itertools.count(1):
-                server = await self._choose(trip.route, failed)
-                why_not = server.dialect.why_no_log_probs(ask.params)
-                if why_not and trip.needs_log_probs:
-                    raise InputError(f"The log-probs of the server at {server.url} cannot be trained on: {why_not}.")
-                trip.url, trip.started = server.url, trip.started or time.perf_counter()
-                server.in_flight += 1
-                try:
-                    return await server.generate(dataclasses.replace(ask, log_probs=False) if why_not else ask)
-                except (RequestError, InputError) as fault:
-                    if retryable := getattr(fault, "retryable", True):
-                        server.set_aside(fault)
-                    if not retryable or tries > self._retries:
-                        is_passing = isinstance(fault, RequestError) and fault.retryable
-                        raise RequestError(f"{server.url}, on try {tries}: {fault}", retryable=is_passing) from None
-                finally:
-                    server.in_flight -= 1
-                    self._changed.set()
-                self.counts["retries"] += 1
-                failed = server
-                if not any(other.is_ready for other in self.servers):
-                    await asyncio.sleep(server.dialect.client.backoff(tries))
-        raise AssertionError
+    def _may_recover(self, server: Server) -> bool:
+        """A server that has worked may be restarting, so it gets `patience`. Any other gets only the retries."""
+        if server.error is None or not server.failures:
+            return True
+        if server.was_ready and is_retryable(server.error):
+            return time.monotonic() - server.down_since < self._patience
+        return server.failures <= self._retries
 
-    async def _choose(self, route: Route, failed: Server | None) -> Server:
-        while True:
-            ready = [server for server in self.servers if server.is_ready]
-            ready = [server for server in ready if server is not failed] or ready
-            if free := [server for server in ready if server.in_flight < self._concurrency]:
-                if route.server not in free:
-                    route.server = min(free, key=lambda server: server.in_flight)
-                assert route.server is not None
-                return route.server
-            if fault := self._why_hopeless():
-                raise fault
-            await self._wait()
+
+def _is_servers_fault(error: BaseException | None) -> bool:
+    """Return whether another server might do better. An InputError, such as a refused key, is about one server too."""
+    return isinstance(error, InputError) or is_retryable(error)

@@ -1,137 +1,142 @@
+"""The `Sampler` protocol on a pool of inference servers, for single answers, many turns, and timing."""
+
 from __future__ import annotations
 
-import concurrent.futures
+import itertools
 import logging
 import os
+import queue
 import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.data.chat.format import ChatFormat
+from ding_rlhf.distributed.randomness import stable_key
+from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import Completion, Request, SamplingParams, check_fits, check_ids
-from ding_rlhf.generation.servers.dialogues import ServerDialogues
-from ding_rlhf.generation.servers.pool import ServerPool
-from ding_rlhf.generation.servers.server import Wanted, sentence
-from ding_rlhf.generation.servers.turn import Turn
-from ding_rlhf.generation.servers.vocabulary import Vocabulary
+from ding_rlhf.generation.servers.completion import PendingCompletion
+from ding_rlhf.generation.servers.pool import Affinity, Routing, ServerPool, as_run_error
+from ding_rlhf.generation.servers.server import as_sentence
+from ding_rlhf.generation.servers.verification import ExpectedModel, Vocabulary
+from ding_rlhf.model import work
 from ding_rlhf.model.loading import ModelSource, context_length
 
 log = logging.getLogger(__name__)
+_ADVANCE_TIMEOUT = 0.02  # seconds that `advance` waits for a turn, before its caller sees to the envs again
 
 
 @dataclass(frozen=True)
 class TimedAnswer:
-    """Times are seconds since `stream` was called. One that failed for good has an `error`, and no tokens."""
+    """An answer with its times, which are by `time.perf_counter`.
+
+    Attributes:
+        text: The answer, without its stop token.
+        tokens: How many were sampled.
+        finish_reason: None if it failed.
+        started: When its first try was sent.
+        first_token: When its first token arrived, if that is known.
+        ended: When its last token arrived, or it failed.
+        url: The server of its last try.
+        error: Why it failed after all retries, or None. A failed answer has no text and no tokens.
+    """
 
     text: str
     tokens: int
     finish_reason: FinishReason | None
-    started: float  # when its first try was sent
+    started: float
     first_token: float | None
     ended: float
-    url: str
-    error: str | None
+    url: str = ""
+    error: str | None = None
 
 
+@dataclass(eq=False)
 class PoolSampler:
-    """Samples from servers that serve what is `wanted`. Log-probs that they cannot give are NaN, or else refused."""
+    """Samples from those servers of a pool that serve the `expected` model.
 
-    def __init__(
-        self,
-        pool: ServerPool,
-        wanted: Wanted,
-        chat: ChatFormat,
-        context: int,
-        needs_log_probs: bool = False,
-        interrupted: threading.Event | None = None,
-    ) -> None:
-        self.pool, self.wanted, self.chat, self.context = pool, wanted, chat, context
-        self._needs_log_probs, self._interrupted = needs_log_probs, interrupted or threading.Event()
-        self._has_warned = False
+    Attributes:
+        chat: The caller's tokenizer and chat template.
+        context: The most tokens in a prompt and its answer together.
+        needs_log_probs: Whether to refuse a server whose log-probs are unusable. Otherwise they come back as NaN.
+        interrupted: Once another thread sets it, sampling raises CancelledError.
+    """
+
+    pool: ServerPool
+    expected: ExpectedModel
+    chat: ChatFormat
+    context: int
+    needs_log_probs: bool = False
+    interrupted: threading.Event = field(default_factory=threading.Event)
+    _has_warned = False
 
     def connect(self) -> None:
-        """Reach and check the servers now. Sampling does so too."""
-        with self._serving():
+        """Reach and check the servers now, and not at the first request."""
+        with self.pool.batch(self.expected, self.interrupted):
             pass
 
     def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
-        self._check(requests, params)
-        with self.multi_turn(params) as dialogues:
-            groups, done = [dialogues.begin(request) for request in requests], dict[int, Completion]()
-            while dialogues.busy:
-                done.update(dialogues.advance())
-        answers = [[done[number] for number in group] for group in groups]
-        if params.temperature and not self.pool.dialect.reads_ids:
-            self._warn_if_greedy(answers)
-        return answers
-
-    def _warn_if_greedy(self, groups: list[list[Completion]]) -> None:
-        """OpenAI's API cannot turn sampling on, and some servers leave that to the model's generation config."""
-        distinct = {len({tuple(answer.ids) for answer in group}) for group in groups if len(group) > 1}
-        if distinct == {1} and not self._has_warned:
-            self._has_warned = True
-            log.warning("Each prompt's answers are all the same. The server may be ignoring the temperature.")
+        """Return `n` completions for each request."""
+        groups = [[answer.result() for answer in group] for group in self._sample(requests, params, is_timed=False)]
+        # OpenAI's API cannot turn sampling on, and some servers leave that to the model's generation config.
+        if params.temperature and not self.pool.backend.uses_token_ids and not self._has_warned:
+            distinct = {len({tuple(answer.ids) for answer in group}) for group in groups if len(group) > 1}
+            if distinct == {1}:
+                self._has_warned = True
+                log.warning("Each prompt's answers are all the same. The server may be ignoring the temperature.")
+        return groups
 
     def stream(self, requests: Sequence[Request], params: SamplingParams) -> list[list[TimedAnswer]]:
-        """For measuring: each answer is streamed, without log-probs, and a failure is a value."""
-        began = time.perf_counter()
-        self._check(requests, params)
-        with self._dialogues(params, is_timed=True) as dialogues:
-            groups, done = [dialogues.begin(request) for request in requests], dict[int, Turn]()
-            while dialogues.busy:
-                done.update(dialogues.ended())
-        return [[self._timed(done[number], began) for number in group] for group in groups]
+        """Return `n` timed answers for each request, for benchmarks. A failed request is returned, and not raised."""
+        return [[self._as_timed(answer) for answer in group] for group in self._sample(requests, params, is_timed=True)]
 
     @contextmanager
-    def multi_turn(self, params: SamplingParams) -> Iterator[ServerDialogues]:
-        self._check([], params)
-        with self._dialogues(params, is_timed=False) as dialogues:
-            yield dialogues
-
-    def metrics(self) -> dict[str, float]:
-        return self.pool.metrics()
-
-    def _check(self, requests: Sequence[Request], params: SamplingParams) -> None:
-        vocabulary = self.wanted.vocabulary
+    def multi_turn(
+        self, params: SamplingParams, requests: Sequence[Request] = (), is_timed: bool = False
+    ) -> Iterator[ServerSession]:
+        """Open a session, once the settings and any `requests` that are already known have been checked."""
+        vocabulary = self.expected.vocabulary
         self.pool.check_supported(params, vocabulary.stop_ids)
         check_ids(params.stop_ids, vocabulary.size, "stop_ids")
         for number, request in enumerate(requests, 1):
             check_fits(request.prompt_ids, params.max_new_tokens, number, self.context, vocabulary.embedded)
-
-    @contextmanager
-    def _serving(self) -> Iterator[None]:
-        with self.pool.serving(self.wanted) as opening:
-            while not concurrent.futures.wait([opening], 0.1).done:
-                if self._interrupted.is_set():
-                    raise concurrent.futures.CancelledError
-            opening.result()
-            yield
-
-    @contextmanager
-    def _dialogues(self, params: SamplingParams, is_timed: bool) -> Iterator[ServerDialogues]:
-        dialogues = ServerDialogues(
-            self.pool, self.wanted.vocabulary, self.context, params, self._interrupted, self._needs_log_probs, is_timed
-        )
-        with self._serving():
+        session = ServerSession(self, params, is_timed)
+        with self.pool.batch(self.expected, self.interrupted):
             try:
-                yield dialogues
+                yield session
             finally:
-                dialogues.cancel()
+                session.cancel()
 
-    def _timed(self, turn: Turn, began: float) -> TimedAnswer:
-        started, ended, url = (turn.trip.started or turn.ended) - began, turn.ended - began, turn.trip.url
-        if turn.error is not None:
-            return TimedAnswer("", 0, None, started, None, ended, url, sentence(turn.error))
-        text, first = turn.completion().text(self.chat, turn.prompt), (turn.first_token or turn.ended) - began
-        return TimedAnswer(text, turn.tokens, turn.finish_reason, started, first, ended, url, None)
+    def metrics(self) -> dict[str, float]:
+        """Return the pool's `sampler/` metrics."""
+        return self.pool.metrics()
+
+    def _sample(
+        self, requests: Sequence[Request], params: SamplingParams, is_timed: bool
+    ) -> list[list[PendingCompletion]]:
+        with self.multi_turn(params, requests, is_timed) as session:
+            groups = [session.begin(request) for request in requests]
+            while session.busy:
+                session.advance()
+        return [[session.answers[sequence] for sequence in group] for group in groups]
+
+    def _as_timed(self, answer: PendingCompletion) -> TimedAnswer:
+        started, ended, url = answer.routing.started or answer.end_time, answer.end_time, answer.routing.url
+        if answer.error is not None:
+            return TimedAnswer("", 0, None, started, None, ended, url, as_sentence(answer.error))
+        text, first_token = answer.result().text(self.chat, answer.prompt), answer.first_token_time or ended
+        return TimedAnswer(text, answer.tokens, answer.finish_reason, started, first_token, ended, url)
 
 
 class ServerSampler(PoolSampler):
-    """Samples from whatever weights the servers hold. Of `model`, a hub id or a folder, it reads no weights."""
+    """Samples from whatever weights the servers hold. It pushes none.
+
+    `model` is a hub id or a folder, from which only the config and the tokenizer are read. The other arguments are
+    those of `LocalSampler`.
+    """
 
     def __init__(
         self,
@@ -145,5 +150,72 @@ class ServerSampler(PoolSampler):
     ) -> None:
         source = ModelSource(model, trust_remote_code)
         chat = ChatFormat(source.tokenizer(), chat_template, chat_template_kwargs, system_prompt)
-        context = context_length(source.config) - pool.dialect.context_margin
-        super().__init__(pool, Wanted(Vocabulary.of(source, chat.copy())), chat, context)
+        context = context_length(source.config) - pool.backend.context_margin
+        super().__init__(pool, ExpectedModel(Vocabulary.from_source(source, chat.copy())), chat, context)
+
+
+class ServerSession:
+    """The `MultiTurnSession` of a pool: the caller's view of the answers in flight on the pool's event loop.
+
+    Each turn sends its whole prefix, to the server of the turn before if that has room. `answers` holds each open
+    sequence's latest turn. In a timed session a failed turn keeps its `error` there; in any other, `advance` raises it.
+    """
+
+    def __init__(self, sampler: PoolSampler, params: SamplingParams, is_timed: bool) -> None:
+        self._sampler, self._params, self._is_timed, self._numbers = sampler, params, is_timed, itertools.count()
+        self.answers: dict[int, PendingCompletion] = {}
+        self._running: dict[Future[None], int] = {}
+        self._done: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    def begin(self, request: Request) -> list[int]:
+        if request.n < 1:
+            raise InputError(f"n must be 1 or more, but is {request.n}.")
+        sequences, affinity = [next(self._numbers) for _ in range(request.n)], Affinity()
+        for index, sequence in enumerate(sequences):
+            self._start(sequence, list(map(int, request.prompt_ids)), stable_key(request.key, index), affinity)
+        return sequences
+
+    def reply(self, sequence: int, ids: Sequence[int]) -> None:
+        last = self.answers[sequence]
+        self._start(sequence, [*last.prompt, *last.ids, *ids], last.key, last.routing.affinity)
+
+    def end(self, sequence: int) -> None:
+        del self.answers[sequence]
+
+    def advance(self) -> list[tuple[int, Completion]]:
+        if self._sampler.interrupted.is_set():
+            raise CancelledError
+        finished: list[tuple[int, Completion]] = []
+        with work.phase("sampling") as sampling:
+            while self._running:
+                try:
+                    future = self._done.get(block=not finished, timeout=_ADVANCE_TIMEOUT)
+                except queue.Empty:
+                    break
+                sequence = self._running.pop(future)
+                future.result()
+                answer = self.answers[sequence]
+                if answer.error is None:
+                    finished.append((sequence, answer.result()))
+                    sampling.tokens += answer.tokens
+                elif not self._is_timed:
+                    raise as_run_error("A request failed for good", answer.error)
+        return finished
+
+    def cancel(self) -> None:
+        """Abandon the turns in flight."""
+        for future in self._running:
+            future.cancel()
+
+    def _start(self, sequence: int, prompt: list[int], key: int, affinity: Affinity) -> None:
+        sampler, vocabulary = self._sampler, self._sampler.expected.vocabulary
+        check_fits(prompt, self._params.max_new_tokens, sequence + 1, sampler.context, vocabulary.embedded)
+        routing = Routing(affinity, sampler.needs_log_probs)
+        self.answers[sequence] = PendingCompletion(prompt, key, self._params, vocabulary, routing)
+        future = sampler.pool.submit(self.answers[sequence].sample(sampler.pool, self._is_timed))
+        self._running[future] = sequence
+        future.add_done_callback(self._done.put)

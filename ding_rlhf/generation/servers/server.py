@@ -1,4 +1,4 @@
-"""One URL: whether it may be asked now, and how it earns that, at the start and after any fault."""
+"""One server of a pool: the checks that it must pass to get requests, at the start and after any failure."""
 
 from __future__ import annotations
 
@@ -6,150 +6,154 @@ import asyncio
 import contextlib
 import logging
 import time
-from dataclasses import dataclass
 
 from ding_rlhf.errors import InputError
-from ding_rlhf.generation.servers.backend import Ask, Dialect, Reply
-from ding_rlhf.generation.servers.vocabulary import Vocabulary
-from ding_rlhf.generation.servers.weights import (
+from ding_rlhf.generation.protocol import SamplingParams
+from ding_rlhf.generation.servers.backend import Backend, GenerateRequest, GenerateResponse
+from ding_rlhf.generation.servers.verification import (
     LABEL_PREFIX,
+    ExpectedModel,
     Signature,
-    Weights,
+    Vocabulary,
+    WeightVersion,
     distance,
-    must_differ,
     resembles_other,
 )
 from ding_rlhf.net.client import RequestError
+from ding_rlhf.net.retries import backoff
 from ding_rlhf.redaction import hide_secrets
 
 log = logging.getLogger(__name__)
-_FRESH = 2.0  # seconds for which a look at the weights serves to send a request; its answer needs a later look
-_LONGEST_REST = 5.0  # seconds between tries to take a server back
-_SPELLED_TOKENS = 12
-
-
-@dataclass(frozen=True, eq=False)
-class Wanted:
-    """What the servers must serve. Without `weights`, any model with this tokenizer will do."""
-
-    vocabulary: Vocabulary
-    weights: Weights | None = None
-    may_load: bool = False  # of several ranks, only one does
+_CHECK_INTERVAL = 2.0  # seconds for which a check of the weights is recent enough to send a request on
+_LONGEST_BACKOFF = 5.0  # seconds between tries to bring a server back
+_TOKENIZER_CHECK_TOKENS = 12
 
 
 class Server:
-    """Lives on the pool's event loop. `changed` is set whenever it has been tried."""
+    """The state of one URL. It lives on the pool's event loop, and sets `changed` whenever it passes or fails checks.
 
-    def __init__(self, dialect: Dialect, tolerance: float, changed: asyncio.Event) -> None:
-        self.dialect, self._tolerance, self._changed = dialect, tolerance, changed
-        self.url = str(dialect.client.url)
-        self.in_flight = 0
-        self.fault: RequestError | InputError | None = None
-        self.failures = 0  # tries in a row to take it back
-        self.was_ready, self.out_since = False, 0.0
-        self._wanted: Wanted | None = None
-        self._admitted: Wanted | None = None
-        self._admission: asyncio.Task[None] | None = None
-        self._troubled, self._looking = asyncio.Event(), asyncio.Lock()
-        self._loads, self._looked_at = 0, 0.0
-        self._original: Signature | None = None  # from before our first load
-        self._loaded: tuple[Weights, Signature] | None = None
-        self._last_change: tuple[Weights, Signature] | None = None
+    Attributes:
+        in_flight: The requests that it is answering.
+        error: Why it gets no requests, or None.
+        down_since: When that began, or when the batch began if that is later, by `time.monotonic`.
+        failures: How often in a row it has failed its checks in this batch.
+        was_ready: Whether it has ever passed them.
+    """
+
+    def __init__(self, backend: Backend, tolerance: float, changed: asyncio.Event) -> None:
+        self.backend, self._tolerance, self._changed = backend, tolerance, changed
+        self.url = str(backend.client.url)
+        self.in_flight = self.failures = self._loads = 0
+        self.error: RequestError | InputError | None = None
+        self.was_ready, self.down_since, self._weights_checked_at = False, 0.0, 0.0
+        self._verified: ExpectedModel | None = None
+        self._preparing: asyncio.Task[None] | None = None
+        self._went_down, self._weight_check = asyncio.Event(), asyncio.Lock()
+        self._original: Signature | None = None  # the server's own, from before our first load
+        self._loaded: tuple[WeightVersion, Signature] | None = None  # our last load, and the server's signature then
+        self._last_change: tuple[WeightVersion, Signature] | None = None  # the last load that changed that signature
+
+    def begin_batch(self, expected: ExpectedModel) -> asyncio.Task[None]:
+        """Start a task that keeps the server ready to serve `expected`. Cancel it when the batch ends."""
+        self._expected, self.failures, self.down_since = expected, 0, time.monotonic()
+        return asyncio.create_task(self._monitor())
 
     @property
     def is_ready(self) -> bool:
-        return self.fault is None and self._admitted is self._wanted
+        """Whether it may be sent this batch's requests."""
+        return self.error is None and self._verified is self._expected
 
-    def want(self, wanted: Wanted) -> None:
-        self._wanted, self.failures, self.out_since = wanted, 0, time.monotonic()
+    def mark_down(self, error: RequestError | InputError) -> None:
+        """Send it no requests until it passes its checks again."""
+        if self.error is None:
+            self.error, self.down_since = error, time.monotonic()
+            self._went_down.set()
 
-    def set_aside(self, fault: RequestError | InputError) -> None:
-        if self.fault is None:
-            self.fault, self.out_since = fault, time.monotonic()
-            self._troubled.set()
-
-    async def keep(self) -> None:
-        """Runs for as long as a batch does. It also looks at an idle server, which other ranks may be waiting for."""
-        while True:
-            if self.is_ready:
-                self._troubled.clear()
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._troubled.wait(), _FRESH)
-                try:
-                    await self._confirm(time.monotonic() - _FRESH if self.is_ready else 0.0)
-                except (RequestError, InputError) as fault:
-                    self.set_aside(fault)
-                continue
-            if self._admission is None or self._admission.done():
-                await asyncio.sleep(self.failures and min(self.dialect.client.backoff(self.failures), _LONGEST_REST))
-                self._admission = asyncio.create_task(self._try_to_admit())
-            await asyncio.shield(self._admission)  # a slow load may outlast many batches
-
-    async def generate(self, ask: Ask) -> Reply:
-        """One try. The reply is from the wanted weights: it says so, or the server still held them afterwards."""
-        assert self._wanted is not None
-        weights, loads = self._wanted.weights, self._loads
-        await self._confirm(time.monotonic() - _FRESH)
-        reply = await self.dialect.generate(ask)
-        if weights is not None and reply.label is None:
-            await self._confirm(time.monotonic())
-        elif weights is not None and reply.label != weights.label:
+    async def generate(self, request: GenerateRequest) -> GenerateResponse:
+        """Try a request once. The response is from the expected weights: it names them, or a later check finds them."""
+        weights, loads = self._expected.weights, self._loads
+        await self._require_weights(since=time.monotonic() - _CHECK_INTERVAL)
+        response = await self.backend.generate(request)
+        if response.label is None:
+            await self._require_weights(since=time.monotonic())
+        elif weights is not None and response.label != weights.label:
             raise RequestError("the answer is from other weights than it was given", retryable=True)
         if loads != self._loads:
             raise RequestError("its weights had to be loaded again during the answer", retryable=True)
-        return reply
+        return response
 
-    async def _confirm(self, since: float) -> None:
-        """One look serves all who waited for it."""
-        assert self._wanted is not None
-        if self._wanted.weights is not None and self._looked_at < since:
-            async with self._looking:
-                if self._looked_at < since and not await self._holds(self._wanted.weights):
+    async def _monitor(self) -> None:
+        """Bring the server back whenever it is down. An idle one is checked too, since other ranks may be using it."""
+        while True:
+            if self.is_ready:
+                self._went_down.clear()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._went_down.wait(), _CHECK_INTERVAL)
+                try:
+                    if self.is_ready:
+                        await self._require_weights(since=time.monotonic() - _CHECK_INTERVAL)
+                except (RequestError, InputError) as error:
+                    self.mark_down(error)
+                continue
+            if self._preparing is None or self._preparing.done():
+                await asyncio.sleep(min(backoff(self.failures), _LONGEST_BACKOFF) if self.failures else 0)
+                self._preparing = asyncio.create_task(self._try_to_prepare())
+            await asyncio.shield(self._preparing)  # a slow load may outlast many batches
+
+    async def _require_weights(self, since: float) -> None:
+        """Raise unless a check that began after `since` finds the expected weights. Concurrent callers share one."""
+        if self._expected.weights is not None and self._weights_checked_at < since:
+            async with self._weight_check:
+                if self._weights_checked_at < since and not await self._holds(self._expected.weights):
                     raise RequestError("it has lost the weights that it was given", retryable=True)
 
-    async def _holds(self, weights: Weights) -> bool:
+    async def _holds(self, weights: WeightVersion) -> bool:
+        """Ask whether the server holds these weights, by their label if it keeps one, and else by their signature."""
         began = time.monotonic()
-        if (label := await self.dialect.label()) is not None:
+        if (label := await self.backend.weight_label()) is not None:
             holds = label == weights.label
         else:
-            right = self._loaded[1] if self._loaded else weights.signature
-            found, others = await self._signature(), [*weights.earlier, *filter(None, [self._original])]
-            holds = distance(found, right) <= self._tolerance and not resembles_other(found, right, others)
-        self._looked_at = began if holds else 0.0
+            expected = self._loaded[1] if self._loaded else weights.signature
+            stale = [*weights.earlier, self._original] if self._original else weights.earlier
+            found = await self._signature()
+            holds = distance(found, expected) <= self._tolerance and not resembles_other(found, expected, stale)
+        self._weights_checked_at = began if holds else 0.0
         return holds
 
     async def _signature(self) -> Signature:
-        """One probe at a time, since a server's rounding depends on what shares a batch."""
-        return tuple([(await self.dialect.top_token(probe)).log_probs[0] for probe in self.dialect.vocabulary.probes])
+        """Measure the server's signature, one probe at a time, since its rounding depends on what shares a batch."""
+        probes = self.backend.expected.vocabulary.probes
+        return tuple([(await self.backend.top_token(probe)).log_probs[0] for probe in probes])
 
-    async def _try_to_admit(self) -> None:
-        wanted = self._wanted
-        assert wanted is not None
+    async def _try_to_prepare(self) -> None:
+        """Run the checks once, and record and log the outcome."""
+        expected = self._expected
         try:
-            await self._admit(wanted)
-        except (RequestError, InputError) as fault:
-            if self._admitted is not None or self.fault is None:
-                which = "" if isinstance(fault, InputError) else f"The server at {self.url} failed: "
-                log.warning("%s%s It is set aside until it is sound.", which, sentence(fault))
-            self.fault, self._admitted, self.failures = fault, None, self.failures + 1
+            await self._prepare(expected)
+        except (RequestError, InputError) as error:
+            if self._verified is not None or self.error is None:
+                opening = "" if isinstance(error, InputError) else f"The server at {self.url} failed: "
+                log.warning("%s%s It gets no requests until it passes the checks.", opening, as_sentence(error))
+            self.error, self._verified, self.failures = error, None, self.failures + 1
         else:
-            if self.fault is not None and self._admitted is None:
+            if self.error is not None and self._verified is None:
                 log.info("The server at %s is in use again.", self.url)
-            self.fault, self._admitted, self.failures, self.was_ready = None, wanted, 0, True
+            self.error, self._verified, self.failures, self.was_ready = None, expected, 0, True
         finally:
             self._changed.set()
 
-    async def _admit(self, wanted: Wanted) -> None:
-        dialect, weights = self.dialect, wanted.weights
-        await dialect.connect(wanted.vocabulary, weights, wanted.may_load)
-        brings_tokenizer = weights is not None and dialect.loads_gguf
-        if dialect.reads_ids and not brings_tokenizer and (self.fault or not self.was_ready):
-            await self._check_tokenizer(wanted.vocabulary)
+    async def _prepare(self, expected: ExpectedModel) -> None:
+        """Connect, check the tokenizer, and load the weights if they are not there."""
+        backend, weights = self.backend, expected.weights
+        await backend.connect(expected)
+        gets_our_tokenizer = weights is not None and backend.loads_gguf
+        if backend.uses_token_ids and not gets_our_tokenizer and (self.error or not self.was_ready):
+            await self._check_tokenizer(expected.vocabulary)
         if weights is None:
-            if dialect.reads_ids and not self.was_ready:
-                await self._warn_of_pushed_weights()
+            if backend.uses_token_ids and not self.was_ready:
+                await self._warn_of_leftover_weights()
             return
-        if not wanted.may_load:
+        if not expected.may_load:
             if not await self._holds(weights):
                 raise RequestError("it has not been given the weights yet", retryable=True)
             return
@@ -161,31 +165,35 @@ class Server:
         await self._load(weights)
 
     async def _check_tokenizer(self, vocabulary: Vocabulary) -> None:
-        reply = await self.dialect.spell(vocabulary.probes[0], _SPELLED_TOKENS)
-        if reply.text and not vocabulary.spells(reply.ids, reply.text):
-            ours = vocabulary.chat.decode([token for token in reply.ids if token < vocabulary.size])
+        length = _TOKENIZER_CHECK_TOKENS
+        params = SamplingParams(length, stop_ids=vocabulary.stop_ids, min_new_tokens=length)
+        response = await self.backend.probe(vocabulary.probes[0], params, log_probs=False)
+        if response.text and not vocabulary.decodes_to(response.ids, response.text):
+            ours = vocabulary.chat.decode([token for token in response.ids if token < vocabulary.size])
             raise InputError(
                 f"The server at {self.url} has another tokenizer than the model: it writes "
-                f"{hide_secrets(reply.text)!r:.80} for the tokens of {ours!r:.80}."
+                f"{hide_secrets(response.text)!r:.80} for the tokens of {ours!r:.80}."
             )
 
-    async def _warn_of_pushed_weights(self) -> None:
+    async def _warn_of_leftover_weights(self) -> None:
         """A server keeps a run's last weights, under the name of the model that it was started with."""
-        with contextlib.suppress(RequestError, InputError):  # a proxy need not pass the route that tells
-            if str(label := await self.dialect.label()).startswith(LABEL_PREFIX):
+        with contextlib.suppress(RequestError, InputError):  # a proxy need not forward the route for the label
+            label = await self.backend.weight_label()
+            if str(label).startswith(LABEL_PREFIX):
                 log.warning(
-                    "The server at %s holds weights that an earlier run gave it (%.60s), not those that it was started "
-                    "with. Restart it, or set sampler.weights.", self.url, label,
-                )  # fmt: skip
+                    f"The server at {self.url} holds weights that an earlier run gave it ({label:.60}), not those that "
+                    "it was started with. Restart it, or set sampler.weights."
+                )
 
-    async def _load(self, weights: Weights) -> None:
-        self._loads, self._looked_at, self._loaded = self._loads + 1, 0.0, None
-        if self._original is None and not self.dialect.loads_gguf:
+    async def _load(self, weights: WeightVersion) -> None:
+        """Have the server load weights, and verify from its log-probs that it has."""
+        self._loads, self._weights_checked_at, self._loaded = self._loads + 1, 0.0, None
+        if self._original is None and not self.backend.loads_gguf:
             self._original = await self._signature()
-        await self.dialect.load(weights)
+        await self.backend.load_weights(weights)
         began, found = time.monotonic(), await self._signature()
-        is_unchanged = self._last_change is not None and found == self._last_change[1]
-        is_stuck = self._last_change is not None and is_unchanged and must_differ(self._last_change[0], weights)
+        old_weights, old_signature = self._last_change or (weights, None)
+        is_stuck = found == old_signature and weights.must_differ_from(old_weights)
         if is_stuck or resembles_other(found, weights.signature, weights.earlier):
             raise RequestError(f"it was given {weights.path}, but still serves older weights")
         if (gap := distance(found, weights.signature)) > self._tolerance:
@@ -193,10 +201,11 @@ class Server:
                 f"it was given {weights.path}, but its log-probs are {gap:.2g} from the learner's, so it serves "
                 f"another model. If it only rounds coarsely, raise sampler.tolerance from {self._tolerance:g}"
             )
-        self._loaded, self._looked_at = (weights, found), began
-        if not is_unchanged:
+        self._loaded, self._weights_checked_at = (weights, found), began
+        if found != old_signature:
             self._last_change = self._loaded
 
 
-def sentence(fault: Exception) -> str:
-    return str(fault).removesuffix(".") + "."
+def as_sentence(error: Exception) -> str:
+    """Return an error's message with one full stop at its end."""
+    return str(error).removesuffix(".") + "."

@@ -1,77 +1,70 @@
+"""The backend for vLLM: its completions API with token ids, and its development routes for loading weights."""
+
 from __future__ import annotations
 
 from typing import Any
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.generation.servers.backend import Ask, Dialect, Reply
-from ding_rlhf.generation.servers.vocabulary import Vocabulary
-from ding_rlhf.generation.servers.weights import Weights
+from ding_rlhf.generation.servers.backend import Backend, GenerateRequest, GenerateResponse, sampling_fields
+from ding_rlhf.generation.servers.verification import ExpectedModel, WeightVersion
 from ding_rlhf.net.client import NoRouteError, RequestError
 
 
-class VLLM(Dialect):
-    name = "vLLM"
-    route = "/v1/completions"
-    _is_processed = False  # whether it runs with --logprobs-mode processed_logprobs
-    _keeps_labels = True
+class VLLM(Backend):
+    """To take weights, vLLM must run with VLLM_SERVER_DEV_MODE=1."""
 
-    async def connect(self, vocabulary: Vocabulary, weights: Weights | None, may_load: bool) -> None:
-        await super().connect(vocabulary, weights, may_load)
+    name = "vLLM"
+    generate_route = "/v1/completions"
+    _has_processed_log_probs = False  # whether it runs with --logprobs-mode processed_logprobs
+    _keeps_labels = True  # older versions lack the routes for a weight version
+
+    async def connect(self, expected: ExpectedModel) -> None:
+        await super().connect(expected)
         self._keeps_labels = True
-        if may_load:
+        if expected.may_load:
             try:
-                await self.call("/resume", {})  # a run that was killed in a push leaves it paused
+                await self.call("/resume", {})  # a run that was killed during a push leaves the server paused
             except NoRouteError:
-                raise InputError(
-                    f"vLLM at {self.client.url} cannot be given weights. Start it with VLLM_SERVER_DEV_MODE=1."
-                ) from None
-        # No route tells the mode. But after top-k, the only token left is certain.
-        ask = Ask(vocabulary.probes[0], SamplingParams(1, top_k=1))
-        self._is_processed = (await self.client.retried(self.generate, ask)).log_probs == [0]
+                advice = "Start it with VLLM_SERVER_DEV_MODE=1."
+                raise InputError(f"vLLM at {self.client.url} cannot be given weights. {advice}") from None
+        # No route reports the mode. But after top-k of 1, the only token left has a log-prob of 0.
+        response = await self.probe(expected.vocabulary.probes[0], SamplingParams(1, top_k=1))
+        self._has_processed_log_probs = response.log_probs == [0]
 
     def why_no_log_probs(self, params: SamplingParams) -> str | None:
-        if not self._is_processed and params.temperature not in (0, 1):
+        if not self._has_processed_log_probs and params.temperature not in (0, 1):
             return "they are from before temperature. Start vLLM with --logprobs-mode processed_logprobs"
-        is_cut = params.temperature and (params.top_p < 1 or params.top_k)
-        if self._is_processed and (is_cut or params.repetition_penalty != 1 or params.min_new_tokens):
+        is_truncated = params.temperature and (params.top_p < 1 or params.top_k)
+        if self._has_processed_log_probs and (is_truncated or params.repetition_penalty != 1 or params.min_new_tokens):
             return "with processed_logprobs they are from after top_p, top_k, repetition_penalty and min_new_tokens"
         return None
 
-    def body(self, ask: Ask) -> dict[str, Any]:
-        params = ask.params
+    def request_body(self, request: GenerateRequest) -> dict[str, Any]:
         return {
             "model": self.model,
-            "prompt": list(ask.prompt),
-            "max_tokens": params.max_new_tokens,
-            "min_tokens": params.min_new_tokens,
-            "temperature": params.temperature,
-            "top_p": params.top_p,
-            "top_k": params.top_k,
-            "min_p": 0.0,
-            "repetition_penalty": params.repetition_penalty,
-            "frequency_penalty": 0.0,
-            "presence_penalty": 0.0,
-            "stop": list(params.stop_strings),
-            "stop_token_ids": list(params.stop_ids),
-            "seed": ask.seed,
-            "logprobs": 0 if ask.log_probs else None,
+            "prompt": list(request.prompt),
+            "max_tokens": request.params.max_new_tokens,
+            "min_tokens": request.params.min_new_tokens,
+            **sampling_fields(request.params),
+            "seed": request.seed,
+            "logprobs": 0 if request.log_probs else None,
             "return_token_ids": True,
-            "stream": ask.stream,
+            "stream": request.stream,
         }
 
-    def read(self, event: Any, reply: Reply) -> None:
-        if not event["choices"]:  # a stream's closing count
+    def parse_event(self, event: Any, response: GenerateResponse) -> None:
+        if not event["choices"]:  # a stream's closing usage event
             return
         (choice,) = event["choices"]
-        reply.ids += choice.get("token_ids") or []
-        reply.log_probs += (choice.get("logprobs") or {}).get("token_logprobs") or []
-        reply.text += choice["text"]
+        response.ids += choice.get("token_ids") or []
+        response.log_probs += (choice.get("logprobs") or {}).get("token_logprobs") or []
+        response.text += choice["text"]
         if choice.get("prompt_token_ids") is not None:
-            reply.prompt_tokens = len(choice["prompt_token_ids"])
-        reply.finish(choice.get("finish_reason"))
+            response.prompt_tokens = len(choice["prompt_token_ids"])
+        response.finish(choice.get("finish_reason"))
 
-    async def load(self, weights: Weights) -> None:
+    async def load_weights(self, weights: WeightVersion) -> None:
         await self.call("/pause", {})
         await self.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights.path)}})
         if await self.call("/reset_prefix_cache", {}, lambda reply: (reply or {}).get("success")) is False:
@@ -82,7 +75,7 @@ class VLLM(Dialect):
             self._keeps_labels = False
         await self.call("/resume", {})
 
-    async def label(self) -> str | None:
+    async def weight_label(self) -> str | None:
         try:
             if self._keeps_labels:
                 return str(await self.call("/weight_info", None, lambda reply: reply["weight_version"]))

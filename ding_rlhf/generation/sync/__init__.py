@@ -1,1 +1,9 @@
-"""How the learner's weights reach a sampler."""
+"""How the learner's weights reach a sampler that does not run on the learner's own parameters.
+
+| Module | Holds |
+|---|---|
+| `snapshot` | To another thread of this process, for overlap: a copy in memory |
+| `push` | To inference servers: when to push, and sampling on what was pushed |
+| `weight_folder` | The shared folder through which a push goes |
+| `gguf_writer` | The file format that llama.cpp loads |
+"""

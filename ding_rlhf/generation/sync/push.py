@@ -1,4 +1,4 @@
-"""The actor as it is now, sampled on inference servers."""
+"""Sampling from the current actor on inference servers, to which its weights are pushed whenever they have changed."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,46 +17,52 @@ from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import ranks, shards
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import Completion, MultiTurnSession, Request, Sampler, SamplingParams
-from ding_rlhf.generation.servers import ServerPool
+from ding_rlhf.generation.servers.pool import ServerPool
 from ding_rlhf.generation.servers.sampler import PoolSampler
-from ding_rlhf.generation.servers.server import Wanted
-from ding_rlhf.generation.servers.vocabulary import Vocabulary
-from ding_rlhf.generation.servers.weights import Signature, Weights
+from ding_rlhf.generation.servers.verification import ExpectedModel, Signature, Vocabulary, WeightVersion
 from ding_rlhf.generation.sync.gguf_writer import check_convertible
 from ding_rlhf.generation.sync.weight_folder import WeightFolder
 from ding_rlhf.model import work
 from ding_rlhf.model.lora import merged_weights
 from ding_rlhf.model.vac import LanguageVAC
 
-_SAMPLED = 256  # numbers of each matrix, by which the size of an update is judged
+_SAMPLED_ENTRIES = 256  # of each matrix, for `WeightVersion.sample`
 
 
 def check_can_push(pool: ServerPool, config: Any) -> None:
-    if not pool.dialect.reads_ids:
+    """Refuse servers that cannot load the weights of a model with this Hugging Face config."""
+    if not pool.backend.uses_token_ids:
         raise InputError(
-            f"{pool.dialect.name} takes no weights and gives no token ids, so it serves only for evaluation and "
+            f"{pool.backend.name} takes no weights and gives no token ids, so it serves only for evaluation and "
             "benchmarks, and without sampler.weights. Train on vllm, sglang or llama_cpp."
         )
-    if pool.dialect.loads_gguf:
+    if pool.backend.loads_gguf:
         check_convertible(config)
 
 
-@dataclass
+@dataclasses.dataclass
 class _Snapshot:
+    """The actor's weights at one moment."""
+
     version: int
     signature: Signature
-    tensors: dict[str, Tensor]  # on rank 0's host, until they are written
-    wanted: Wanted | None = None  # once they are
+    tensors: dict[str, Tensor]  # in rank 0's host memory, until they are written
+    written: ExpectedModel | None = None  # once they are
 
 
 class PushingSampler:
-    """Pushes the weights when they have moved. Rank 0 does that, and samples single turns; every rank gets the answers.
+    """A policy's sampler on servers. Rank 0 pushes the weights and samples single turns; every rank gets the answers.
 
-    `local` samples the actor in this process, which only the check of the servers does. `version` counts the updates.
-    `trained` gives the settings of answers that are trained on, which must have log-probs.
+    Args:
+        model: The model whose actor is pushed, with any LoRA merged.
+        local: Samples from that actor in process. It is used only for the signature that servers are checked against.
+        pool: The servers.
+        folder: Where the weights are written. The servers must see it at the same path.
+        version: Returns the number of optimizer steps so far.
+        trained: Returns the sampling settings of answers that are trained on, which must have log-probs.
     """
 
-    remote = True
+    remote = True  # its log-probs come from another implementation than the learner's
 
     def __init__(
         self,
@@ -70,22 +75,22 @@ class PushingSampler:
     ) -> None:
         actor = self._actor = model.actor
         check_can_push(pool, actor.hf.config)
-        self.local, self.pool, self._version, self._trained = local, pool, version, trained
-        self.chat, self.context = model.chat, model.context - pool.dialect.context_margin
+        self.local, self.pool, self._version, self._training_params = local, pool, version, trained
+        self.chat, self.context = model.chat, model.context - pool.backend.context_margin
         self._dtype = model.compute_dtype
         self._vocabulary = Vocabulary(actor.name, model.chat.copy(), actor.embedded, actor.vocab_size, actor.stop_ids)
-        self._probes = [Request(probe) for probe in self._vocabulary.probes]
-        self._first = self._signature()  # what a restarted server is likely to hold
-        self._newest: _Snapshot | None = None
-        self._pushed: Signature = self._first
+        self._initial = self._last_pushed = self._signature()  # a restarted server is likely to hold the initial one
+        self._snapshot: _Snapshot | None = None
         if ranks.is_main():
-            self._folder = WeightFolder(folder, actor.hf, self._dtype, self._vocabulary, pool.dialect.loads_gguf)
+            self._folder = WeightFolder(folder, actor.hf, self._dtype, self._vocabulary, pool.backend.loads_gguf)
 
     def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+        """Return `n` completions for each request, from the actor as it is now. Every rank calls it."""
+
         def sample() -> list[list[Completion]]:
             if not ranks.is_main():
                 return []
-            with self.on_newest(self.chat, self._is_trained(params)) as (sampler, _):
+            with self.pushed(self.chat, self._is_trained_on(params), threading.Event()) as (sampler, _):
                 return sampler.complete(requests, params)
 
         self.capture(self._version())
@@ -93,67 +98,81 @@ class PushingSampler:
 
     @contextmanager
     def multi_turn(self, params: SamplingParams) -> Iterator[MultiTurnSession]:
-        """Each rank talks to the servers, and rank 0 keeps their weights right meanwhile."""
+        """Open a session on every rank. Each talks to the servers itself, while rank 0 keeps their weights right."""
         self.capture(self._version())
+        needs_log_probs = self._is_trained_on(params)
         with ExitStack() as stack:
             if ranks.is_main():
-                sampler, _ = stack.enter_context(self.on_newest(self.chat, self._is_trained(params)))
-            weights = ranks.on_main(lambda: sampler.wanted.weights)
+                sampler, _ = stack.enter_context(self.pushed(self.chat, needs_log_probs, threading.Event()))
+            expected = ExpectedModel(self._vocabulary, ranks.on_main(lambda: sampler.expected.weights))
             if not ranks.is_main():
-                wanted = Wanted(self._vocabulary, weights)
-                sampler = PoolSampler(self.pool, wanted, self.chat, self.context, self._is_trained(params))
+                sampler = PoolSampler(self.pool, expected, self.chat, self.context, needs_log_probs)
             yield stack.enter_context(sampler.multi_turn(params))
 
-    def detached(self) -> _Detached:
-        return _Detached(self)
+    def detached(self) -> _DetachedPushingSampler:
+        """Return a `DetachedSampler`, with which another thread pushes and samples while the learner trains."""
+        return _DetachedPushingSampler(self)
 
     def metrics(self) -> dict[str, float]:
+        """Return the pool's `sampler/` metrics."""
         return self.pool.metrics()
 
     def capture(self, version: int) -> None:
-        """Every rank calls it. The signature also shows weights that moved without a step, as at a resume."""
+        """Copy the actor's weights to rank 0's host memory, if they have changed. Every rank calls it.
+
+        The signature also shows weights that changed without an optimizer step, as at a resume.
+        """
         began, signature = time.perf_counter(), self._signature()
-        if self._newest is None or (self._newest.version, self._newest.signature) != (version, signature):
+        if self._snapshot is None or (self._snapshot.version, self._snapshot.signature) != (version, signature):
             weights = merged_weights(self._actor.hf, shards.full_tensor)
-            tensors = {name: w.to("cpu", self._dtype, copy=True) for name, w in weights if ranks.is_main()}
-            self._newest = _Snapshot(version, signature, tensors)
+            tensors = {name: weight.to("cpu", self._dtype, copy=True) for name, weight in weights if ranks.is_main()}
+            self._snapshot = _Snapshot(version, signature, tensors)
         self.pool.counts["push_seconds"] += time.perf_counter() - began
 
     @contextmanager
-    def on_newest(
-        self, chat: ChatFormat, needs_log_probs: bool, interrupted: threading.Event | None = None
+    def pushed(
+        self, chat: ChatFormat, needs_log_probs: bool, interrupted: threading.Event
     ) -> Iterator[tuple[PoolSampler, int]]:
-        """For rank 0. The newest capture is chosen under the lock, so the servers never go back to an older one."""
+        """On rank 0, push the latest capture, and yield a sampler on it and its version. No other push comes between.
+
+        The capture is chosen under the pool's lock, so the servers never go back to an older one.
+        """
         with self.pool.lock:
-            snapshot, began = self._newest, time.perf_counter()
+            snapshot, began = self._snapshot, time.perf_counter()
             assert snapshot is not None
-            snapshot.wanted = snapshot.wanted or Wanted(self._vocabulary, self._written(snapshot), may_load=True)
-            sampler = PoolSampler(self.pool, snapshot.wanted, chat, self.context, needs_log_probs, interrupted)
+            if snapshot.written is None:
+                snapshot.written = ExpectedModel(self._vocabulary, self._write(snapshot), may_load=True)
+            sampler = PoolSampler(self.pool, snapshot.written, chat, self.context, needs_log_probs, interrupted)
             sampler.connect()
             self.pool.counts["push_seconds"] += time.perf_counter() - began
             yield sampler, snapshot.version
 
-    def _written(self, snapshot: _Snapshot) -> Weights:
+    def _write(self, snapshot: _Snapshot) -> WeightVersion:
+        """Write a snapshot to the folder, and free its tensors."""
         matrices = [weight.flatten() for weight in snapshot.tensors.values() if weight.ndim > 1]
-        sample = torch.cat([values[:: len(values) // _SAMPLED | 1] for values in matrices]).bfloat16()
-        path = self._folder.write(snapshot.tensors, snapshot.version)
-        earlier, self._pushed, snapshot.tensors = (self._first, self._pushed), snapshot.signature, {}
-        return Weights(path, snapshot.signature, earlier, tuple(sample.view(torch.int16).tolist()))
+        # An odd stride does not keep to the same few columns.
+        sample = torch.cat([values[:: len(values) // _SAMPLED_ENTRIES | 1] for values in matrices]).bfloat16()
+        path, earlier = self._folder.write(snapshot.tensors, snapshot.version), (self._initial, self._last_pushed)
+        self._last_pushed, snapshot.tensors = snapshot.signature, {}
+        return WeightVersion(path, snapshot.signature, earlier, tuple(sample.view(torch.int16).tolist()))
 
     def _signature(self) -> Signature:
         with work.separate_ledger():
-            groups = self.local.complete(self._probes, SamplingParams(1, temperature=0))
+            groups = self.local.complete(list(map(Request, self._vocabulary.probes)), SamplingParams(1, temperature=0))
         return tuple(group[0].log_probs[0] for group in groups)
 
-    def _is_trained(self, params: SamplingParams) -> bool:
-        """Where an answer ends has no bearing on its log-probs."""
-        if (trained := self._trained()) is None or params.for_training:
+    def _is_trained_on(self, params: SamplingParams) -> bool:
+        """Return whether these are the training settings, but for where an answer ends, which changes no log-prob."""
+        training = self._training_params()
+        if training is None or params.for_training:
             return params.for_training
-        ends = {name: getattr(trained, name) for name in ("max_new_tokens", "stop_ids", "stop_strings")}
-        return dataclasses.replace(params, **ends) == trained
+        stops = {name: getattr(training, name) for name in ("max_new_tokens", "stop_ids", "stop_strings")}
+        return dataclasses.replace(params, **stops) == training
 
 
-class _Detached:
+class _DetachedPushingSampler:
+    """The `DetachedSampler` of a `PushingSampler`. It has a tokenizer of its own, for its thread."""
+
     shared = True
 
     def __init__(self, sampler: PushingSampler) -> None:
@@ -162,10 +181,8 @@ class _Detached:
     def capture(self, version: int) -> None:
         self._sampler.capture(version)
 
-    @contextmanager
-    def latest(self) -> Iterator[tuple[PoolSampler, int]]:
-        with self._sampler.on_newest(self._chat, True, self._interrupted) as found:
-            yield found
+    def latest(self) -> AbstractContextManager[tuple[PoolSampler, int]]:
+        return self._sampler.pushed(self._chat, True, self._interrupted)
 
     def interrupt(self) -> None:
         self._interrupted.set()

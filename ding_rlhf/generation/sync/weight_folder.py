@@ -1,4 +1,4 @@
-"""The folder through which weights reach the servers. It holds one version of each run that is alive."""
+"""The shared folder from which inference servers load weights. It holds one version for each live run."""
 
 from __future__ import annotations
 
@@ -19,16 +19,19 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ding_rlhf.errors import InputError
-from ding_rlhf.generation.servers.vocabulary import Vocabulary
-from ding_rlhf.generation.servers.weights import LABEL_PREFIX
+from ding_rlhf.generation.servers.verification import LABEL_PREFIX, Vocabulary
 from ding_rlhf.generation.sync.gguf_writer import write_gguf
 from ding_rlhf.model.saving import write_trained
 
-_LOCK = re.compile(rf"\.({LABEL_PREFIX}[0-9a-f]{{8}})\.lock")
+_LOCK_FILE = re.compile(rf"\.({LABEL_PREFIX}[0-9a-f]{{8}})\.lock")
 
 
 class WeightFolder:
-    """Its files go when it does. Those of a run that was killed go when the next run starts; no others are touched."""
+    """Writes versions of `model`'s weights as Hugging Face folders or GGUF files, and deletes them when collected.
+
+    A run's files share a random prefix, for which it holds a lock. Files whose lock is free are from a killed run, and
+    are deleted when the next run starts. No other files are touched.
+    """
 
     def __init__(
         self, path: str | os.PathLike[str], model: Any, dtype: torch.dtype, vocabulary: Vocabulary, as_gguf: bool
@@ -36,30 +39,30 @@ class WeightFolder:
         self._path, self._as_gguf = Path(os.path.abspath(os.path.expanduser(path))), as_gguf
         self._vocabulary, self._config = vocabulary, copy.deepcopy(model.config)
         self._config.architectures, self._config.dtype = [type(model).__name__], dtype
-        with torch.device("meta"):  # the model itself is not ours to touch from another thread
+        with torch.device("meta"):  # `write` may run on another thread, which must not touch the model itself
             self._skeleton = type(model)(copy.deepcopy(self._config))
-        self._owner, self._written = f"{LABEL_PREFIX}{secrets.token_hex(4)}", 0
-        with self._writing():
+        self._prefix, self._writes = f"{LABEL_PREFIX}{secrets.token_hex(4)}", 0
+        with self._explain_errors():
             self._path.mkdir(parents=True, exist_ok=True)
-            for found in filter(None, map(_LOCK.fullmatch, os.listdir(self._path))):
+            for match in filter(None, map(_LOCK_FILE.fullmatch, os.listdir(self._path))):
                 with contextlib.suppress(filelock.Timeout, PermissionError):
-                    _clear(self._path, found[1], _locked(self._path, found[1]))
-            weakref.finalize(self, _clear, self._path, self._owner, _locked(self._path, self._owner))
+                    _clean_up(self._path, match[1], _lock(self._path, match[1]))
+            weakref.finalize(self, _clean_up, self._path, self._prefix, _lock(self._path, self._prefix))
 
     def write(self, weights: Mapping[str, Tensor], version: int) -> Path:
-        """Under a name that no other weights have had. The version before is removed."""
-        self._written += 1
-        path = self._path / f"{self._owner}-{self._written}-step-{version}{'.gguf' * self._as_gguf}"
-        with self._writing():
+        """Write weights under a name that was never used before, delete the previous version, and return the path."""
+        self._writes += 1
+        path = self._path / f"{self._prefix}-{self._writes}-step-{version}{'.gguf' if self._as_gguf else ''}"
+        with self._explain_errors():
             if self._as_gguf:
                 write_gguf(self._config, weights, self._vocabulary, path)
             else:
                 write_trained(self._skeleton, weights, self._config.save_pretrained, path, trust_remote_code=False)
-        _remove(self._path, self._owner, but=path)
+        _delete_versions(self._path, self._prefix, keep=path)
         return path
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, SafetensorError) as error:
@@ -67,20 +70,25 @@ class WeightFolder:
             raise InputError(f"Cannot write the servers' weights to {self._path}: {cause}.") from error
 
 
-def _locked(folder: Path, owner: str) -> filelock.BaseFileLock:
-    lock = filelock.FileLock(folder / f".{owner}.lock", thread_local=False)
+def _lock(folder: Path, prefix: str) -> filelock.BaseFileLock:
+    """Take a run's lock, or raise `filelock.Timeout` if that run is alive."""
+    lock = filelock.FileLock(folder / f".{prefix}.lock", thread_local=False)
     lock.acquire(blocking=False)
     return lock
 
 
-def _remove(folder: Path, owner: str, but: Path | None = None) -> None:
-    for path in {*folder.glob(f"{owner}-*"), *folder.glob(f".{owner}-*")} - {but}:
-        assert path is not None
-        with contextlib.suppress(OSError):  # a network file system keeps what a server has open; next time, then
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+def _delete_versions(folder: Path, prefix: str, keep: Path | None = None) -> None:
+    for path in [*folder.glob(f"{prefix}-*"), *folder.glob(f".{prefix}-*")]:
+        if path == keep:
+            continue
+        with contextlib.suppress(OSError):  # a network file system keeps what a server has open; we try again later
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
-def _clear(folder: Path, owner: str, lock: filelock.BaseFileLock) -> None:
-    _remove(folder, owner)
+def _clean_up(folder: Path, prefix: str, lock: filelock.BaseFileLock) -> None:
+    _delete_versions(folder, prefix)
     lock.release()
     Path(lock.lock_file).unlink(missing_ok=True)

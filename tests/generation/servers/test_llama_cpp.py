@@ -13,8 +13,9 @@ from ding_rlhf.errors import InputError
 from ding_rlhf.generation import LocalSampler, Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
 from ding_rlhf.generation.servers.llama_cpp import LlamaCpp
-from ding_rlhf.generation.servers.vocabulary import Vocabulary
-from ding_rlhf.generation.sync.gguf_writer import check_convertible, export_gguf
+from ding_rlhf.generation.servers.verification import Vocabulary
+from ding_rlhf.generation.sync.gguf_writer import check_convertible
+from ding_rlhf.policy.gguf_file import export_gguf
 from runs import lines, make_policy
 
 BYTES = tiny.byte_tokenizer(None)
@@ -34,7 +35,7 @@ def router(tmp_path_factory):
         yield server
 
 
-def served_policy(router, actor, **options):
+def policy_on(router, actor, **options):
     policy = make_policy(actor, None, **options)
     policy.sample_on(ServerPool("llama_cpp", router.url), router.folder)
     return policy
@@ -65,14 +66,14 @@ def largest_gap(groups, model, temperature, vocab=tiny.VOCAB):
 )
 def test_each_architecture_is_served_with_the_learners_log_probs(router, kind, overrides):
     model = tiny.lm(kind, **overrides)
-    groups = served_policy(router, model).sampler.complete(REQUESTS, SamplingParams(12))
+    groups = policy_on(router, model).sampler.complete(REQUESTS, SamplingParams(12))
     assert largest_gap(groups, model, 1.0) < (0.02 if kind == "gpt2" else 1e-3)  # its GELU comes from an fp16 table
 
 
 @needs_llama_server
 def test_tokens_that_end_inside_a_character_have_log_probs_and_stop_rules_hold(router):
     model = tiny.lm("llama", vocab_size=len(BYTES))
-    sampler = served_policy(router, model, tokenizer=BYTES).sampler
+    sampler = policy_on(router, model, tokenizer=BYTES).sampler
     for temperature in (1.0, 0.6):
         groups = sampler.complete(REQUESTS, SamplingParams(12, temperature))
         assert largest_gap(groups, model, temperature, len(BYTES)) < 1e-3
@@ -131,16 +132,16 @@ def test_a_model_learns_through_a_server_that_is_killed_on_the_way(config, tmp_p
     config["model"] = {"actor": tiny.save(tiny.lm("llama", spread=0.1), tmp_path / "start")}
     config["collect"] = {"n_prompts": 4, "answers_per_question": 8, "max_new_tokens": 6}
     with llama_server(tmp_path, "--models-dir", tmp_path / "served") as server:
-        body, asked, restart = LlamaCpp.body, [], threading.Timer(1, server.start)
+        body, asked, restart = LlamaCpp.request_body, [], threading.Timer(1, server.start)
 
-        def kill_in_the_fourth_batch(dialect, ask):
-            asked.extend([ask] * (ask.seed != 0))
-            if len(asked) == 3 * 32 + 20 and ask.seed:
+        def kill_in_the_fourth_batch(backend, request):
+            asked.extend([request] * (request.seed != 0))
+            if len(asked) == 3 * 32 + 20 and request.seed:
                 server.kill()
                 restart.start()
-            return body(dialect, ask)
+            return body(backend, request)
 
-        monkeypatch.setattr(LlamaCpp, "body", kill_in_the_fourth_batch)
+        monkeypatch.setattr(LlamaCpp, "request_body", kill_in_the_fourth_batch)
         agent = PPOF(cfg=config | {"sampler": {"server": "llama_cpp", "urls": server.url, "weights": "served"}})
         agent.train()
         restart.join()

@@ -10,7 +10,7 @@ from ding_rlhf.errors import InputError, ResourceError
 from ding_rlhf.generation import LocalSampler, Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
 from ding_rlhf.model import work
-from ding_rlhf.net.client import HttpClient
+from ding_rlhf.net import retries
 from stand_ins import stand_in
 
 REQUESTS = [Request([5, 6, 7], 2, key=1), Request([9], 2, key=2)]
@@ -20,7 +20,7 @@ NATIVE = ["vllm", "sglang"]
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(HttpClient, "backoff", lambda self, failures: 0.01)
+    monkeypatch.setattr(retries, "_LONGEST_WAIT", 0.013)
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +102,7 @@ def test_ids_past_the_tokenizer_are_drawn_again(tmp_path):
 
 
 @pytest.mark.parametrize("kind", NATIVE)
-def test_a_spoiled_reply_is_asked_for_again(models, kind):
+def test_a_broken_reply_is_asked_for_again(models, kind):
     faults = [429, 500, 503, "hang_up", "cut", "abort", "two_choices", "no_ids"]
     faults += ["no_log_probs", "short_log_probs", "nan_log_probs", "positive_log_probs"]
     with stand_in(kind, models["actor"]) as server:
@@ -158,11 +158,11 @@ def test_a_dead_url_is_routed_around_and_taken_back(models):
 
 def test_a_server_that_hangs_does_not_hold_the_others_up(models, monkeypatch, caplog):
     monkeypatch.setattr("ding_rlhf.generation.servers.pool._GRACE", 0.1)
-    with stand_in("vllm", models["actor"]) as sound, stand_in("vllm", models["actor"]) as frozen:
-        sampler, thawed, answer = sampler_on("vllm", frozen, sound, concurrency=1), threading.Event(), frozen.answer
+    with stand_in("vllm", models["actor"]) as healthy, stand_in("vllm", models["actor"]) as frozen:
+        sampler, thawed, answer = sampler_on("vllm", frozen, healthy, concurrency=1), threading.Event(), frozen.answer
         frozen.answer = lambda *request: thawed.wait(60) and answer(*request)
         expected = sampler.complete(REQUESTS, SHORT)
-        assert (len(sound.requests), sampler.metrics()["sampler/servers_out"]) == (4, 1)
+        assert (len(healthy.requests), sampler.metrics()["sampler/servers_out"]) == (4, 1)
         assert f"{frozen.url} is slow to get ready" in caplog.text
         thawed.set()
         while not frozen.requests:
@@ -265,15 +265,15 @@ def test_what_a_server_cannot_honour_is_refused(models, kind, field, value):
         sampler_on(kind, server).complete(REQUESTS, SamplingParams(**{field: value}))
 
 
-def test_a_later_turn_goes_on_from_the_whole_dialogue(models):
-    with stand_in("vllm", models["actor"]) as server, sampler_on("vllm", server).multi_turn(SHORT) as dialogues:
-        (number,), turns = dialogues.begin(Request([5, 6])), []
+def test_a_later_turn_goes_on_from_the_whole_sequence(models):
+    with stand_in("vllm", models["actor"]) as server, sampler_on("vllm", server).multi_turn(SHORT) as session:
+        (number,), turns = session.begin(Request([5, 6])), []
         while len(turns) < 2:
-            for _, turn in dialogues.advance():
+            for _, turn in session.advance():
                 turns.append(turn)
                 if len(turns) == 1:
-                    dialogues.reply(number, [11, 12])
-        assert not dialogues.busy
+                    session.reply(number, [11, 12])
+        assert not session.busy
     expected = tiny.stock_log_probs(server.model, [5, 6, *turns[0].ids, 11, 12], turns[1].ids)
     assert turns[1].log_probs == pytest.approx(expected.tolist(), abs=1e-4)
 

@@ -16,9 +16,9 @@ from ding_rlhf.envs import MultiTurnEnv, Step
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation import Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
-from ding_rlhf.generation.servers.weights import resembles_other
+from ding_rlhf.generation.servers.verification import resembles_other
 from ding_rlhf.model.lora import LoRA
-from ding_rlhf.net.client import HttpClient
+from ding_rlhf.net import retries
 from launching import train_each
 from runs import lines, make_policy
 from stand_ins import stand_in
@@ -30,10 +30,10 @@ KINDS = [("vllm", True), ("vllm", False), ("sglang", True)]  # and whether the s
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(HttpClient, "backoff", lambda self, failures: 0.01)
+    monkeypatch.setattr(retries, "_LONGEST_WAIT", 0.013)
 
 
-def served_policy(folder, kind, *servers, **options):
+def policy_on(folder, kind, *servers, **options):
     policy = make_policy("gpt2", None)
     policy.sample_on(ServerPool(kind, [server.url for server in servers], **options), folder)
     return policy
@@ -67,7 +67,7 @@ def test_weights_are_pushed_only_when_they_have_moved_and_then_cleared_away(mode
     for left in ("ding-rlhf-0123abcd-1-step-0.gguf", ".ding-rlhf-0123abcd.lock", "mine.gguf"):  # by a killed run
         (tmp_path / left).touch()
     with stand_in("vllm", models["actor"]) as server:
-        policy = served_policy(tmp_path, "vllm", server)
+        policy = policy_on(tmp_path, "vllm", server)
         sample(policy)
         sample(policy)
         assert len(server.loads) == 1
@@ -75,7 +75,7 @@ def test_weights_are_pushed_only_when_they_have_moved_and_then_cleared_away(mode
         policy.engine.steps = 0  # as when a checkpoint is loaded
         sample(policy)
         assert len(server.loads) == 2
-        other = served_policy(tmp_path, "vllm", server)
+        other = policy_on(tmp_path, "vllm", server)
         assert [str(path) for path in tmp_path.glob("ding*")] == server.loads[1:]
     del policy, other
     gc.collect()
@@ -87,7 +87,7 @@ def test_weights_are_pushed_only_when_they_have_moved_and_then_cleared_away(mode
 )
 def test_a_server_that_is_one_small_update_behind_is_refused(models, tmp_path, kind, dtype, size):
     with stand_in(kind, models["actor"], dtype=dtype) as server:
-        policy = served_policy(tmp_path, kind, server, retries=0)
+        policy = policy_on(tmp_path, kind, server, retries=0)
         for _ in range(2):
             policy.sampler.complete(REQUESTS, SHORT)
             update(policy, size)
@@ -109,13 +109,13 @@ def test_a_server_that_keeps_another_model_is_refused(tmp_path):
     with stand_in("vllm", tiny.save(tiny.lm("gpt2", seed=5, spread=0.6), tmp_path / "other")) as server:
         server.ignores_loads = True
         with pytest.raises(InputError, match="serves another model"):
-            sample(served_policy(tmp_path, "vllm", server, retries=0))
+            sample(policy_on(tmp_path, "vllm", server, retries=0))
 
 
 @pytest.mark.parametrize(("kind", "labels"), KINDS)
 def test_no_answer_comes_from_a_server_that_restarted_unseen(models, tmp_path, kind, labels):
     with stand_in(kind, models["actor"], labels=labels) as server:
-        policy = served_policy(tmp_path, kind, server, concurrency=2, model=server.name)  # SGLang renames its model
+        policy = policy_on(tmp_path, kind, server, concurrency=2, model=server.name)  # SGLang renames its model
         update(policy, 1e-3)
         server.before_answer = lambda body: len(server.requests) == 4 and server.forget()
         sample(policy)
@@ -127,7 +127,7 @@ def test_no_answer_comes_from_a_server_that_restarted_unseen(models, tmp_path, k
 
 def test_a_server_is_taken_back_only_with_the_right_weights(models, tmp_path):
     with stand_in("sglang", models["actor"]) as first, stand_in("sglang", models["actor"]) as second:
-        policy = served_policy(tmp_path, "sglang", first, second, concurrency=1)
+        policy = policy_on(tmp_path, "sglang", first, second, concurrency=1)
         second.stop()
         update(policy)
         sample(policy)
@@ -146,7 +146,7 @@ def test_weights_that_a_run_left_on_a_server_are_named(models, tmp_path, kind, c
     with stand_in(kind, models["actor"]) as server:
         ServerSampler(ServerPool(kind, server.url), models["actor"]).connect()
         assert "an earlier run" not in caplog.text
-        sample(served_policy(tmp_path, kind, server))
+        sample(policy_on(tmp_path, kind, server))
         ServerSampler(ServerPool(kind, server.url), models["actor"]).connect()
         assert "holds weights that an earlier run gave it" in caplog.text
 
@@ -164,7 +164,7 @@ def test_lora_is_pushed_merged(models, tmp_path):
 
 def test_a_push_waits_for_the_batch_on_the_other_thread_which_never_goes_back(models, tmp_path):
     with stand_in("vllm", models["actor"]) as server, ThreadPoolExecutor(2) as threads:
-        policy = served_policy(tmp_path, "vllm", server)
+        policy = policy_on(tmp_path, "vllm", server)
         detached, captured, capture = policy.sampler.detached(), threading.Event(), policy.sampler.capture
         detached.capture(0)
         expected = policy.sampler.complete(REQUESTS, SHORT)
@@ -261,7 +261,7 @@ def test_a_section_that_cannot_train_is_refused(config, section, named):
 )
 def test_a_vllm_that_lacks_an_option_is_named(models, tmp_path, options, temperature, named):
     with stand_in("vllm", models["actor"], **options) as server:
-        policy = served_policy(tmp_path, "vllm", server)
+        policy = policy_on(tmp_path, "vllm", server)
         policy.sampling = SamplingParams(3, temperature)
         with pytest.raises(InputError, match=named):
             policy.sampler.complete(REQUESTS, policy.sampling)

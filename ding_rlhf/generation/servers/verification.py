@@ -1,0 +1,152 @@
+"""What the servers are expected to serve, and how to tell from a server's output whether it does.
+
+A tokenizer is checked by the text that a server writes for token ids. Weights are checked by their *signature*: the
+log-prob of the likeliest token after each of 16 probe prompts. It is continuous in the weights, even where the
+likeliest token changes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import functools
+import re
+import statistics
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import GenerationConfig
+
+from ding_rlhf.data.chat.format import ChatFormat
+from ding_rlhf.model.loading import ModelSource, quiet_transformers, stop_ids_of
+
+Signature = tuple[float, ...]
+LABEL_PREFIX = "ding-rlhf-"
+_FP32_ROUNDING = 1e-5  # two fp32 runs of one model stay closer than this
+_NEARER_FACTOR, _NEARER_SHARE = 4, 0.75  # see `resembles_other`
+_VISIBLE_SHARE = 0.01  # when this share of the weights changes in bf16, no server's signature stays bit for bit
+_PROBE_TOKENS = 6  # shorter than a block of vLLM's prefix cache, so no probe is answered from it
+_PROBE_TEXTS = (
+    *("the river ran past a mill", "once upon a time there", "12 and 30 make", "why does bread rise when"),
+    *("she opened the door and", "in 1850, most people", "my answer to that is", "good films are often"),
+    *("after dinner we walked to", "birds that cannot fly are", "could you tell me how", "every winter the lake"),
+    *("first, boil some water and", "how many legs has a", "let x be a number such", "nobody knew where he had"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """What a sampler must know of a model whose weights it has not loaded.
+
+    Attributes:
+        name: The model's hub id or folder.
+        chat: Its tokenizer, in a copy for the thread that talks to the servers, since tokenizers are not thread-safe.
+        embedded: How many token ids the model can read.
+        size: How many it may write, which leaves out embedding rows that the tokenizer has no token for.
+        stop_ids: The model's own end tokens.
+    """
+
+    name: str
+    chat: ChatFormat
+    embedded: int
+    size: int
+    stop_ids: Sequence[int]
+
+    @classmethod
+    def from_source(cls, source: ModelSource, chat: ChatFormat) -> Vocabulary:
+        """Read it from a model's config files."""
+        generation = GenerationConfig.from_model_config(source.config)
+        with contextlib.suppress(OSError), quiet_transformers():
+            generation = GenerationConfig.from_pretrained(source.name)
+        embedded = source.config.get_text_config().vocab_size
+        size = min(embedded, max(chat.tokenizer.get_vocab().values()) + 1)
+        return cls(source.name, chat, embedded, size, stop_ids_of(generation, chat.tokenizer))
+
+    @functools.cached_property
+    def probes(self) -> list[list[int]]:
+        """The token ids of the short prompts on which two models are compared."""
+        return [self.chat.encode_answer(text)[:_PROBE_TOKENS] or [0] for text in _PROBE_TEXTS]
+
+    def tags(self, ids: Sequence[int]) -> list[str]:
+        """Return ASCII placeholders for the tokens' texts, as in our GGUFs. They differ between tokenizers too."""
+        tokens = self.chat.tokenizer.convert_ids_to_tokens(list(ids))
+        return [f"t{number}x{zlib.crc32(str(token).encode()):08x}" for number, token in zip(ids, tokens, strict=True)]
+
+    def decodes_to(self, ids: Sequence[int], text: str) -> bool:
+        """Return whether a server with this tokenizer might write `text` for `ids`.
+
+        The match is loose, since servers differ in how they write spaces and special tokens.
+        """
+        if not all(0 <= token < self.embedded for token in ids):
+            return False
+        ids = [token for token in ids if token < self.size]
+        if text and text in "".join(self.tags(ids)):
+            return True
+        ours = [_letters(self.chat.decode(ids, specials=specials)) for specials in (False, True)]
+        return any(difflib.SequenceMatcher(None, each, _letters(text), False).ratio() > 0.6 for each in ours)
+
+
+@dataclass(frozen=True)
+class WeightVersion:
+    """One version of the learner's weights, written where the servers can load it.
+
+    Attributes:
+        path: A model folder or a GGUF file, at the path that the servers see. No other version has its name.
+        signature: The learner's own signature with these weights.
+        earlier: The signatures that a stale server would show: the starting model's, and the previous version's.
+        sample: The bf16 bits of some entries of each matrix, by which the size of an update is judged.
+    """
+
+    path: Path
+    signature: Signature
+    earlier: tuple[Signature, ...] = ()
+    sample: tuple[int, ...] = ()
+
+    @property
+    def label(self) -> str:
+        """The name by which servers report this version."""
+        return self.path.stem
+
+    def must_differ_from(self, old: WeightVersion) -> bool:
+        """Return whether the change since `old` has to show in a server's signature, however coarsely that rounds."""
+        changed = sum(one != other for one, other in zip(old.sample, self.sample, strict=False))
+        return changed > _VISIBLE_SHARE * len(self.sample) and distance(old.signature, self.signature) > _FP32_ROUNDING
+
+
+@dataclass(frozen=True, eq=False)
+class ExpectedModel:
+    """What a server must serve before it gets requests.
+
+    Attributes:
+        vocabulary: The model's tokenizer.
+        weights: The version to serve. If None, any model with that tokenizer will do.
+        may_load: Whether this process has servers load `weights`. Of several ranks only rank 0 does; the others wait.
+    """
+
+    vocabulary: Vocabulary
+    weights: WeightVersion | None = None
+    may_load: bool = False
+
+
+def distance(first: Signature, second: Signature) -> float:
+    """Return the mean absolute difference of two signatures, in nats."""
+    return statistics.fmean(abs(one - other) for one, other in zip(first, second, strict=True))
+
+
+def resembles_other(found: Signature, expected: Signature, others: Sequence[Signature]) -> bool:
+    """Return whether most probes are far nearer to one of `others` than to `expected`.
+
+    That catches a server that is one small update behind. Rounding noise alone does it once in some millions.
+    """
+
+    def count_nearer(other: Signature) -> int:
+        return sum(_NEARER_FACTOR * abs(f - o) < abs(f - e) for f, e, o in zip(found, expected, other, strict=True))
+
+    is_off = distance(found, expected) > _FP32_ROUNDING
+    return is_off and any(count_nearer(other) >= _NEARER_SHARE * len(found) for other in others)
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[^0-9A-Za-z]", "", text)
