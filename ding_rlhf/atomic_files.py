@@ -1,4 +1,4 @@
-"""Files and folders that are whole or absent, whenever the process or the machine stops, or the disk fills up."""
+"""Writing files and folders so that each is complete or absent, even if the process is killed or the disk fills up."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ import filelock
 
 from ding_rlhf.errors import InputError, ResourceError, RunError
 
-_LOCK = ".lock"
+LOCK_FILE = ".lock"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class DiskFullError(OSError, ResourceError):
+    """A write failed for lack of space, or because of a quota or a limit on file size."""
+
     def __init__(self, message: str, number: int | None = None) -> None:
         super().__init__(message)
         self.errno = number
@@ -28,20 +30,23 @@ class DiskFullError(OSError, ResourceError):
 
 @contextmanager
 def report_full_disk(path: Path) -> Iterator[None]:
+    """Turn any library's error for a full disk into a `DiskFullError` that names `path`."""
     try:
         yield
     except RunError:
         raise
     except Exception as error:
         # safetensors, tokenizers and shutil give the system's error only as text, in exceptions of their own.
-        found = re.search(r"\(os error (\d+)\)|\[Errno (\d+)\]", str(error))
-        if not found or (number := int(found[1] or found[2])) not in _NO_ROOM:
+        found = re.search(r"(?:\(os error |\[Errno )(\d+)", str(error))
+        number = int(found[1]) if found else 0
+        if number not in _NO_ROOM:
             raise
         raise DiskFullError(f"There is no room to write {path} ({os.strerror(number)}).", number) from error
 
 
 @contextmanager
 def explain_write_errors(folder: Path) -> Iterator[None]:
+    """Report a failure to write to a run's folder as a full disk, or else as a bad `exp_name`."""
     try:
         with report_full_disk(folder):
             yield
@@ -53,32 +58,80 @@ def explain_write_errors(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
-    """The system frees the lock when the process ends, however it ends."""
+    """Create `folder` and keep other processes out of it. The system frees the lock however this process ends."""
     with explain_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / _LOCK)
         try:
-            lock.acquire(timeout=0)
+            held = filelock.FileLock(folder / LOCK_FILE).acquire(timeout=0)
         except filelock.Timeout:
             raise InputError(f"Another process is training in {folder}, or evaluating or measuring there.") from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def check_unlocked(folder: Path) -> None:
-    """It makes no file, and keeps no lock."""
-    if os.path.exists(folder / _LOCK):
+    """Refuse a folder that another process has locked, without creating a file or keeping the lock."""
+    if os.path.exists(folder / LOCK_FILE):
         with lock_folder(folder):
             pass
 
 
-def _sibling(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")
+def write_file(path: Path, text: str, encoding: str = "utf-8") -> None:
+    """Write a text file atomically, creating its folder if need be."""
+    scratch = _hidden_sibling(path, "partial")
+    try:
+        with report_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch.write_text(text, encoding=encoding, errors="backslashreplace", newline="")
+            sync(scratch)
+            scratch.replace(path)
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Write indented JSON atomically."""
+    write_file(path, json.dumps(content, ensure_ascii=False, indent=1) + "\n")
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty scratch folder, which replaces `path` once the block has filled it and it has reached the disk."""
+    recover_folder(path)
+    scratch = _hidden_sibling(path, "partial")
+    try:
+        with report_full_disk(path):
+            scratch.mkdir(parents=True)
+            yield scratch
+            for written in [*scratch.rglob("*"), scratch]:
+                if written.is_file():  # safetensors makes its files private, whatever the umask
+                    written.chmod(scratch.stat().st_mode & 0o666)
+                sync(written)
+            if path.exists():
+                path.rename(_hidden_sibling(path, "replaced"))
+            scratch.rename(path)
+            sync(path.parent)
+    finally:
+        recover_folder(path)
+
+
+def remove_folder(path: Path) -> None:
+    """Delete a folder. It is renamed first, so that a half-deleted one never passes for complete."""
+    shutil.rmtree(path.rename(_hidden_sibling(path, "partial")))
+
+
+def recover_folder(path: Path) -> None:
+    """Clean up after an interrupted `atomic_folder(path)`, putting the old folder back if the new one is missing."""
+    scratch, old = _hidden_sibling(path, "partial"), _hidden_sibling(path, "replaced")
+    if old.exists() and not path.exists():
+        old.rename(path)
+    for leftover in (scratch, old):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of files, to the disk. Windows can do only the former."""
     if os.name != "posix" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
@@ -88,53 +141,5 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_file(path: Path, text: str, encoding: str = "utf-8") -> None:
-    draft = _sibling(path, "partial")
-    try:
-        with report_full_disk(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(text, encoding=encoding, errors="backslashreplace", newline="")
-            sync(draft)
-            draft.replace(path)
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-
-
-@contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """A scratch folder that takes the place of `path` once it is written and synced."""
-    recover(path)
-    draft = _sibling(path, "partial")
-    try:
-        with report_full_disk(path):
-            draft.mkdir(parents=True)
-            yield draft
-            for written in [*draft.rglob("*"), draft]:
-                if written.is_file():  # safetensors makes its files private, whatever the umask
-                    written.chmod(draft.stat().st_mode & 0o666)
-                sync(written)
-            if path.exists():
-                path.rename(_sibling(path, "replaced"))
-            draft.rename(path)
-            sync(path.parent)
-    finally:
-        recover(path)
-
-
-def remove_folder(path: Path) -> None:
-    """Renamed first, so that a half-deleted folder never passes for a whole one."""
-    shutil.rmtree(path.rename(_sibling(path, "partial")))
-
-
-def recover(path: Path) -> None:
-    """Clear away what a write of the folder `path` left when it was cut off."""
-    draft, old = _sibling(path, "partial"), _sibling(path, "replaced")
-    if old.exists() and not path.exists():
-        old.rename(path)
-    for leftover in (draft, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-
-
-def write_json(path: Path, content: Any) -> None:
-    write_file(path, json.dumps(content, ensure_ascii=False, indent=1) + "\n")
+def _hidden_sibling(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")

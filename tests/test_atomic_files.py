@@ -1,6 +1,6 @@
 import pytest
 
-from ding_rlhf.atomic_files import atomic_folder, recover
+from ding_rlhf.atomic_files import atomic_folder, recover_folder
 
 
 def write(folder, text):
@@ -20,6 +20,6 @@ def test_a_kill_between_the_two_renames_is_undone(tmp_path):
     write(tmp_path / "best", "old")
     (tmp_path / "best").rename(tmp_path / ".best.replaced")
     (tmp_path / ".best.partial").mkdir()
-    recover(tmp_path / "best")
+    recover_folder(tmp_path / "best")
     assert [path.name for path in tmp_path.iterdir()] == ["best"]
     assert (tmp_path / "best" / "file").read_text() == "old"

@@ -18,9 +18,10 @@ from ding_rlhf.config.validation import validate
 from ding_rlhf.errors import InputError
 from ding_rlhf.run import fingerprints, migration
 from ding_rlhf.run.changes import is_under
-from ding_rlhf.run.folder import RunFolder
+from ding_rlhf.run.folder import RunFolder, is_checkpoint, run_of, weights_in
 from ding_rlhf.run.identity import fingerprint_config
-from ding_rlhf.run.resume import migrate_config, restore_preset_objects
+from ding_rlhf.run.migration import migrate_config
+from ding_rlhf.run.resume import restore_preset_objects
 from ding_rlhf.tasks.finding import is_task, task_config
 
 _PROGRESS_VERSION = 2
@@ -101,45 +102,14 @@ def with_changes(config: Mapping[str, Any], changes: Any) -> dict[str, Any]:
     return merge(config, load_layer(changes, RLConfig))
 
 
-def is_checkpoint(path: Path) -> bool:
-    return (path / "manifest.json").is_file()
-
-
-def run_of(path: Path) -> Path | None:
-    if not path.is_dir():
-        return None
-    path = Path(os.path.abspath(path))
-    if is_checkpoint(path):
-        path = path.parent.parent
-    elif (path / "config.json").is_file() or path.name == "ckpt":
-        path = path.parent
-    return path if (path / "versions.json").is_file() else None
-
-
 def _config_of(run: Path) -> dict[str, Any]:
     if (stage := RunFolder(run).stage()) != "rl":
         raise InputError(
             f"{run} is a run of another stage ({stage}), so it names no reward. Evaluate a config that does, with "
             f"model.actor={run / 'model'}"
         )
-    with migration.quietly():
+    with migration.mute_migration_log():
         return migrate_config(restore_preset_objects(load_layer(run / "config.yaml", RLConfig)), run)
-
-
-def weights_in(given: Path, run: Path) -> Path:
-    """A run stands for its latest weights: its final model, unless it was trained on after that."""
-    given = Path(os.path.abspath(given))
-    if given not in (run, run / "ckpt"):
-        return given
-    manifests = sorted(run.glob("ckpt/iter_*/manifest.json"), key=lambda file: (len(str(file)), file))[-1:]
-    models = list(run.glob("model/config.json")) if given == run else []
-    if not manifests + models:
-        raise InputError(f"{given} holds no trained model or checkpoint yet.")
-    cards = [run / "model/README.md", *(file.parent / "description/README.md" for file in manifests)]
-    if models and manifests and all(map(Path.is_file, cards)):
-        # A card names its iteration, while a copy changes the files' times. The last iteration is always saved.
-        return run / "model" if cards[0].read_bytes() == cards[1].read_bytes() else manifests[0].parent
-    return max(models + manifests, key=lambda file: file.stat().st_mtime_ns).parent
 
 
 def _config_file(source: str | os.PathLike[str]) -> Path:

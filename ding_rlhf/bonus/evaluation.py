@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.atomic_files import explain_write_errors, lock_folder
 from ding_rlhf.bonus.envs import open_env
-from ding_rlhf.bonus.eval_target import Subject, find_subject, run_of, with_changes
+from ding_rlhf.bonus.eval_target import Subject, find_subject, with_changes
 from ding_rlhf.bonus.ppof import PPOF
 from ding_rlhf.config.layers import as_dict, section_of
 from ding_rlhf.config.schema import EvalSection
@@ -28,7 +28,7 @@ from ding_rlhf.errors import InputError, RunError
 from ding_rlhf.evaluation import paired_difference
 from ding_rlhf.run.changes import classify_changes, diff_configs, is_under
 from ding_rlhf.run.evaluation import read_samples, write_report
-from ding_rlhf.run.folder import RunFolder, new_numbered_folder
+from ding_rlhf.run.folder import RunFolder, new_numbered_folder, run_of
 from ding_rlhf.run.identity import fingerprint_config, template_time
 from ding_rlhf.run.trained_rows import CountTrained, trained_row_counter
 

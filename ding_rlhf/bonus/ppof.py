@@ -262,7 +262,7 @@ class PPOF(Agent):
         """With `resume`, the latest checkpoint's weights serve even before `train` is called."""
         from ding_rlhf.run.checkpoint import Checkpoint
 
-        if self.resume and not self._has_begun and not self.policy.engine.steps:
+        if self.resume and not self._session.has_started and not self.policy.engine.steps:
             Checkpoint.find(self.folder).restore(self.policy)
         return self.policy
 
@@ -282,7 +282,7 @@ class PPOF(Agent):
         options, count = self.cfg.evaluator_options(), n_evaluator_episode
         if count:
             options |= {"max_rows": count, "n_samples": math.ceil(count / len(self._eval_prompts))}
-        with open_env(self.eval_env, env_num), self._template_clock():
+        with open_env(self.eval_env, env_num), self._session.template_clock():
             batch, metrics = evaluate(self._trained_policy(), self.eval_env, self.eval_reward, **options)
         if count:  # every row once before any row twice
             batch = batch.select(sorted(sorted(range(len(batch)), key=lambda row: row % options["n_samples"])[:count]))
@@ -330,7 +330,7 @@ class PPOF(Agent):
             raise InputError(f"{path} already exists. Give another save_data_path.")
         env, sizes = self._envs.make(self._prompts), (collect.n_prompts, collect.answers_per_question)
         env.train_on(self._split)
-        with open_env(env, env_num), self._template_clock():
+        with open_env(env, env_num), self._session.template_clock():
             write_rollouts(self._trained_policy(), env, self.reward, path, n_sample or math.prod(sizes), *sizes)
         return path
 

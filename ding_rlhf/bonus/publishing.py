@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ding_rlhf.config.layers import as_dict
 from ding_rlhf.config.stored import storable
@@ -11,9 +11,6 @@ from ding_rlhf.framework import Middleware
 
 if TYPE_CHECKING:
     from ding_rlhf.bonus.agent import Agent
-
-_ALGORITHMS = {"reward": "bradley_terry"}  # by stage, where its name is not the algorithm's
-_BOOKKEEPING = ("exp_name", "log", "checkpoint")  # they do not bear on the weights
 
 
 def loggers(agent: Agent) -> Iterator[Middleware]:
@@ -27,9 +24,3 @@ def loggers(agent: Agent) -> Iterator[Middleware]:
         yield wandb_online_logger(agent.folder, config=config, samples=samples, **dict(section.wandb))
     if section.tensorboard:
         yield online_logger(agent.folder, samples=samples)
-
-
-def about_run(agent: Agent) -> dict[str, Any]:
-    """For `ModelCard.about`."""
-    settings = {key: value for key, value in storable(as_dict(agent.cfg)).items() if key not in _BOOKKEEPING}
-    return {"algorithm": settings.get("algorithm") or _ALGORITHMS.get(agent.stage, agent.stage), "settings": settings}

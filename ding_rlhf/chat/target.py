@@ -13,7 +13,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ding_rlhf.bonus.eval_target import is_checkpoint, run_of, weights_in
 from ding_rlhf.config.files import read_mapping
 from ding_rlhf.config.layers import apply_overrides, section_of
 from ding_rlhf.config.schema import Count, NonNegative, NonNegativeInt, Positive, Section, Text, TopP, as_list
@@ -21,7 +20,7 @@ from ding_rlhf.config.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, PromptSet
 from ding_rlhf.data.messages import Rendered
 from ding_rlhf.errors import InputError
-from ding_rlhf.run.folder import RunFolder, suggest_run
+from ding_rlhf.run.folder import RunFolder, is_checkpoint, run_of, suggest_run, weights_in
 
 _ROWS_SEEN = 20
 

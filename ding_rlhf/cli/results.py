@@ -13,7 +13,6 @@ import click
 
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.evaluation.ranking import ranking_verdicts
-from ding_rlhf.run.evaluation import UNTRAINED, Selection
 from ding_rlhf.run.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -24,6 +23,8 @@ _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def print_outcome(folder: Path, examples: int) -> None:
+    from ding_rlhf.run.best_model import untrained_notice
+
     file = folder / "eval" / "summary.json"
     summary = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
     _print_examples(folder, examples, training_note(summary))
@@ -38,8 +39,8 @@ def print_outcome(folder: Path, examples: int) -> None:
             click.echo(f"Talk to it with: ding-rlhf chat {shown} --compare")
     if (folder / "metrics.jsonl").exists():
         click.echo(f"Draw the run with: ding-rlhf report {shown}")
-    if (best := Selection.read(folder / "best")) and best.iteration == 0:
-        click.echo(f"{folder / 'best'} {UNTRAINED}")
+    if notice := untrained_notice(RunFolder(folder)):
+        click.echo(notice)
 
 
 def _has_learnt(metrics: Path) -> bool:

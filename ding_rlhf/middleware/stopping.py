@@ -1,4 +1,4 @@
-"""How a run with checkpoints ends early: at a signal, or at an error. It says what is safe, and how to go on."""
+"""How a run with a `CkptSaver` ends early, at a signal or an error: it says what is saved, and how to resume."""
 
 from __future__ import annotations
 
@@ -18,49 +18,56 @@ from ding_rlhf.framework.signals import handle_signals, redirect_broken_pipes
 log = logging.getLogger(__name__)
 
 
-class _Stop(BaseException):
-    """Leaves the loop between two iterations, so that there is no "finish" event."""
+class _LeaveLoop(BaseException):
+    """Raised between two iterations, so that the task stops without its "finish" event."""
 
 
 @contextlib.contextmanager
-def saving_at_signal(task: Task, save: Callable[[], None], what_is_safe: Callable[[], str]) -> Iterator[None]:
-    """Around a run: a first signal, to any rank, lets the iteration end and saves it. A second does not wait."""
+def save_on_signal(task: Task, save: Callable[[], None], describe_saved: Callable[[], str]) -> Iterator[None]:
+    """Handle SIGINT and SIGTERM around a run.
+
+    The first signal, to any rank, lets the iteration finish, calls `save` and raises `Interrupted`. A second one stops
+    the run at once. `describe_saved` returns a sentence on what a resume would start from.
+    """
     received, handlers, is_main = 0, contextlib.ExitStack(), ranks.is_main()
 
-    def notice(text: str) -> None:
+    def notify(text: str) -> None:
         # Not through sys.stderr: the signal may have come in the middle of a write to that.
-        with contextlib.suppress(OSError):
-            os.write(2, f"\n{text}\n".encode(errors="backslashreplace") * is_main)
+        if is_main:
+            with contextlib.suppress(OSError):
+                os.write(2, f"\n{text}\n".encode(errors="backslashreplace"))
 
     def on_signal(number: signal.Signals) -> None:
         nonlocal received
         if not received:
             received = int(number)
             redirect_broken_pipes()
-            notice(f"{number.name}: stopping once this iteration is saved. A second signal stops at once.")
+            notify(f"{number.name}: stopping once this iteration is saved. A second signal stops at once.")
             return
-        notice(f"Stopping at once. {what_is_safe()} {task.resume_advice}")
+        notify(f"Stopping at once. {describe_saved()} {task.resume_advice}")
         handlers.close()
         signal.raise_signal(number)
         raise KeyboardInterrupt  # if the program's own handler did not stop it
 
-    def stop_if_asked(ctx: Context) -> None:
+    def stop_if_signalled(ctx: Context) -> None:
         if any(ranks.gather(received)):
             save()
-            raise _Stop
+            raise _LeaveLoop
 
     with handlers:
         handlers.enter_context(handle_signals(on_signal))
-        handlers.callback(task.off, "next", stop_if_asked)
-        task.on("next", stop_if_asked)
-        with contextlib.suppress(_Stop):
+        handlers.callback(task.off, "next", stop_if_signalled)
+        task.on("next", stop_if_signalled)
+        with contextlib.suppress(_LeaveLoop):
             yield
         # This also holds each rank until all have cleaned up: a launcher ends the rest as soon as one exits.
-        if not (number := max(ranks.gather(received))):
+        number = max(ranks.gather(received))
+        if not number:
             return
-        name = signal.Signals(number).name
-        message = f"Stopped by {name}. {what_is_safe()} {task.resume_advice}"
-        message = f"{name} came as the run ended, and the run is complete." if task.finish else message
+        if task.finish:
+            message = f"{signal.Signals(number).name} came as the run ended, and the run is complete."
+        else:
+            message = f"Stopped by {signal.Signals(number).name}. {describe_saved()} {task.resume_advice}"
         if is_main:
             print(message, file=sys.stderr, flush=True)
     if number == signal.SIGINT and hasattr(sys, "ps1"):  # a SystemExit would close the interactive session
@@ -69,14 +76,14 @@ def saving_at_signal(task: Task, save: Callable[[], None], what_is_safe: Callabl
 
 
 @contextlib.contextmanager
-def advising_on_error(task: Task, folder: Path, what_is_safe: Callable[[], str]) -> Iterator[None]:
+def advise_on_error(task: Task, folder: Path, describe_saved: Callable[[], str]) -> Iterator[None]:
+    """When an error ends the run in `folder`, tell the user what is saved and how to resume."""
     try:
         with report_full_disk(folder):  # for any step that writes files by itself
             yield
     except DiskFullError as error:
-        advice = f"{what_is_safe()} Make room first. {task.resume_advice}"
-        raise DiskFullError(f"{error} {advice}", error.errno) from error
+        raise DiskFullError(f"{error} {describe_saved()} Make room first. {task.resume_advice}", error.errno) from error
     except Exception:
         if task.ctx.iteration and task.ctx.total_step and ranks.is_main():  # it had begun, and has work to lose
-            log.info("An error has stopped the run. %s Mend its cause first. %s", what_is_safe(), task.resume_advice)
+            log.info("An error has stopped the run. %s Fix its cause first. %s", describe_saved(), task.resume_advice)
         raise

@@ -1,1 +1,13 @@
-"""The run folder: its files, identity, checkpoints, exports and model card."""
+"""The run folder, and all code that writes it.
+
+folder.py          the name of every file in it. Start here
+checkpoint.py      writing, verifying, restoring and exporting checkpoints
+best_model.py      best/, the model that scored highest
+model_card.py      the README.md of an exported model
+logs.py            run.log and metrics.jsonl; rollouts.py has the rows of rollouts.jsonl
+evaluation.py      eval/; eval_progress.py keeps the finished parts of a long evaluation
+session.py         what a run from a config does at each start
+resume.py          which run a resume means, and whether it may continue; changes.py classifies what has changed
+identity.py        what the run depends on, from fingerprints.py and object_fingerprints.py
+migration.py       runs that an earlier release began
+"""

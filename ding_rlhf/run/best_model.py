@@ -1,17 +1,20 @@
-"""best/: the model that has scored highest, and its score on the scale that holds now."""
+"""A run's best/ folder: the model whose evaluation scored highest, and how it is scored again at a resume."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ding_rlhf.atomic_files import write_json
 from ding_rlhf.distributed import ranks
 from ding_rlhf.distributed.randomness import preserve_random_state
 from ding_rlhf.errors import InputError
@@ -20,84 +23,112 @@ from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.saving import ADAPTER, auto_class_of
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.run.checkpoint import Checkpoint
-from ding_rlhf.run.evaluation import UNTRAINED, Selection
+from ding_rlhf.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
-Score = Callable[[], float | None]  # evaluates the weights that the policy holds
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The content of best/selection.json: why that model is the best."""
+
+    iteration: int | None
+    value: float | None  # its evaluation's score; higher is better
+    scale: str  # identifies the reward and evaluation behind `value`. Scores on two scales are never compared
+
+    @classmethod
+    def read(cls, run: RunFolder) -> Selection | None:
+        """Return None if the file is missing or damaged. A resume then scores the model again."""
+        try:
+            return cls(**json.loads(run.selection.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+
+def untrained_notice(run: RunFolder) -> str | None:
+    """Return a sentence for the user if best/ holds the weights from before training."""
+    selection = Selection.read(run)
+    if selection is None or selection.iteration != 0:
+        return None
+    return f"{run.best} is the untrained model: no later evaluation scored higher than the one before training."
 
 
 class BestModel:
-    """`scale` names the reward and the evaluation in force. Scores from two scales are never compared."""
+    """Keeps best/ up to date. `describe_model` writes every file of a model folder but the weights."""
 
-    def __init__(self, policy: Learner, folder: Path, describe: Callable[[Path], None]) -> None:
-        self._policy, self._folder, self._describe = policy, folder, describe
-        self.scale = ""
-        self.selection: Selection | None = None  # what the run knows of the folder; a checkpoint keeps it
+    def __init__(self, policy: Learner, run: RunFolder, describe_model: Callable[[Path], None]) -> None:
+        self._policy, self._run, self._describe_model = policy, run, describe_model
+        self.scale = ""  # of the reward and evaluation in force
+        self.selection: Selection | None = None  # what this run last wrote; a checkpoint keeps it
 
-    def keep_if_best(self, ctx: Context) -> None:
+    def save_if_best(self, ctx: Context) -> None:
+        """Export the policy to best/ if the evaluator has just found it the best so far."""
         if getattr(ctx, "best_iteration", None) == ctx.iteration:
-            self._policy.export(self._folder, self._describe)
-            self._note(ctx.iteration, getattr(ctx, "eval_value", None))
+            self._policy.export(self._run.best, self._describe_model)
+            self._select(ctx.iteration, getattr(ctx, "eval_value", None))
 
-    def _note(self, iteration: int | None, value: float | None) -> None:
-        self.selection = Selection(iteration, None if value is None else float(value), self.scale)
-        if ranks.is_main():
-            self.selection.write(self._folder)
+    def rescore_if_stale(self, task: Task, checkpoint: Checkpoint) -> None:
+        """After a resume from `checkpoint`, score best/ again if the scale is new or a kill has left a later model.
 
-    def say_if_untrained(self, ctx: Context) -> None:
-        if self.selection and self.selection.iteration == 0 and ctx.total_step and ranks.is_main():
-            log.info("%s %s", self._folder, UNTRAINED)
-
-    def score_again_if_stale(self, task: Task, checkpoint: Checkpoint) -> None:
-        """At a resume from `checkpoint`, where the scale has changed or the folder is not the one that it knew.
-
-        The evaluator listens to "rescore". It calls what it is given with a `Score`, and gets the score to beat.
+        It emits "rescore" with a function. The evaluator calls that with its own way to score the policy's current
+        weights, and gets back the score that later evaluations must beat.
         """
-        exists, found = ranks.on_main(lambda: (self._folder.exists(), Selection.read(self._folder)))
-        known = found or self.selection
+        exists, on_disk = ranks.on_main(lambda: (self._run.best.exists(), Selection.read(self._run)))
+        known = on_disk or self.selection
         latest_competes = not exists or known is None or known.scale != self.scale
-        if not latest_competes and found == self.selection:
+        if not latest_competes and on_disk == self.selection:
             return
 
-        def choose(score: Score) -> float:
-            value = None
+        def rescore(score: Callable[[], float | None]) -> float:
+            best = None
             if exists:
-                with preserve_random_state(), self._in_policy(checkpoint):
-                    value = score()
+                with preserve_random_state(), self._load_temporarily(checkpoint):
+                    best = score()
             with preserve_random_state():
                 latest = score() if latest_competes else None
-            return self._settle(task.ctx, known, value, latest)
+            return self._keep_better(task.ctx, known, best, latest)
 
-        task.emit("rescore", task.ctx, choose)
+        task.emit("rescore", task.ctx, rescore)
 
-    def _settle(self, ctx: Context, known: Selection | None, value: float | None, latest: float | None) -> float:
-        if latest is not None and (value is None or latest > value):
-            beaten = "" if value is None else f", against {value:.4g} for the model that was there"
-            log.info("best/ is now the model of iteration %d: it scores %.4g%s.", ctx.iteration, latest, beaten)
-            self._policy.export(self._folder, self._describe)
+    def _select(self, iteration: int | None, value: float | None) -> None:
+        self.selection = Selection(iteration, None if value is None else float(value), self.scale)
+        if ranks.is_main():
+            write_json(self._run.selection, asdict(self.selection))
+
+    def _keep_better(self, ctx: Context, known: Selection | None, best: float | None, latest: float | None) -> float:
+        """Keep whichever scored higher, best/ or the latest weights, and return the score to beat from now on."""
+        if latest is not None and (best is None or latest > best):
+            against = "" if best is None else f", against {best:.4g} for the model that was there"
+            log.info("best/ is now the model of iteration %d: it scores %.4g%s.", ctx.iteration, latest, against)
+            self._policy.export(self._run.best, self._describe_model)
             ctx.best_iteration = ctx.iteration
-            self._note(ctx.iteration, latest)
+            self._select(ctx.iteration, latest)
             return latest
-        if value is None:
+        if best is None:
             return -math.inf
-        rival = "" if latest is None else f", against {latest:.4g} for the latest weights"
-        log.info("best/ is scored again, and stays: it scores %.4g%s.", value, rival)
+        against = "" if latest is None else f", against {latest:.4g} for the latest weights"
+        log.info("best/ is scored again, and stays: it scores %.4g%s.", best, against)
         iteration = known.iteration if known else getattr(ctx, "best_iteration", None)
-        self._note(iteration, value)
-        # After a kill it may come from beyond the checkpoint. An equal score then lets the run take it again.
+        self._select(iteration, best)
+        # After a kill, best/ may be from beyond the checkpoint. An equal score must then let the run select it again.
         is_ahead = iteration is None or iteration > ctx.iteration or latest is None
-        return math.nextafter(value, -math.inf) if is_ahead else value
+        return math.nextafter(best, -math.inf) if is_ahead else best
 
     @contextlib.contextmanager
-    def _in_policy(self, checkpoint: Checkpoint) -> Iterator[None]:
-        """The policy holds this model's weights, and then the checkpoint's again. The optimizer is not touched."""
+    def _load_temporarily(self, checkpoint: Checkpoint) -> Iterator[None]:
+        """Put the weights of best/ in the policy, and the checkpoint's back afterwards. The optimizer is untouched."""
         engine, prefix = self._policy.engine, f"{self._policy.exported}.hf."
         names = {name for name in engine.names if name.startswith(prefix)}
         weights = self._read_weights()
         try:
             with torch.no_grad():
                 for name in sorted(names):
-                    engine.write(name, "weight", self._weight(weights, name.removeprefix(prefix)))
+                    key = name.removeprefix(prefix)
+                    if self._policy.model.lora:  # peft saves an adapter without its name
+                        key = key.replace(".default.", ".")
+                    if key not in weights:
+                        raise InputError(f"{self._run.best} is not this run's model: it lacks {key}. Move it away.")
+                    engine.write(name, "weight", weights[key])
             del weights
             yield
         finally:
@@ -107,16 +138,10 @@ class BestModel:
                         engine.write(name, "weight", tensor)
 
     def _read_weights(self) -> dict[str, Tensor]:
-        """Under LoRA, the adapter: the merged weights beside it would count the base twice."""
+        """Return the trained weights in best/. Under LoRA that is the adapter: the merged ones include the base."""
         if self._policy.model.lora:
-            saved = load_file(self._folder / ADAPTER / "adapter_model.safetensors")
+            saved = load_file(self._run.best / ADAPTER / "adapter_model.safetensors")
             return {name.removeprefix("base_model.model."): weight for name, weight in saved.items()}
-        source = ModelSource(self._folder, self._policy.model.trust_remote_code)
+        source = ModelSource(self._run.best, self._policy.model.trust_remote_code)
         model = source.load(auto_class_of(source.config.architectures[0]), torch.float32, torch.device("cpu"))
         return dict(model.state_dict())
-
-    def _weight(self, weights: dict[str, Tensor], name: str) -> Tensor:
-        saved_as = name.replace(".default.", ".") if self._policy.model.lora else name  # peft drops the adapter's name
-        if saved_as not in weights:
-            raise InputError(f"{self._folder} is not this run's model: it has no {saved_as}. Move it away to resume.")
-        return weights[saved_as]

@@ -1,10 +1,18 @@
-"""The checkpoint format: one folder for an iteration. docs/reference/run-folder.md describes it."""
+"""Checkpoints: how one is written, verified, restored, pruned and exported as a model.
+
+A checkpoint is the folder ckpt/iter_N of a run. `CkptSaver` decides when to save, and `Checkpoint.write` writes:
+
+    tensors-N.safetensors   weights and optimizer state, unsharded, by name
+    state.pt                all other state: the context, each middleware's, and the random generators'
+    description/            a Hugging Face model folder without the weights
+    manifest.json           the format's version, and each file's CRC-32
+"""
 
 from __future__ import annotations
 
+import collections
 import json
 import logging
-import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,120 +23,161 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ding_rlhf.atomic_files import atomic_folder
+from ding_rlhf.atomic_files import atomic_folder, recover_folder, remove_folder
+from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.saving import auto_class_of, write_trained
 from ding_rlhf.policy.learner import Learner
-from ding_rlhf.run import model_card, plain_state
+from ding_rlhf.run import plain_state
+from ding_rlhf.run.folder import CheckpointFolder, RunFolder, numbered_folders
+from ding_rlhf.run.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _SHARD_BYTES = 2**30  # bounds the memory that saving takes
-_NAME = re.compile(r"iter_(\d+)")
 
 
 class DamagedCheckpointError(InputError):
-    pass
+    """A file of a checkpoint is missing or unreadable, or fails its checksum."""
 
 
-class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.description = path / "description"  # a model folder without weights
+class Checkpoint(CheckpointFolder):
+    """The checkpoint in the folder `path`, which need not exist yet."""
 
     @classmethod
     def at(cls, folder: Path, iteration: int) -> Checkpoint:
+        """Return the checkpoint of an iteration. `folder` is a run's ckpt/."""
         return cls(folder / f"iter_{iteration:06d}")
 
     @classmethod
-    def all_in(cls, folder: Path) -> list[Checkpoint]:
-        """Oldest first."""
-        found = {int(match[1]): path for path in folder.glob("iter_*") if (match := _NAME.fullmatch(path.name))}
-        return [cls(found[iteration]) for iteration in sorted(found)]
-
-    @classmethod
     def latest_in(cls, folder: Path) -> Checkpoint | None:
-        """The newest that is whole. If there are some but all are damaged, that is an error."""
-        checkpoints = cls.all_in(folder)
+        """Return the newest intact checkpoint in a ckpt/ folder, or None if it is empty. If all are damaged, raise."""
+        checkpoints = list(map(cls, numbered_folders("iter_", folder)))
         for checkpoint in reversed(checkpoints):
             try:
                 checkpoint.verify()
+                return checkpoint
             except DamagedCheckpointError as error:
                 if checkpoint is checkpoints[0]:
-                    raise DamagedCheckpointError(
-                        f"{error} There is no whole one in {folder}, and nothing was changed. Put back a copy, or "
-                        "start a new run."
-                    ) from error
-                log.warning("%s The one before it is tried.", error)
-            else:
-                return checkpoint
+                    advice = "Nothing was changed. Put back a copy, or start a new run."
+                    raise DamagedCheckpointError(f"{error} There is no intact one in {folder}. {advice}") from error
+                log.warning("%s Trying the one before it.", error)
         return None
 
     @classmethod
     def find(cls, path: Path) -> Checkpoint:
-        """`path` is a checkpoint, or a run folder or its ckpt/, which mean the latest."""
-        if (path / "manifest.json").exists() or (path / "state.pt").exists():
+        """Return the checkpoint at `path`, or the latest one if `path` is a run folder or its ckpt/."""
+        if cls(path).manifest.exists() or cls(path).state.exists():
             return cls(path)
-        if found := cls.latest_in(path / "ckpt") or cls.latest_in(path):
+        if found := cls.latest_in(RunFolder(path).checkpoints) or cls.latest_in(path):
             return found
         raise InputError(f"There is no checkpoint in {path}." if path.exists() else f"{path} does not exist.")
 
     def write(
         self, tensors: Iterable[tuple[str, Tensor]], state: Mapping[str, Any], describe_model: Callable[[Path], None]
     ) -> None:
-        with atomic_folder(self.path) as draft:
-            (draft / "state.pt").write_bytes(plain_state.dumps(state))
-            describe_model(draft / self.description.name)
-            for number, shard in enumerate(_shards(tensors), 1):
-                save_file(shard, draft / f"tensors-{number:05d}.safetensors")
-            files = {f.relative_to(draft).as_posix(): _checksum(f) for f in sorted(draft.rglob("*")) if f.is_file()}
-            manifest = {"format_version": FORMAT_VERSION, "crc32": files}
-            (draft / "manifest.json").write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        """Write the checkpoint atomically. Every rank calls this, since each helps to gather sharded `tensors`.
+
+        `describe_model` writes the model's config, tokenizer and card to the folder that it is given.
+        """
+        if not ranks.is_main():
+            collections.deque(tensors, maxlen=0)
+            return
+        with atomic_folder(self.path) as scratch:
+            new = CheckpointFolder(scratch)
+            new.state.write_bytes(plain_state.dumps(state))
+            describe_model(new.description)
+            for number, shard in enumerate(_split_into_shards(tensors), 1):
+                save_file(shard, scratch / f"tensors-{number:05d}.safetensors")
+            files = filter(Path.is_file, sorted(scratch.rglob("*")))
+            checksums = {file.relative_to(scratch).as_posix(): _crc32(file) for file in files}
+            new.manifest.write_text(json.dumps({"format_version": FORMAT_VERSION, "crc32": checksums}, indent=1))
 
     def verify(self) -> None:
+        """Raise `DamagedCheckpointError` unless every file matches the manifest."""
         try:
-            manifest = json.loads((self.path / "manifest.json").read_text(encoding="utf-8"))
-            newer = manifest["format_version"] > FORMAT_VERSION
-            changed = [] if newer else [n for n, crc in manifest["crc32"].items() if _checksum(self.path / n) != crc]
+            manifest = json.loads(self.manifest.read_text(encoding="utf-8"))
+            version = int(manifest["format_version"])
+            checksums = manifest["crc32"] if version <= FORMAT_VERSION else {}
+            changed = [name for name, crc in checksums.items() if _crc32(self.path / name) != crc]
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedCheckpointError(f"The checkpoint {self.path} is damaged ({describe(error)}).") from error
-        if newer:
-            raise InputError(
-                f"The checkpoint {self.path} has format {manifest['format_version']}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade ding_rlhf."
-            )
+        if version > FORMAT_VERSION:
+            raise InputError(f"The checkpoint {self.path} has format {version}, of a later release. Upgrade ding_rlhf.")
         if changed:
             raise DamagedCheckpointError(f"The checkpoint {self.path} is damaged: {changed[0]} fails its checksum.")
 
-    def state(self) -> dict[str, Any]:
-        """All but the tensors."""
-        return dict(plain_state.loads((self.path / "state.pt").read_bytes(), f"The checkpoint {self.path}"))
+    def read_state(self) -> dict[str, Any]:
+        """Return everything but the weights and the optimizer's tensors."""
+        return dict(plain_state.loads(self.state.read_bytes(), f"The checkpoint {self.path}"))
+
+    def tensors(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        """Yield (name, tensor) for each name that starts with `prefix`, loading one at a time."""
+        return ((name, shard.get_tensor(name)) for name, shard in self._entries() if name.startswith(prefix))
 
     def restore(self, learner: Learner) -> dict[str, Any]:
-        """Load the learner's part, and return the whole state."""
-        state = self.state()
+        """Load the weights, optimizer and counters into `learner`, and return the full state for the caller's use."""
+        state = self.read_state()
         learner.load_state_dict(state["policy"])
         shapes = {name: shard.get_slice(name).get_shape() for name, shard in self._entries()}
         learner.load_tensors(shapes, self.tensors())
         return state
 
     def _entries(self) -> Iterator[tuple[str, Any]]:
+        """Yield each tensor's name with the open file that holds it."""
         for file in sorted(self.path.glob("tensors-*.safetensors")):
             with safe_open(file, "pt") as shard:
                 yield from ((name, shard) for name in list(shard.keys()))
 
-    def tensors(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-        return ((name, shard.get_tensor(name)) for name, shard in self._entries() if name.startswith(prefix))
+
+def recover_latest_checkpoint(run: RunFolder) -> Checkpoint | None:
+    """Clean up after an interrupted run, and return the checkpoint to resume from, if it has one."""
+    interrupted = [run.checkpoints / leftover.name.split(".")[1] for leftover in run.checkpoints.glob(".iter_*")]
+    for folder in (run.best, run.model, *interrupted):
+        recover_folder(folder)
+    latest, paths = Checkpoint.latest_in(run.checkpoints), run.checkpoint_paths()
+    for damaged in paths[paths.index(latest.path) + 1 :] if latest else ():
+        aside = damaged.with_name(f"damaged_{damaged.name}")  # it must not count as one of those to keep
+        shutil.rmtree(aside, ignore_errors=True)
+        damaged.rename(aside)
+    return latest
 
 
-def trained_rows(state: Mapping[str, Any]) -> int | None:
-    """The number of training rows, which is all that a checkpoint of release 0.2.0 or earlier tells of its data."""
+def prune_checkpoints(run: RunFolder, keep: int) -> None:
+    """Delete all but the newest `keep` checkpoints."""
+    for path in run.checkpoint_paths()[:-keep]:
+        remove_folder(path)
+
+
+def export_checkpoint(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False) -> None:
+    """Write a checkpoint's actor or reward model to a new, plain Hugging Face folder."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists. Give a new or empty folder.")
+    checkpoint.verify()
+    source = ModelSource(checkpoint.description, trust_remote_code)
+    skeleton = source.skeleton(auto_class_of(source.config.architectures[0]))
+    tensors = (*checkpoint.tensors("weight/actor.hf."), *checkpoint.tensors("weight/scorer.hf."))
+    weights = {name.partition(".hf.")[2]: tensor for name, tensor in tensors}
+
+    def describe_model(scratch: Path) -> None:
+        shutil.copytree(checkpoint.description, scratch, dirs_exist_ok=True)
+        if not checkpoint.card.exists():  # release 0.1 wrote none
+            ModelCard().write(scratch)
+
+    try:
+        write_trained(skeleton, weights, describe_model, folder.resolve(), trust_remote_code)
+    except OSError as error:
+        raise InputError(f"Cannot write {folder}: {error.strerror or error}.") from error
+
+
+def count_training_rows(state: Mapping[str, Any]) -> int | None:
+    """Return the number of training rows in a task's state, if one of its steps keeps that."""
     counts = (state["middleware"].get(name, {}).get("rows") for name in ("ChatCollector", "example_fetcher"))
     return next(filter(None, counts), None)
 
 
-def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def _split_into_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
@@ -141,29 +190,9 @@ def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
         yield shard
 
 
-def _checksum(path: Path) -> int:
+def _crc32(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:
         while block := file.read(2**20):
             crc = zlib.crc32(block, crc)
     return crc
-
-
-def export_checkpoint(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists. Give a new or empty folder.")
-    checkpoint.verify()
-    source = ModelSource(checkpoint.description, trust_remote_code)
-    skeleton = source.skeleton(auto_class_of(source.config.architectures[0]))
-    tensors = (*checkpoint.tensors("weight/actor.hf."), *checkpoint.tensors("weight/scorer.hf."))
-    weights = {name.partition(".hf.")[2]: tensor for name, tensor in tensors}
-
-    def describe(draft: Path) -> None:
-        shutil.copytree(checkpoint.description, draft, dirs_exist_ok=True)
-        if not (checkpoint.description / model_card.FILE).exists():  # from before checkpoints held one
-            model_card.ModelCard().write(draft)
-
-    try:
-        write_trained(skeleton, weights, describe, folder.resolve(), trust_remote_code)
-    except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror or error}.") from error

@@ -1,4 +1,4 @@
-"""The files of an eval/ folder."""
+"""Writing and reading an evaluation's samples and summary, during training or on its own. It imports no torch."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import json
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,35 +15,58 @@ from ding_rlhf.atomic_files import write_file, write_json
 from ding_rlhf.data.readers.json_text import parse_document
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError
-from ding_rlhf.evaluation import summarize
-from ding_rlhf.evaluation.summary import Samples
+from ding_rlhf.evaluation.summary import Samples, summarize
+from ding_rlhf.run.folder import EvalFolder
 from ding_rlhf.strict_json import plain
+
+if TYPE_CHECKING:
+    from ding_rlhf.data.batch import EpisodeBatch
 
 FORMAT_VERSION = 1  # of summary.json and comparison.json
 
 
-def write_samples(folder: Path, samples: Samples) -> None:
-    write_json(folder / "samples.json", samples)
-    names, text = list(dict.fromkeys(name for sample in samples for name in sample)), io.StringIO()
-    csv.writer(text).writerows([names, *([_cell(sample.get(name)) for name in names] for sample in samples)])
-    write_file(folder / "samples.csv", text.getvalue(), encoding="utf-8-sig")
+def write_evaluation(
+    folder: Path, batch: EpisodeBatch | None, heading: Mapping[str, Any], pass_score: float
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Write an evaluation's files to `folder`, and return its samples and summary.
+
+    The summary starts with `heading`. A supervised stage has no batch of answers, so that is all of it. The answers
+    from before training (`iter` 0 in the heading) are also kept under a name that later evaluations leave alone.
+    """
+    files, samples, summary = EvalFolder(folder), [], plain(heading)
+    if batch is not None:
+        samples = _samples_of(batch)
+        write_samples(folder, samples)
+        summary |= summarize(samples, pass_score)
+    if samples and heading.get("iter") == 0:
+        write_json(files.samples_before, samples)
+    return samples, write_report(files.summary, summary)
 
 
 def write_report(path: Path, report: Mapping[str, Any]) -> dict[str, Any]:
-    write_json(path, versioned := {"format_version": FORMAT_VERSION, **report})
+    """Write a summary or a comparison with the format's version, and return what was written."""
+    versioned = {"format_version": FORMAT_VERSION, **report}
+    write_json(path, versioned)
     return versioned
 
 
-def _cell(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    if not isinstance(value, str):
-        return value
-    start = unicodedata.normalize("NFKC", value.lstrip()[:1])  # some spreadsheets take the full-width signs too
-    return f"'{value}" if start in tuple("=+-@") or value.startswith(("\t", "\r")) else value
+def write_samples(folder: Path, samples: Samples) -> None:
+    """Write samples.json, and the same rows as samples.csv."""
+    files, table = EvalFolder(folder), io.StringIO()
+    write_json(files.samples, samples)
+    writer = csv.DictWriter(table, list(dict.fromkeys(name for sample in samples for name in sample)))
+    writer.writeheader()
+    writer.writerows({name: _csv_cell(value) for name, value in sample.items()} for sample in samples)
+    write_file(files.samples_csv, table.getvalue(), encoding="utf-8-sig")
+
+
+def read_summary(files: EvalFolder) -> dict[str, Any] | None:
+    """Return the content of summary.json, or None if there is none."""
+    return json.loads(files.summary.read_bytes()) if files.summary.exists() else None
 
 
 def read_samples(path: Path) -> list[dict[str, Any]]:
+    """Return the samples in a samples.json, which another program may have written, or refuse a malformed one."""
     samples = parse_document(read_text(path), str(path))
     if not isinstance(samples, list) or not samples:
         raise InputError(f"{path} must hold an array of samples, as an evaluation writes it.")
@@ -57,68 +79,40 @@ def read_samples(path: Path) -> list[dict[str, Any]]:
     return samples
 
 
-if TYPE_CHECKING:
-    from ding_rlhf.data.batch import EpisodeBatch
+def _samples_of(batch: EpisodeBatch) -> list[dict[str, Any]]:
+    """Return a JSON object for each answer.
 
-
-def write_evaluation(
-    folder: Path, batch: EpisodeBatch | None, heading: Mapping[str, Any], pass_score: float
-) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """Returns the samples and the summary. A supervised stage has no batch, and so only the `heading`."""
-    samples, summary = [], plain(heading)
-    if batch is not None:
-        samples = _samples(batch)
-        write_samples(folder, samples)
-        summary |= summarize(samples, pass_score)
-    return samples, write_report(folder / "summary.json", summary)
-
-
-def _samples(batch: EpisodeBatch) -> list[dict[str, Any]]:
-    """A part's `key` is extra_<part>/<key>, and also extra_<key> if nothing else has that name."""
-    samples, notes = eval_samples(batch), batch.score_notes or [{}] * len(batch)
-    noted = list(dict.fromkeys(name for note in notes for name in note))
-    keys = {name: name.partition("/")[2] or name for name in [*batch.score_parts, *noted]}
-    uses = Counter(keys.values())
-    for row, (sample, note) in enumerate(zip(samples, notes, strict=True)):
-        sample |= {"turns": plain(batch.turns[row])} if batch.turns else {}
-        sample |= {f"extra_{name}": note.get(name, sample.get(f"extra_{name}")) for name in noted}
-        sample |= {f"extra_{key}": sample[f"extra_{name}"] for name, key in keys.items() if uses[key] == 1}
-    return samples
-
-
-def eval_samples(batch: EpisodeBatch) -> list[dict[str, Any]]:
+    What a reward part reports under `key` becomes extra_<part>/<key>, and also extra_<key> if that is unambiguous.
+    """
     assert batch.scores is not None
-    groups, first_rows = batch.group_ids.tolist(), dict[int, int]()
-    return [
-        plain({
+    notes = batch.score_notes or [{}] * len(batch)
+    names = dict.fromkeys([*batch.score_parts, *(name for note in notes for name in note)])
+    short_names = {name: name.partition("/")[2] or name for name in names}
+    uses = Counter(short_names.values())
+    samples, first_rows = [], dict[int, int]()
+    for row, group in enumerate(batch.group_ids.tolist()):
+        extras = names | {name: part[row] for name, part in batch.score_parts.items()} | notes[row]
+        extras |= {short: extras[name] for name, short in short_names.items() if uses[short] == 1}
+        sample = {
             "input": batch.prompts[row],
             "output": batch.responses[row],
             "score": batch.scores[row],
             "data_source": batch.rows[row].get("data_source"),
             "batch_index": group,
             "sample_index": row - first_rows.setdefault(group, row),
-            **{f"extra_{name}": part[row] for name, part in batch.score_parts.items()},
-        })
-        for row, group in enumerate(groups)
-    ]  # fmt: skip
+            **{f"extra_{name}": value for name, value in extras.items()},
+        }
+        if batch.turns:
+            sample["turns"] = batch.turns[row]
+        samples.append(plain(sample))
+    return samples
 
 
-UNTRAINED = "is the untrained model: no later evaluation scored higher than the one before training."
-
-
-@dataclass(frozen=True)
-class Selection:
-    iteration: int | None
-    value: float | None  # higher is better
-    scale: str  # changes with the reward and the evaluation
-
-    @classmethod
-    def read(cls, folder: Path) -> Selection | None:
-        """None where the file is missing or damaged. A resume then scores the model again."""
-        try:
-            return cls(**json.loads((folder / "selection.json").read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return None
-
-    def write(self, folder: Path) -> None:
-        write_file(folder / "selection.json", json.dumps(asdict(self), indent=1) + "\n")
+def _csv_cell(value: Any) -> Any:
+    """Return a value for a CSV cell. Text that a spreadsheet would run as a formula gets a leading quote."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, str):
+        return value
+    start = unicodedata.normalize("NFKC", value.lstrip()[:1])  # some spreadsheets take the full-width signs too
+    return f"'{value}" if start in tuple("=+-@") or value.startswith(("\t", "\r")) else value

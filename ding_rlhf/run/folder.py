@@ -26,6 +26,7 @@ from ding_rlhf.errors import InputError, describe
 
 FORMAT_VERSION = 2  # releases up to 0.2.0 wrote format 1
 RUNS = Path("runs")  # where the folder of a run without an exp_name is made
+MODEL_CARD = "README.md"  # in model/, best/ and a checkpoint's description/
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "deepspeed", "peft", "mcp")
 
 
@@ -41,6 +42,17 @@ class EvalFolder:
         self.comparison = path / "comparison.json"  # of two models
 
 
+class CheckpointFolder:
+    """The paths of one checkpoint's files. `Checkpoint`, in run/checkpoint.py, reads and writes them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "manifest.json"
+        self.state = path / "state.pt"
+        self.description = path / "description"  # a Hugging Face model folder without the weights
+        self.card = self.description / MODEL_CARD
+
+
 class RunFolder:
     """The paths in a run's folder, each with the module that writes it. Making one does not touch the disk."""
 
@@ -49,7 +61,7 @@ class RunFolder:
         self.versions = path / "versions.json"  # the folder's format, the stage and library versions: `write_config`
         self.config = path / "config.yaml"  # the config in force, without secrets: `write_config`
         self.first_config = path / "config_first.yaml"  # the config before a resume changed it: `write_config`
-        self.changes = path / "changes.jsonl"  # what each resume changed: run/resume.py
+        self.changes = path / "changes.jsonl"  # what each resume changed: run/session.py
         self.identity = path / "identity.json"  # fingerprints of the data and code: run/identity.py
         self.log = path / "run.log"  # run/logs.py
         self.metrics = path / "metrics.jsonl"  # run/logs.py
@@ -123,8 +135,8 @@ class RunFolder:
 
     def check_resumable(self) -> None:
         """Refuse to resume a finished run whose checkpoints were deleted: it would start again and replace model/."""
-        # The first * also matches a checkpoint whose renaming was interrupted, which a resume recovers.
-        if self.model.exists() and not any(self.checkpoints.glob("*iter_*")):
+        # A name with a dot in front is a checkpoint whose renaming was interrupted, which a resume recovers.
+        if self.model.exists() and not self.checkpoint_paths() and not any(self.checkpoints.glob(".iter_*")):
             raise InputError(f"{self.path} holds a finished run but no checkpoint, so it cannot be resumed.")
 
     def _read_versions(self) -> dict[str, Any]:
@@ -164,6 +176,46 @@ def new_numbered_folder(name: str, parent: Path = RUNS) -> Path:
             return folder
         if not parent.is_dir():
             raise InputError(f"Cannot make a folder in '{parent}', which is a file. Set exp_name.")
+
+
+def is_checkpoint(path: Path) -> bool:
+    return CheckpointFolder(path).manifest.is_file()
+
+
+def run_of(path: Path) -> Path | None:
+    """Return the run from a config that `path` is, or whose model, ckpt/ or checkpoint it is. Otherwise None."""
+    if not path.is_dir():
+        return None
+    path = Path(os.path.abspath(path))
+    if is_checkpoint(path):
+        path = path.parent.parent
+    elif (path / "config.json").is_file() or path == RunFolder(path.parent).checkpoints:
+        path = path.parent
+    return path if RunFolder(path).versions.is_file() else None
+
+
+def weights_in(given: Path, folder: Path) -> Path:
+    """Return the model or checkpoint that `given`, a path in the run `folder`, stands for.
+
+    The run itself stands for its latest weights: its final model, unless it was trained further after that.
+    """
+    given, run = Path(os.path.abspath(given)), RunFolder(folder)
+    if given not in (run.path, run.checkpoints):
+        return given
+    checkpoints = [CheckpointFolder(path) for path in run.checkpoint_paths() if is_checkpoint(path)]
+    model_config, model_card = run.model / "config.json", run.model / MODEL_CARD
+    has_model = given == run.path and model_config.exists()
+    if not checkpoints:
+        if not has_model:
+            raise InputError(f"{given} holds no trained model or checkpoint yet.")
+        return run.model
+    latest = checkpoints[-1]
+    if not has_model:
+        return latest.path
+    if model_card.is_file() and latest.card.is_file():
+        # A card names its iteration, while a copy changes the files' times. The last iteration is always saved.
+        return run.model if model_card.read_bytes() == latest.card.read_bytes() else latest.path
+    return run.model if model_config.stat().st_mtime_ns >= latest.manifest.stat().st_mtime_ns else latest.path
 
 
 def suggest_run(name: Path) -> str:

@@ -1,4 +1,4 @@
-"""What a run is made of: the content behind its config's keys, and the moment that its templates see."""
+"""A run's identity.json: fingerprints of the data, code and models behind its config, and the date that it began."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import dataclasses
 import datetime
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.atomic_files import write_file
+from ding_rlhf.atomic_files import write_json
 from ding_rlhf.config.files import is_rubric_file, is_template_file
 from ding_rlhf.config.layers import as_dict
 from ding_rlhf.config.schema import RunConfig
@@ -21,154 +20,153 @@ from ding_rlhf.data.layouts.row_set import RowSet
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.run import fingerprints
-from ding_rlhf.run.fingerprints import Fingerprint
+from ding_rlhf.run.fingerprints import Fingerprint, digest
+from ding_rlhf.run.folder import CheckpointFolder, RunFolder, is_checkpoint
+from ding_rlhf.run.object_fingerprints import of_object
 from ding_rlhf.tools.mcp_config import read_servers
 
-FILE = "identity.json"
-OWN_TEMPLATE = "the model's chat template"
-_SCRIPTS = (".sh", ".js", ".mjs", ".cjs", ".ts")
+# The names in identity.json of the parts that no config key stands for.
+MODEL_TEMPLATE = "the model's chat template"
+ADDED_STEP = "the added step "  # followed by the name of a step that a script has put into `agent.middleware`
+
+_CODE_KEYS = (
+    *("algorithm", "learn.estimator", "learn.loss", "learn.aggregation", "reward.function", "middleware.use"),
+    *("env.use", "env.tools", "env.parser", "env.call_reward"),
+)
+_TEXT_OR_FILE_KEYS = {"reward.rubric": is_rubric_file, "chat_template": is_template_file}
+_SCRIPT_SUFFIXES = (".py", ".sh", ".js", ".mjs", ".cjs", ".ts")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Identity:
+    """What a resume compares, to tell whether it continues the same run."""
+
     parts: dict[str, Fingerprint]  # by config key
-    moment: datetime.datetime
-    scale: int = 0  # how often the reward or the evaluation has changed
+    moment: datetime.datetime  # what chat templates see as the current time
+    scale: int = 0  # how many times the reward or the evaluation has changed
 
     @classmethod
-    def read(cls, folder: Path) -> Identity | None:
-        """None for a run of release 0.2.0 or earlier, and for one that has not begun."""
-        if not (folder / FILE).exists():
+    def read(cls, run: RunFolder) -> Identity | None:
+        """Return the run's identity, or None if it has not started, or was stored by release 0.2.0 or earlier."""
+        if not run.identity.exists():
             return None
         try:
-            stored = json.loads((folder / FILE).read_bytes())
+            stored = json.loads(run.identity.read_bytes())
             parts = {key: Fingerprint(**part) for key, part in stored["parts"].items()}
             return cls(parts, datetime.datetime.fromisoformat(stored["moment"]), int(stored["scale"]))
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"{folder / FILE} is damaged ({describe(error)}). Put back a copy, or remove it."
-            ) from error
+            message = f"{run.identity} is damaged ({describe(error)}). Put back a copy, or remove it."
+            raise InputError(message) from error
 
-    def write(self, folder: Path) -> None:
-        stored = dataclasses.asdict(self) | {"moment": self.moment.isoformat()}
-        write_file(folder / FILE, json.dumps(stored, indent=1) + "\n")
+    def write(self, run: RunFolder) -> None:
+        write_json(run.identity, dataclasses.asdict(self) | {"moment": self.moment.isoformat()})
 
 
 def template_time(folder: Path) -> datetime.datetime | None:
-    """The date of a run's templates. An earlier release kept none, so its latest checkpoint's is the best there is."""
-    if identity := Identity.read(folder):
+    """Return the time that a stored run's chat templates see. Without an identity, it is that of the last save."""
+    run = RunFolder(folder)
+    if identity := Identity.read(run):
         return identity.moment
-    saved = [file.stat().st_mtime for file in folder.glob("ckpt/iter_*/manifest.json")]
-    return datetime.datetime.fromtimestamp(max(saved)) if saved else None
+    saved_at = [
+        CheckpointFolder(path).manifest.stat().st_mtime for path in run.checkpoint_paths() if is_checkpoint(path)
+    ]
+    return datetime.datetime.fromtimestamp(max(saved_at)) if saved_at else None
 
 
 def fingerprint_config(cfg: RunConfig, data_sets: Mapping[str, RowSet[Any]]) -> dict[str, Fingerprint]:
-    """A fingerprint for each key that stands for more than its own text. It loads no weights."""
+    """Return a fingerprint for each config key that names data, code, a model or a file. It loads no weights."""
     config = as_dict(cfg)
     parts = {key: Fingerprint(rows.digest()) for key, rows in data_sets.items()}
-    if hasattr(env := config.pop("data")["train"], "play"):
-        parts["env"] = fingerprints.of_object(env)
+    train = config.pop("data")["train"]
+    if hasattr(train, "play"):  # an env, given in place of the data
+        parts["env"] = of_object(train)
     try:
-        parts |= dict(_named_by(config, "", config))
+        parts |= dict(_fingerprint_value(config, "", config))
         if config["chat_template"] is None:
-            parts |= _own_template(config["model"].get("actor") or config["model"]["base"])
+            template = _model_template(config["model"].get("actor") or config["model"]["base"])
+            parts[MODEL_TEMPLATE] = Fingerprint(digest(template))
     except OSError as error:
-        raise InputError(f"Cannot read {error.filename}, which the run is made of: {error.strerror}.") from error
+        raise InputError(f"Cannot read {error.filename}, which the run depends on: {error.strerror}.") from error
     return parts
 
 
-def _named_by(value: Any, key: str, section: Mapping[str, Any]) -> Iterator[tuple[str, Fingerprint]]:
-    """`section` is the one that holds `value`."""
-    bare = without_indices(key.split(".")).removeprefix("eval.")
-    if value is None or (isinstance(value, list) and not value):
+def _fingerprint_value(value: Any, key: str, section: Mapping[str, Any]) -> Iterator[tuple[str, Fingerprint]]:
+    """Yield (key, fingerprint) for `value` and all inside it. `section` is the mapping that holds it."""
+    kind = without_indices(key.split(".")).removeprefix("eval.")
+    is_served_judge = kind == "reward.judge" and section["url"]  # then it is only the server's name for its model
+    if value is None or is_served_judge or (isinstance(value, list) and not value):
         return
-    if bare == "env.mcp":
-        yield key, _servers(value, section["paths"])
-    elif bare.startswith("env.paths."):
-        yield key, _file_or_folder(Path(value))
-    elif bare == "reward.judge" and section["url"]:
-        return  # the server's name for its model
-    elif bare in _READERS:
-        yield key, _READERS[bare](value)
-    elif isinstance(value, Mapping | list):
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named_by(item, f"{key}.{name}".lstrip("."), value if isinstance(value, Mapping) else section)
+    if kind in _CODE_KEYS:
+        yield key, _of_code(value)
+    elif kind in _TEXT_OR_FILE_KEYS:
+        yield key, Fingerprint(digest(read_text(Path(value)) if _TEXT_OR_FILE_KEYS[kind](value) else value))
+    elif kind in ("reward.model", "reward.judge"):
+        yield key, _of_local_or_hub_model(value)
+    elif kind == "env.mcp":
+        yield key, _of_mcp_servers(value, section["paths"])
+    elif kind.startswith("env.paths."):
+        yield key, fingerprints.of_path(Path(value))
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _fingerprint_value(item, f"{key}.{name}".lstrip("."), value)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _fingerprint_value(item, f"{key}.{index}", section)
     elif not isinstance(value, str | int | float):  # an object among some `args`
-        yield key, fingerprints.of_object(value)
+        yield key, of_object(value)
 
 
-def _code(value: Any) -> Fingerprint:
+def _of_code(value: Any) -> Fingerprint:
+    """Fingerprint a built-in's name, a reference such as "file.py:name", an object, or a list of those."""
     if isinstance(value, list):
-        return fingerprints.combined(map(_code, value))
+        return fingerprints.combine(map(_of_code, value))
     if isinstance(value, str):
         return fingerprints.of_reference(value) if ":" in value else Fingerprint(value)
-    return fingerprints.of_object(value)
+    return of_object(value)
 
 
-def _text(is_file: Callable[[str], bool]) -> Callable[[str], Fingerprint]:
-    return lambda value: Fingerprint(fingerprints.digest(read_text(Path(value)) if is_file(value) else value))
-
-
-def _file_or_folder(path: Path) -> Fingerprint:
-    if path.is_dir():
-        return fingerprints.of_folder(path)
-    if not path.is_file():  # a pipe or a socket has no content
-        return Fingerprint(path.name)
-    return fingerprints.of_code_file(path) if path.suffix == ".py" else fingerprints.of_file(path)
-
-
-def _model_file(name: str, file: str) -> Path | None:
-    """A file of a local model, or of a hub model that is in the cache."""
-    if os.path.isdir(name):
-        return Path(name, file) if Path(name, file).is_file() else None
+def _model_file(model: str, name: str) -> Path | None:
+    """Return the path of a file of a local model, or of a Hub model that is in the cache, if there is one."""
+    if os.path.isdir(model):
+        return Path(model, name) if Path(model, name).is_file() else None
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        found = try_to_load_from_cache(name, file)
-    except ValueError:  # no hub id: the model was built in Python
+        found = try_to_load_from_cache(model, name)
+    except ValueError:  # not a Hub id: the model was built in Python
         return None
     return Path(found) if isinstance(found, str) else None
 
 
-def _model(name: str) -> Fingerprint:
-    if os.path.isdir(name):
-        return fingerprints.of_model(Path(name))
-    config = _model_file(name, "config.json")
-    return Fingerprint(config.parent.name if config else name)  # the cache names a folder for each commit
+def _of_local_or_hub_model(model: str) -> Fingerprint:
+    if os.path.isdir(model):
+        return fingerprints.of_model(Path(model))
+    config = _model_file(model, "config.json")
+    return Fingerprint(config.parent.name if config else model)  # the cache names each snapshot for its commit
 
 
-def _own_template(model: str) -> dict[str, Fingerprint]:
-    template = None
+def _model_template(model: str) -> Any:
+    """Return the chat template in the model's own files, or None."""
     if file := _model_file(model, "chat_template.jinja"):
-        template = read_text(file)
-    elif file := _model_file(model, "tokenizer_config.json"):
-        template = json.loads(file.read_bytes()).get("chat_template")
-    return {OWN_TEMPLATE: Fingerprint(fingerprints.digest(template))}
+        return read_text(file)
+    if file := _model_file(model, "tokenizer_config.json"):
+        return json.loads(file.read_bytes()).get("chat_template")
+    return None
 
 
-def _servers(source: Any, paths: Mapping[str, str]) -> Fingerprint:
-    """Each MCP server's name and arguments, less secrets, and the code of the scripts among them."""
-    found = []
+def _of_mcp_servers(source: Any, paths: Mapping[str, str]) -> Fingerprint:
+    """Fingerprint each MCP server's name, the scripts on its command line, and its other arguments without secrets."""
+    parts = []
     for server in read_servers(source, paths):
-        found.append(Fingerprint(server.name))
-        plain = []
-        for before, word in zip(["", *server.command], server.command, strict=False):
-            module = f"{word.replace('.', '/')}.py" if before == "-m" else word
-            file = os.path.join(server.cwd or "", module)
-            if os.path.isfile(file) and file.endswith((".py", *_SCRIPTS)):
-                found.append(_file_or_folder(Path(file)))
-            elif before and not os.path.exists(file):  # the program and other files may move; env.paths has the data
-                plain.append(word)
-        shown = storable({"env": {"mcp": {server.name: {"command": "", "args": plain}}}})
-        found.append(Fingerprint(fingerprints.digest(shown["env"]["mcp"][server.name]["args"])))
-    return fingerprints.combined(found)
-
-
-_READERS: dict[str, Callable[[Any], Fingerprint]] = {
-    **dict.fromkeys(["reward.function", "middleware.use", "algorithm"], _code),
-    **dict.fromkeys(["learn.estimator", "learn.loss", "learn.aggregation"], _code),
-    **dict.fromkeys(["env.use", "env.tools", "env.parser", "env.call_reward"], _code),
-    **dict.fromkeys(["reward.model", "reward.judge"], _model),
-    "reward.rubric": _text(is_rubric_file),
-    "chat_template": _text(is_template_file),
-}
+        parts.append(Fingerprint(server.name))
+        arguments = []
+        for previous, word in zip(["", *server.command], server.command, strict=False):
+            relative = f"{word.replace('.', '/')}.py" if previous == "-m" else word
+            file = os.path.join(server.cwd or "", relative)
+            if os.path.isfile(file) and file.endswith(_SCRIPT_SUFFIXES):
+                parts.append(fingerprints.of_path(Path(file)))
+            elif previous and not os.path.exists(file):  # the program and data files may move; env.paths covers data
+                arguments.append(word)
+        without_secrets = storable({"env": {"mcp": {server.name: {"command": "", "args": arguments}}}})
+        parts.append(Fingerprint(digest(without_secrets["env"]["mcp"][server.name]["args"])))
+    return fingerprints.combine(parts)

@@ -1,4 +1,7 @@
-"""The README.md of an exported model: what it is, how it was trained, how it scored, and how to load it."""
+"""The README.md of an exported model: what it is, how it was trained, how it scored, and how to load it.
+
+model_card.jinja has the layout. Whatever comes from the user is redacted, and goes into code spans or fences.
+"""
 
 from __future__ import annotations
 
@@ -7,204 +10,27 @@ import json
 import numbers
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import yaml
 
 import ding_rlhf
+from ding_rlhf.config.schema import as_list
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.evaluation.ranking import ranking_verdicts
 from ding_rlhf.framework import Context
 from ding_rlhf.model.saving import ADAPTER, auto_class_of
 from ding_rlhf.redaction import redacted
+from ding_rlhf.run.folder import MODEL_CARD
 
-FILE = "README.md"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_RESULT = re.compile(
+_SHOWN_METRIC = re.compile(
     r"(reward|source)/(.+/)?mean|(kl|length)/mean|loss|(length/)?accuracy(/low|/high)?|calibration_error", re.DOTALL
 )
-_Results = dict[int, dict[str, float]]  # by iteration
-
-
-class ModelCard:
-    """Follows a run through `record`, and writes what it knows. `base` is a hub id or a folder.
-
-    A run from a config sets `about`, to the name of its `algorithm` and its `settings`.
-    """
-
-    def __init__(self, base: str | None = None, chat: ChatFormat | None = None) -> None:
-        self.about: Mapping[str, Any] = {}
-        self._base, self._chat = base and (os.path.abspath(base) if os.path.exists(base) else base), chat
-        self._seen: dict[str, Any] = {"iteration": None, "evaluations": {}, "batches": {}, "steps": [], "plain": False}
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._seen)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._seen.update(state)
-
-    def record(self, ctx: Context) -> None:
-        """Of each kind of result, it keeps the starting weights' and the latest."""
-        seen = self._seen
-        seen["iteration"] = ctx.iteration
-        seen["steps"] = [name for name in ctx.timings if name != "listeners"] or seen["steps"]
-        if _results(ctx.metrics, "eval/"):
-            evaluation = _without_prefix(ctx.metrics, "eval/")
-            seen["note"], seen["verdicts"] = training_note(evaluation), ranking_verdicts(evaluation)
-        for kind, prefix, first in (("evaluations", "eval/", 0), ("batches", "", 1)):
-            kept = {at: found for at, found in seen[kind].items() if at <= ctx.iteration}
-            if results := _results(ctx.metrics, prefix):
-                kept = {at: found for at, found in kept.items() if at == first} | {ctx.iteration: results}
-            seen[kind] = kept
-        if self._chat is not None and (prompt := _first_prompt(getattr(ctx, "train_data", None))) is not None:
-            seen["plain"] = self._chat.is_plain(prompt)
-
-    def write(self, folder: Path) -> None:
-        """`folder` holds the model's config and tokenizer already."""
-        text = "\n\n".join(self._blocks(folder)) + "\n"
-        (folder / FILE).write_text(text, encoding="utf-8", errors="backslashreplace")
-
-    def forget_evaluations(self) -> None:
-        """The reward or the evaluation has changed, so the earlier scores are no baseline for the later ones."""
-        self._seen |= {"evaluations": {}, "batches": {}}
-
-    def _blocks(self, folder: Path) -> Iterator[str]:
-        config = json.loads((folder / "config.json").read_bytes())
-        auto_class = auto_class_of(config["architectures"][0]).__name__
-        is_scorer, has_adapter = "Classification" in auto_class, (folder / ADAPTER).exists()
-        about, base = redacted(self.about), redacted(self._base)
-        settings = about.get("settings", {})
-        yield _front_matter(base, about, is_scorer, has_adapter)
-        yield f"# {'Reward' if is_scorer else 'Language'} model trained with ding_rlhf"
-        facts = {
-            "Base model": [base],
-            "Algorithm": [about.get("algorithm")],
-            "Middleware": [] if about else self._seen["steps"],
-            "Training data": _listed(settings.get("data", {}).get("train")),
-            "Reward": [_reward_name(part) for part in settings.get("reward", [])],
-            "Weights from iteration": [self._seen["iteration"]],
-            "Libraries": _versions(has_adapter) if self._base else [],  # without a base, this process did not train it
-        }
-        known = {name: [_code(value) for value in values if value is not None] for name, values in facts.items()}
-        lines = [f"- {name}: {', '.join(values)}" for name, values in known.items() if values]
-        yield "\n".join(lines) or "Its checkpoint holds no record of the training."
-        if has_adapter:
-            yield f"The weights have the LoRA adapter merged in. The adapter alone is in `{ADAPTER}/`."
-        yield from self._result_blocks()
-        yield "## Usage"
-        yield _fenced(usage(folder, auto_class, "auto_map" in config, self._seen["plain"], self._chat), "python")
-        if settings:
-            yield "## Settings"
-            yield "Paths are cut to their end. URLs and text that may be secret are left out."
-            yield _fenced(yaml.safe_dump(_without_unset(settings), sort_keys=False, allow_unicode=True), "yaml")
-
-    def _result_blocks(self) -> Iterator[str]:
-        now, evaluations, batches = (self._seen[name] for name in ("iteration", "evaluations", "batches"))
-        if evaluations or batches:
-            yield "## Results"
-        if evaluations:
-            staleness = "" if now in evaluations else "these weights themselves were not evaluated"
-            remarks = "; ".join(filter(None, [self._training_note(), staleness]))
-            yield f"In evaluation ({remarks}):" if remarks else "In evaluation:"
-            yield _table(evaluations, {now: f"These weights (iteration {now})", 0: "Before training"})
-            yield from self._seen.get("verdicts", ())
-        if batches:
-            yield "On an iteration's training batch, before its update:"
-            yield _table(batches, {})
-
-    def _training_note(self) -> str:
-        if "note" in self._seen:
-            return str(self._seen["note"])
-        settings = self.about.get("settings", {})  # an earlier release evaluated the run, and counted nothing
-        return "on training prompts" if "collect" in settings and settings["data"].get("eval") is None else ""
-
-
-def _without_prefix(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {str(name).removeprefix(prefix): value for name, value in metrics.items() if str(name).startswith(prefix)}
-
-
-def _results(metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
-    named = _without_prefix(metrics, prefix)
-    return {name: float(v) for name, v in named.items() if _RESULT.fullmatch(name) and isinstance(v, numbers.Real)}
-
-
-def _first_prompt(batch: Any) -> Any:
-    """Of an `EpisodeBatch`, or of a supervised stage's examples."""
-    if isinstance(batch, list) and batch:
-        return getattr(getattr(batch[0], "row", None), "prompt", None)
-    return next(iter(getattr(batch, "prompts", ())), None)
-
-
-def _versions(has_adapter: bool) -> list[str]:
-    libraries = ["torch", "transformers", "tokenizers", *["peft"] * has_adapter]
-    return [f"ding_rlhf {ding_rlhf.__version__}", *(f"{name} {importlib.metadata.version(name)}" for name in libraries)]
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _reward_name(part: Mapping[str, Any]) -> str:
-    name = next(part[kind] for kind in ("model", "function", "judge", "url") if part.get(kind))
-    return name if part["weight"] == 1 else f"{part['weight']:g} x {name}"
-
-
-def _without_unset(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_unset(item) for name, item in value.items() if item not in (None, [], {})}
-    return [_without_unset(item) for item in value] if isinstance(value, list) else value
-
-
-def _front_matter(base: str | None, about: Mapping[str, Any], is_scorer: bool, has_adapter: bool) -> str:
-    """The Hub refuses a card whose `base_model` or `datasets` are not its ids. A redacted path never looks like one."""
-    sources = _listed(about.get("settings", {}).get("data", {}).get("train"))
-    algorithm = [about["algorithm"]] if re.fullmatch(r"\w+", str(about.get("algorithm", "")), re.ASCII) else []
-    fields = {
-        "library_name": "transformers",
-        "pipeline_tag": "text-classification" if is_scorer else "text-generation",
-        "base_model": base if base and _HUB_ID.fullmatch(base) else None,
-        "datasets": [found[0] for source in sources if (found := _HUB_ID.match(str(source)))],
-        "tags": ["ding_rlhf", *algorithm, *["lora"] * has_adapter],
-    }
-    return f"---\n{yaml.safe_dump(_without_unset(fields), sort_keys=False)}---"
-
-
-def _table(results: _Results, headings: Mapping[int, str]) -> str:
-    names = dict.fromkeys(name for found in results.values() for name in found if not name.startswith("accuracy/"))
-    rows = [["Metric", *(headings.get(at, f"Iteration {at}") for at in results)], ["---"] * (len(results) + 1)]
-    for name in names:
-        cells = (_cell(found, name) for found in results.values())
-        rows.append([_code(redacted(name)).replace("|", "\\|"), *cells])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def _cell(results: Mapping[str, float], name: str) -> str:
-    if name not in results:
-        return ""
-    if f"{name}/low" in results:
-        return f"{results[name]:.4g} (95% interval {results[f'{name}/low']:.2f} to {results[f'{name}/high']:.2f})"
-    return f"{results[name]:.4g}"
-
-
-def _backticks(text: str, least: int) -> str:
-    """More than `text` has in a row, so that it cannot close them."""
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def _code(value: Any) -> str:
-    text = " ".join(str(value).split())
-    ticks, space = _backticks(text, 1), " " * ("`" in text or not text)
-    return f"{ticks}{space}{text}{space}{ticks}"
-
-
-def _fenced(text: str, language: str) -> str:
-    fence = _backticks(text, 3)
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
-
-
 _LOAD = """\
 from transformers import {auto_class}, AutoTokenizer
 
@@ -218,26 +44,172 @@ output = model.generate(**inputs, max_new_tokens=32)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 
 
-def usage(folder: Path, auto_class: str, has_own_code: bool, is_plain: bool, chat: ChatFormat | None) -> str:
-    """`is_plain` says that the prompts trained on went through no template, even if the model has one."""
-    is_scorer = "Classification" in auto_class
-    if is_plain or not (folder / "chat_template.jinja").exists():
-        text = '"Hello" + " there."' if is_scorer else '"Hello"'
-        inputs = f'inputs = tokenizer({text}, return_tensors="pt")' + "  # a prompt and its answer" * is_scorer
-    else:
-        inputs = _templated(chat, is_scorer)
-    load = _LOAD.format(auto_class=auto_class, trust=", trust_remote_code=True" * has_own_code)
-    return "\n".join([load, inputs, _SCORE if is_scorer else _GENERATE])
+class ModelCard:
+    """Collects a run's results through `record`, and writes a card for the current weights.
+
+    `base` is the starting model's Hub id or folder, and `chat` the format of its prompts. A run from a config also sets
+    `about`, to its "algorithm" and "settings". Checkpoints keep `state`.
+    """
+
+    def __init__(self, base: str | None = None, chat: ChatFormat | None = None) -> None:
+        self.about: Mapping[str, Any] = {}
+        # "evaluations" and "batches" map an iteration to its metrics. "plain" says that prompts used no chat template.
+        self.state: dict[str, Any] = {"iteration": None, "evaluations": {}, "batches": {}, "steps": [], "plain": False}
+        self._base = os.path.abspath(base) if base and os.path.exists(base) else base
+        self._chat = chat
+
+    def record(self, ctx: Context) -> None:
+        """Take note of an iteration. Of the evaluations and of the training batches, it keeps the first and latest."""
+        state = self.state
+        state["iteration"] = ctx.iteration
+        state["steps"] = [name for name in ctx.timings if name != "listeners"] or state["steps"]
+        metrics = {str(name): value for name, value in ctx.metrics.items()}
+        evaluation = {name.removeprefix("eval/"): value for name, value in metrics.items() if name.startswith("eval/")}
+        if _shown_metrics(evaluation):
+            state["note"], state["verdicts"] = training_note(evaluation), ranking_verdicts(evaluation)
+        for kind, results, first in (("evaluations", evaluation, 0), ("batches", metrics, 1)):
+            kept = {iteration: found for iteration, found in state[kind].items() if iteration <= ctx.iteration}
+            if latest := _shown_metrics(results):
+                kept = {first: kept[first]} if first in kept else {}
+                kept[ctx.iteration] = latest
+            state[kind] = kept
+        if self._chat is not None and (prompt := _first_prompt(getattr(ctx, "train_data", None))) is not None:
+            state["plain"] = self._chat.is_plain(prompt)
+
+    def forget_results(self) -> None:
+        """Drop the earlier scores, which are no baseline once the reward or the evaluation has changed."""
+        self.state |= {"evaluations": {}, "batches": {}}
+
+    def write(self, folder: Path) -> None:
+        """Write README.md to a folder that already holds the model's config and tokenizer."""
+        config = json.loads((folder / "config.json").read_bytes())
+        auto_class = auto_class_of(config["architectures"][0]).__name__
+        is_scorer, has_adapter = "Classification" in auto_class, (folder / ADAPTER).exists()
+        about, base, now = redacted(self.about), redacted(self._base), self.state["iteration"]
+        settings = about.get("settings", {})
+        sources = as_list(settings.get("data", {}).get("train") or [])
+        facts = {
+            "Base model": [base],
+            "Algorithm": [about.get("algorithm")],
+            "Middleware": [] if about else self.state["steps"],
+            "Training data": sources,
+            "Reward": list(map(_reward_name, settings.get("reward", []))),
+            "Weights from iteration": [now],
+            "Libraries": _library_versions(has_adapter) if base else [],  # without a base, we did not train it here
+        }
+        tags = ["ding_rlhf", about.get("algorithm", ""), "lora" if has_adapter else ""]
+        # The Hub refuses a card whose `base_model` or `datasets` are not its ids. A redacted path never looks like one.
+        front_matter = huggingface_hub.ModelCardData(
+            library_name="transformers",
+            pipeline_tag="text-classification" if is_scorer else "text-generation",
+            base_model=base if base and _HUB_ID.fullmatch(base) else None,
+            datasets=[found[0] for source in sources if (found := _HUB_ID.match(str(source)))] or None,
+            tags=[tag for tag in tags if re.fullmatch(r"\w+", str(tag), re.ASCII)],
+        )
+        staleness = "" if now in self.state["evaluations"] else "these weights themselves were not evaluated"
+        load = _LOAD.format(auto_class=auto_class, trust=", trust_remote_code=True" if "auto_map" in config else "")
+        usage = "\n".join([load, self._example_inputs(folder, is_scorer), _SCORE if is_scorer else _GENERATE])
+        card = huggingface_hub.ModelCard.from_template(
+            front_matter,
+            template_path=str(Path(__file__).with_suffix(".jinja")),
+            is_scorer=is_scorer,
+            adapter=has_adapter and ADAPTER,
+            facts={name: [_code(value) for value in values if value is not None] for name, values in facts.items()},
+            evaluations=_table(
+                self.state["evaluations"], {now: f"These weights (iteration {now})", 0: "Before training"}
+            ),
+            remarks=list(filter(None, [self._training_note(), staleness])),
+            verdicts=self.state.get("verdicts", ()),
+            batches=_table(self.state["batches"], {}),
+            usage=_fence(usage, "python"),
+            settings=settings
+            and _fence(yaml.safe_dump(_drop_unset(settings), sort_keys=False, allow_unicode=True), "yaml"),
+        )
+        (folder / MODEL_CARD).write_text(str(card), encoding="utf-8", errors="backslashreplace")
+
+    def _training_note(self) -> str:
+        """Return the caveat that the evaluation used training prompts, or "" if it did not."""
+        settings = self.about.get("settings", {})
+        # Earlier releases kept no note, and held no prompts out in RL.
+        assumed = "on training prompts" if "collect" in settings and settings["data"].get("eval") is None else ""
+        return str(self.state.get("note", assumed))
+
+    def _example_inputs(self, folder: Path, is_scorer: bool) -> str:
+        """Return the lines of the usage example that give the model text in the form that it was trained on."""
+        if self.state["plain"] or not (folder / "chat_template.jinja").exists():
+            if is_scorer:
+                return 'inputs = tokenizer("Hello" + " there.", return_tensors="pt")  # a prompt and its answer'
+            return 'inputs = tokenizer("Hello", return_tensors="pt")'
+        chat = self._chat
+        turns = [("system", chat and redacted(chat.system_prompt)), ("user", "Hello")]
+        if is_scorer:
+            turns.append(("assistant", "Hi."))
+        messages = "".join(
+            f"    {{'role': {role!r}, 'content': {text!r}}},\n" for role, text in turns if text is not None
+        )
+        options = 'return_tensors="pt"' if is_scorer else 'add_generation_prompt=True, return_tensors="pt"'
+        if chat and chat.template_kwargs:
+            options += f", **{redacted(chat.template_kwargs)!r}"
+        return f"messages = [\n{messages}]\ninputs = tokenizer.apply_chat_template(messages, {options})"
 
 
-def _templated(chat: ChatFormat | None, is_scorer: bool) -> str:
-    turns = {
-        "system": chat and redacted(chat.system_prompt),
-        "user": "Hello",
-        "assistant": "Hi." if is_scorer else None,
+def _shown_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        name: float(v) for name, v in metrics.items() if _SHOWN_METRIC.fullmatch(name) and isinstance(v, numbers.Real)
     }
-    messages = [f"    { {'role': role, 'content': text}!r}," for role, text in turns.items() if text is not None]
-    options = ["messages", *["add_generation_prompt=True"] * (not is_scorer), 'return_tensors="pt"']
-    if chat and chat.template_kwargs:
-        options.append(f"**{redacted(chat.template_kwargs)!r}")
-    return "\n".join(["messages = [", *messages, "]", f"inputs = tokenizer.apply_chat_template({', '.join(options)})"])
+
+
+def _first_prompt(batch: Any) -> Any:
+    """Return the first prompt of an `EpisodeBatch` or of a supervised stage's examples, or None."""
+    if isinstance(batch, list) and batch:
+        return getattr(getattr(batch[0], "row", None), "prompt", None)
+    return next(iter(getattr(batch, "prompts", ())), None)
+
+
+def _library_versions(has_adapter: bool) -> list[str]:
+    libraries = ["torch", "transformers", "tokenizers", *(["peft"] if has_adapter else [])]
+    return [f"ding_rlhf {ding_rlhf.__version__}", *(f"{name} {importlib.metadata.version(name)}" for name in libraries)]
+
+
+def _reward_name(part: Mapping[str, Any]) -> str:
+    name = next(part[kind] for kind in ("model", "function", "judge", "url") if part.get(kind))
+    return name if part["weight"] == 1 else f"{part['weight']:g} x {name}"
+
+
+def _drop_unset(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _drop_unset(item) for name, item in value.items() if item not in (None, [], {})}
+    return list(map(_drop_unset, value)) if isinstance(value, list) else value
+
+
+def _table(results: Mapping[int, Mapping[str, float]], headings: Mapping[int, str]) -> str:
+    """Return a Markdown table with a row for each metric and a column for each iteration, or "" if there is none."""
+    names = dict.fromkeys(name for metrics in results.values() for name in metrics if not name.startswith("accuracy/"))
+    rows = [["Metric", *(headings.get(n, f"Iteration {n}") for n in results)], ["---"] * (len(results) + 1)]
+    for name in names:
+        rows.append([_code(redacted(name)).replace("|", "\\|"), *(_cell(found, name) for found in results.values())])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows) if results else ""
+
+
+def _cell(metrics: Mapping[str, float], name: str) -> str:
+    text = f"{metrics[name]:.4g}" if name in metrics else ""
+    if f"{name}/low" in metrics:
+        text += f" (95% interval {metrics[f'{name}/low']:.2f} to {metrics[f'{name}/high']:.2f})"
+    return text
+
+
+def _backticks(text: str, at_least: int) -> str:
+    """Return more backticks than `text` has in a row, so that it cannot close them."""
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(value: Any) -> str:
+    """Return a value as a Markdown code span, on one line."""
+    text = " ".join(str(value).split())
+    ticks, space = _backticks(text, 1), " " if "`" in text or not text else ""
+    return f"{ticks}{space}{text}{space}{ticks}"
+
+
+def _fence(text: str, language: str) -> str:
+    ticks = _backticks(text, 3)
+    return f"{ticks}{language}\n{text.rstrip()}\n{ticks}"

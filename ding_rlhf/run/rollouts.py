@@ -1,4 +1,4 @@
-"""A batch as JSON objects, one for each answer."""
+"""The rows of rollouts.jsonl: one JSON object for each answer in a batch."""
 
 from __future__ import annotations
 
@@ -14,18 +14,14 @@ from ding_rlhf.distributed import ranks
 from ding_rlhf.strict_json import json_line
 
 
-@functools.lru_cache(maxsize=1)  # it remembers each token that it has decoded
-def _token_texts(tokenizer: Any) -> TokenTexts:
-    return TokenTexts(lambda ids: tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
-
-
 def rollouts(batch: EpisodeBatch, iteration: int, tokenizer: Any = None) -> Iterator[dict[str, Any]]:
-    """With a `tokenizer` they hold each token's text, so that they can be read without the model."""
-    per_token = ["response_ids", "log_probs", "ref_log_probs", "values", "advantages"]
-    per_token += ["mask", "step_rewards"] if batch.turns is not None else []
-    ragged = {name: unpad(found, batch.lengths) for name in per_token if (found := getattr(batch, name)) is not None}
+    """Yield a row for each answer. With a `tokenizer`, rows hold each token's text, to be read without the model."""
+    names = ["response_ids", "log_probs", "ref_log_probs", "values", "advantages"]
+    if batch.turns is not None:
+        names += ["mask", "step_rewards"]
+    columns = {name: unpad(getattr(batch, name), batch.lengths) for name in names if getattr(batch, name) is not None}
     if tokenizer is not None:
-        ragged["tokens"] = list(map(_token_texts(tokenizer), ragged["response_ids"]))
+        columns["tokens"] = list(map(_token_texts(tokenizer), columns["response_ids"]))
     for row in range(len(batch)):
         yield {
             "iter": iteration,
@@ -37,9 +33,15 @@ def rollouts(batch: EpisodeBatch, iteration: int, tokenizer: Any = None) -> Iter
             "group_id": batch.group_ids[row],
             "prompt_ids": batch.prompt_ids[row],
             **({} if batch.turns is None else {"turns": batch.turns[row]}),
-            **{name: rows[row] for name, rows in ragged.items()},
+            **{name: column[row] for name, column in columns.items()},
         }
 
 
 def save_rollouts(batches: list[EpisodeBatch], path: Path) -> None:
+    """Write the answers of batches from outside training to a new JSON Lines file, on rank 0."""
     ranks.on_main(lambda: write_file(path, "".join(json_line(row) for batch in batches for row in rollouts(batch, 0))))
+
+
+@functools.lru_cache(maxsize=1)  # the object caches each token that it has decoded
+def _token_texts(tokenizer: Any) -> TokenTexts:
+    return TokenTexts(lambda ids: tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))

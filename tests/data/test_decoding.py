@@ -120,7 +120,7 @@ def test_the_data_command_takes_both_settings(tmp_path):
 
 
 def test_a_stored_run_gets_the_settings_that_read_its_files_as_before(tmp_path):
-    from ding_rlhf.run.released_data import released_reading
+    from ding_rlhf.run.migration import legacy_data_settings
 
     folder = tmp_path / "data"
     written(folder / "1.txt", "naïve")
@@ -130,19 +130,21 @@ def test_a_stored_run_gets_the_settings_that_read_its_files_as_before(tmp_path):
     written(folder / "5.txt", "three\n", "utf-16")
     written(folder / "6.tsv", STRAY_QUOTES.replace("Hi", "Olé"), "cp1252")
     written(folder / "7.tsv", JOINING_QUOTES)
-    assert prompts(folder, **released_reading({"train": str(folder), "eval": None})) == [
+    assert prompts(folder, **legacy_data_settings({"train": str(folder), "eval": None})) == [
         *("naïve", "café", "one", "two", "three"),
         *('"Olé" he said', '"Quoted"', "It begins\t1\nand ends"),
     ]
     (tmp_path / "damaged.txt").write_bytes("é".encode() + b"\xe9")
-    assert released_reading({"train": [str(folder / "1.txt"), str(tmp_path / "damaged.txt")], "ptx": "gone.txt"}) == {}
+    assert (
+        legacy_data_settings({"train": [str(folder / "1.txt"), str(tmp_path / "damaged.txt")], "ptx": "gone.txt"}) == {}
+    )
 
 
 def test_a_stored_run_keeps_the_split_that_it_fell_back_to(tmp_path):
-    from ding_rlhf.run.released_data import released_reading
+    from ding_rlhf.run.migration import legacy_data_settings
 
     file = written(tmp_path / "files" / "train.jsonl", json.dumps({"prompt": "q"}))
     datasets.DatasetDict(train=datasets.Dataset.from_list([{"prompt": "r"}])).save_to_disk(tmp_path / "saved")
-    changes = released_reading({"train": str(file.parent), "eval": [str(file.parent), str(tmp_path / "saved")]})
+    changes = legacy_data_settings({"train": str(file.parent), "eval": [str(file.parent), str(tmp_path / "saved")]})
     assert changes == {"eval": [str(file), str(tmp_path / "saved" / "train")]}
     assert prompts(changes["eval"], held_out=True) == ["q", "r"]

@@ -126,7 +126,10 @@ def test_a_setting_that_could_not_act_is_refused(changes, message, config):
 def test_a_stored_config_is_given_the_keys_that_keep_its_meaning(tmp_path):
     (tmp_path / "mine.py").write_text("def plain(): ...\nasync def waiting(): ...\n")
     plain, waiting = ({"function": f"{tmp_path}/mine.py:{name}", "timeout": 5} for name in ("plain", "waiting"))
-    assert (migration.released_part(plain), migration.released_part(waiting)) == (plain | {"workers": 8}, waiting)
-    assert migration.released_part({"model": "any", "timeout_score": 0}) == {"model": "any"}
-    assert migration.released_env(TOOLS | {"mcp": None, "start_timeout": 5}) == TOOLS | {"mcp": None}
-    assert migration.released_env({"mcp": SERVER, "paths": {"corpus": "a", "other": "b"}})["paths"] == {"corpus": "a"}
+    assert (migration.migrate_reward_part(plain), migration.migrate_reward_part(waiting)) == (
+        plain | {"workers": 8},
+        waiting,
+    )
+    assert migration.migrate_reward_part({"model": "any", "timeout_score": 0}) == {"model": "any"}
+    assert migration.migrate_env(TOOLS | {"mcp": None, "start_timeout": 5}) == TOOLS | {"mcp": None}
+    assert migration.migrate_env({"mcp": SERVER, "paths": {"corpus": "a", "other": "b"}})["paths"] == {"corpus": "a"}

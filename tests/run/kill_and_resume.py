@@ -13,9 +13,12 @@ import sys
 from pathlib import Path
 
 from ding_rlhf.cli import main
-from ding_rlhf.middleware import ChatCollector, CkptSaver, loggers, saver, trainer
+from ding_rlhf.middleware import ChatCollector, CkptSaver, loggers, trainer
 from ding_rlhf.policy.learner import Learner
+from ding_rlhf.run import checkpoint
 from ding_rlhf.run.checkpoint import Checkpoint
+from ding_rlhf.run.folder import RunFolder
+from ding_rlhf.run.logs import JsonLinesLog
 
 KILLS = {"sampling": 1, "learning": 2, "logs": 2, "eval": 1, "restore": 1, "save": 4, "prune": 2, "best": 3}
 FIRST, LAST = ["save", "prune"], ["model", "model"]  # so that the other kills have a checkpoint to lose
@@ -72,12 +75,12 @@ def live(**new_fate):
 if __name__ == "__main__":
     watch(ChatCollector, "__call__", "sampling")
     watch(trainer, "update", "learning")
-    watch(loggers._JsonLines, "_write", "logs")
+    watch(JsonLinesLog, "append", "logs")
     watch(loggers, "write_evaluation", "eval")
     watch(CkptSaver, "_restore", "restore")
     watch(Checkpoint, "write", "save")
-    watch(saver, "remove_folder", "prune")
-    watch(Learner, "export", lambda policy, folder: folder.name)
+    watch(checkpoint, "remove_folder", "prune")
+    watch(Learner, "export", lambda policy, folder, describe: folder.name)
     train("exp_name=whole")
     train("exp_name=whole", "--resume")
     Path("finished").write_text("")
@@ -87,9 +90,9 @@ if __name__ == "__main__":
     for phase in FIRST + phases + LAST:
         spared = {"restore": 0, "model": 0, "logs": rng.randrange(6)}.get(phase, rng.randrange(2))
         code = live(phase=phase, spared=spared, call=rng.randrange(min(calls[phase])))
-        found = Checkpoint.all_in(Path("run/ckpt"))
-        for checkpoint in found:
-            checkpoint.verify()
+        found = list(map(Checkpoint, RunFolder("run").checkpoint_paths()))
+        for saved in found:
+            saved.verify()
         kept, scratch = [c.path.name for c in found], [path.name for path in Path("run").rglob(".*.*")]
         kills.append(
             {"phase": phase, "code": code, "finished": Path("finished").read_text(), "kept": kept, "scratch": scratch}

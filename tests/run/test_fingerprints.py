@@ -12,6 +12,7 @@ from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.reward_model import LanguageRewardModel
 from ding_rlhf.run import fingerprints
 from ding_rlhf.run.identity import fingerprint_config
+from ding_rlhf.run.object_fingerprints import of_object
 from ding_rlhf.user_code import load_object
 
 SCRIPT = """
@@ -74,16 +75,16 @@ def load(tmp_path):
     ],
 )
 def test_an_object_changes_with_the_code_and_values_that_it_uses(old, new, changed, load):
-    before = list(map(fingerprints.of_object, load(SCRIPT)))
-    after = list(map(fingerprints.of_object, load(SCRIPT.replace(old, new))))
+    before = list(map(of_object, load(SCRIPT)))
+    after = list(map(of_object, load(SCRIPT.replace(old, new))))
     assert [place for place in range(5) if before[place] != after[place]] == changed
 
 
 def test_the_state_that_a_function_keeps_is_no_change(load):
     objects = load(SCRIPT)
-    before = list(map(fingerprints.of_object, objects))
+    before = list(map(of_object, objects))
     assert objects[1]("good") == 7
-    assert list(map(fingerprints.of_object, objects)) == before
+    assert list(map(of_object, objects)) == before
 
 
 SETTINGS = """
@@ -130,10 +131,10 @@ objects = [
 
 
 def test_of_a_scripts_settings_only_those_that_the_code_reads_count(load):
-    before = list(map(fingerprints.of_object, load(SETTINGS)))
+    before = list(map(of_object, load(SETTINGS)))
     longer = SETTINGS.replace("resume=False", "resume=True").replace("5", "9")
-    assert list(map(fingerprints.of_object, load(longer))) == before
-    heavier = map(fingerprints.of_object, load(SETTINGS.replace("2.0", "3.0")))
+    assert list(map(of_object, load(longer))) == before
+    heavier = map(of_object, load(SETTINGS.replace("2.0", "3.0")))
     assert [now != then for now, then in zip(heavier, before, strict=True)] == [True] * 9
 
 
@@ -164,10 +165,10 @@ objects = [reward, Novelty()]
 
 
 def test_state_from_calls_before_training_a_temporary_file_and_a_deadline_are_no_change(load):
-    before = list(map(fingerprints.of_object, load(STATEFUL)))
+    before = list(map(of_object, load(STATEFUL)))
     objects = load(STATEFUL + "for item in objects:\n    item('a trial')\n")
-    assert list(map(fingerprints.of_object, objects)) == before
-    assert fingerprints.of_object(load(STATEFUL.replace('"weight": 2', '"weight": 3'))[0]) != before[0]
+    assert list(map(of_object, objects)) == before
+    assert of_object(load(STATEFUL.replace('"weight": 2', '"weight": 3'))[0]) != before[0]
 
 
 def test_a_path_beside_the_script_may_move_with_it(tmp_path):
@@ -175,21 +176,21 @@ def test_a_path_beside_the_script_may_move_with_it(tmp_path):
         (tmp_path / project).mkdir()
         source = f"import os\nWORDS = os.path.join(os.path.dirname(__file__), {file!r})\nreward = lambda: WORDS\n"
         (tmp_path / project / "script.py").write_text(source)
-        return fingerprints.of_object(load_object(f"{tmp_path / project / 'script.py'}:reward"))
+        return of_object(load_object(f"{tmp_path / project / 'script.py'}:reward"))
 
     assert fingerprint("first", "a/words") == fingerprint("moved", "a/words") != fingerprint("edited", "b/words")
 
 
 def test_a_built_reward_model_is_known_by_its_files_and_not_by_its_folders_name(tmp_path):
     first, copy, other = (
-        fingerprints.of_object(LanguageRewardModel(tiny.save(tiny.classifier(seed=seed), tmp_path / folder)))
+        of_object(LanguageRewardModel(tiny.save(tiny.classifier(seed=seed), tmp_path / folder)))
         for seed, folder in [(1, "reward-1/model"), (1, "kept"), (2, "reward-2/model")]
     )
     assert first == copy != other
 
 
 def test_a_function_with_no_source_is_known_by_its_bytecode():
-    one, same, other = (fingerprints.of_object(eval(f"lambda response: {n}")) for n in (1, 1, 2))
+    one, same, other = (of_object(eval(f"lambda response: {n}")) for n in (1, 1, 2))
     assert one == same != other
 
 

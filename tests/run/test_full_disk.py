@@ -17,6 +17,7 @@ from ding_rlhf.middleware import loggers
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.run.checkpoint import Checkpoint
 from ding_rlhf.run.folder import RunFolder
+from ding_rlhf.run.logs import JsonLinesLog
 
 
 @contextlib.contextmanager
@@ -56,15 +57,19 @@ def full(configs):
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+def is_late(rows):
+    return any(row["iter"] > 2 for row in rows)
+
+
 # Where the disk is full: in which function, and for which of its calls.
 PLACES = {
     "versions.json": (RunFolder, "write_config", lambda *_: True),
-    "metrics.jsonl": (loggers._JsonLines, "_write", lambda self, ctx: "metrics" in self.__name__ and ctx.iteration > 2),
-    "rollouts.jsonl": (loggers._JsonLines, "_write", lambda self, ctx: "roll" in self.__name__ and ctx.iteration > 2),
+    "metrics.jsonl": (JsonLinesLog, "append", lambda self, rows: "metrics" in self.path.name and is_late(rows)),
+    "rollouts.jsonl": (JsonLinesLog, "append", lambda self, rows: "rollouts" in self.path.name and is_late(rows)),
     "eval/": (loggers, "write_evaluation", lambda folder, batch, heading, score: heading["iter"] == 4),
     "ckpt/iter_000004": (Checkpoint, "write", lambda self, *_: self.path.name == "iter_000004"),
-    "best": (Learner, "export", lambda self, folder: self.engine.steps == 4),
-    "model": (Learner, "export", lambda self, folder: folder.name == "model"),
+    "best": (Learner, "export", lambda self, folder, describe: self.engine.steps == 4),
+    "model": (Learner, "export", lambda self, folder, describe: folder.name == "model"),
 }
 
 

@@ -16,9 +16,9 @@ from ding_rlhf import middleware as mw
 from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.config.layers import as_dict, merge
-from ding_rlhf.run import resume as resuming
 from ding_rlhf.run.checkpoint import Checkpoint
 from ding_rlhf.run.folder import RunFolder
+from ding_rlhf.run.resume import check_resume
 
 
 def flip(file):
@@ -52,8 +52,8 @@ def test_damage_to_any_file_is_found_and_with_no_whole_checkpoint_nothing_is_cha
     for name in ("iter_000002", "iter_000004"):
         truncate(Path("run/ckpt", name, "tensors-00001.safetensors"))
     before = contents("run")
-    assert "There is no whole one" in invoke("sft", file, "--resume", code=2)
-    assert "There is no whole one" in invoke("sft", file, "--resume", "--dry-run", code=2)
+    assert "There is no intact one" in invoke("sft", file, "--resume", code=2)
+    assert "There is no intact one" in invoke("sft", file, "--resume", "--dry-run", code=2)
     assert {path for path, content in contents("run").items() if content != before.get(path)} == {Path("run.log")}
 
 
@@ -112,7 +112,7 @@ def resumed_with(config):
         age(stored)
         RunFolder("run").write_config("rl", stored)
         cfg = PPOF(cfg=change(config) if callable(change) else merge(config, change)).cfg
-        resume.found = resuming.check_resume(Path("run"), "rl", cfg, {}, rows=8, allow_changes=True)
+        resume.found = check_resume(Path("run"), "rl", cfg, {}, rows=8, allow_changes=True)
         return [f"{change.text}." for change in resume.found]
 
     return resume
@@ -147,13 +147,13 @@ def test_all_that_cannot_hold_is_refused_at_once(resumed_with):
 @pytest.mark.parametrize(
     ("change", "verdict", "new_scale"),
     [
-        ({"reward": [{"function": "rewards.py:vowels", "weight": 2}]}, "IF_MEANT", True),
-        ({"eval": {"reward": {"function": "rewards.py:vowels"}}}, "IF_MEANT", True),
-        ({"eval": {"n_samples": 2}}, "IF_MEANT", True),
-        ({"data": {"eval": "prompts.jsonl"}}, "IF_MEANT", True),
-        ({"data": {"held_out": 0.25}}, "IF_MEANT", True),
-        ({"system_prompt": "s"}, "IF_MEANT", True),
-        ({"data": {"shuffle": False}}, "IF_MEANT", False),
+        ({"reward": [{"function": "rewards.py:vowels", "weight": 2}]}, "NEEDS_ALLOW_CHANGES", True),
+        ({"eval": {"reward": {"function": "rewards.py:vowels"}}}, "NEEDS_ALLOW_CHANGES", True),
+        ({"eval": {"n_samples": 2}}, "NEEDS_ALLOW_CHANGES", True),
+        ({"data": {"eval": "prompts.jsonl"}}, "NEEDS_ALLOW_CHANGES", True),
+        ({"data": {"held_out": 0.25}}, "NEEDS_ALLOW_CHANGES", True),
+        ({"system_prompt": "s"}, "NEEDS_ALLOW_CHANGES", True),
+        ({"data": {"shuffle": False}}, "NEEDS_ALLOW_CHANGES", False),
         ({"collect": {"max_new_tokens": 9}}, "HARMLESS", True),
         ({"collect": {"n_prompts": 2}}, "HARMLESS", False),
         ({"reward": [{"function": "rewards.py:vowels", "workers": 2}]}, "HARMLESS", False),
