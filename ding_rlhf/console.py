@@ -1,4 +1,4 @@
-"""Where the package's log goes: to stderr when the program has not said, and to a run's log file."""
+"""Sends the package's log to stderr, unless the program has set up logging, and to a run's log file."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ from ding_rlhf.redaction import hide_secrets
 _PACKAGE = "ding_rlhf"
 
 
-class _ToStderr(logging.Handler):
+class _StderrHandler(logging.Handler):
+    """Prints each record as plain text, with "Warning: " before a warning."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "file_only", False):
             return
@@ -26,7 +28,7 @@ class _ToStderr(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr)
 
 
-class _ToFile(logging.Handler):
+class _FileHandler(logging.Handler):
     """Appends each record to a file. A write that fails is dropped, so that a full disk is reported by the run."""
 
     def __init__(self, path: Path) -> None:
@@ -40,16 +42,16 @@ class _ToFile(logging.Handler):
 
 
 def quiet_deepspeed() -> None:
-    """It logs to stdout from its import on, and transformers imports it to save any model."""
-    logging.getLogger("DeepSpeed").addFilter(_is_serious)
+    """Show only DeepSpeed's errors. It logs to stdout once imported, and transformers imports it to save any model."""
+    logging.getLogger("DeepSpeed").addFilter(_is_error_or_debugging)
 
 
-def _is_serious(record: logging.LogRecord) -> bool:
+def _is_error_or_debugging(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR or logging.getLogger(_PACKAGE).isEnabledFor(logging.DEBUG)
 
 
 @functools.cache
-def _filter_every_record() -> None:
+def _hide_secrets_in_records() -> None:
     """Hide secrets as the package's records are made, so that no handler sees one, the program's own included."""
     make_record = logging.getLogRecordFactory()
 
@@ -66,12 +68,12 @@ def _filter_every_record() -> None:
 
 
 def show_log(debug: bool = False) -> None:
-    """Print the package's log, unless logging is already set up. Other ranks would only repeat the first."""
+    """Print the package's log to stderr, unless logging is already set up. Ranks other than 0 print only errors."""
     quiet_deepspeed()
-    _filter_every_record()
+    _hide_secrets_in_records()
     logger = logging.getLogger(_PACKAGE)
     if not logger.hasHandlers():
-        logger.addHandler(_ToStderr())
+        logger.addHandler(_StderrHandler())
         logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     if debug:
         logger.setLevel(logging.DEBUG)
@@ -82,11 +84,11 @@ def log_to_file(path: str | os.PathLike[str]) -> Iterator[None]:
     """Append the package's log to `path` while the block runs: INFO and above, with times and without secrets.
 
     An exception that ends the block is written too. The program's own handlers get what they would have got anyway,
-    but for the records logged with `extra={"file_only": True}`.
+    except the records logged with `extra={"file_only": True}`.
     """
     show_log()
-    logger, handler = logging.getLogger(_PACKAGE), _ToFile(Path(path).absolute())
-    with _logging_info():
+    logger, handler = logging.getLogger(_PACKAGE), _FileHandler(Path(path).absolute())
+    with _info_enabled():
         logger.addHandler(handler)
         try:
             yield
@@ -99,14 +101,14 @@ def log_to_file(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _logging_info() -> Iterator[None]:
-    """Make the package emit INFO records, and keep from the present handlers those that they would not have got."""
+def _info_enabled() -> Iterator[None]:
+    """Make the package emit INFO records during the block, while the existing handlers see only what they did."""
     package = logging.getLogger(_PACKAGE)
     level = package.getEffectiveLevel()
     loggers = [logging.getLogger(name) for name in list(logging.root.manager.loggerDict) if _is_ours(name)]
     disabled = {logger.name for logger in loggers if logger.disabled}  # dictConfig does this to loggers that exist
 
-    def was_wanted(record: logging.LogRecord) -> bool:
+    def passed_before(record: logging.LogRecord) -> bool:
         if not _is_ours(record.name):
             return True
         if record.name in disabled or getattr(record, "file_only", False):
@@ -116,8 +118,8 @@ def _logging_info() -> Iterator[None]:
 
     with ExitStack() as undo:
         for handler in {handler for logger in (logging.root, *loggers) for handler in logger.handlers}:
-            handler.addFilter(was_wanted)
-            undo.callback(handler.removeFilter, was_wanted)
+            handler.addFilter(passed_before)
+            undo.callback(handler.removeFilter, passed_before)
         for name in disabled:
             logging.getLogger(name).disabled = False
             undo.callback(setattr, logging.getLogger(name), "disabled", True)

@@ -1,4 +1,4 @@
-"""The optional packages, and what to say when one is missing."""
+"""Checks that an optional package is installed, and gives the command that installs it."""
 
 from __future__ import annotations
 
@@ -27,41 +27,40 @@ REQUIREMENTS = {
 
 
 def require_extra(extra: str, feature: str) -> None:
-    """Refuse `feature` unless the packages of `extra` are installed, and new enough. This imports none of them.
+    """Raise InputError, naming `feature`, unless the packages of `extra` are installed and new enough. It imports none.
 
-    The command names the packages and not `ding_rlhf[extra]`, so it works wherever ding_rlhf came from.
+    The command that it advises names the packages, not `ding_rlhf[extra]`, so it works wherever ding_rlhf came from.
     """
-    if lacking := [lack for requirement in REQUIREMENTS[extra] if (lack := _lack(requirement))]:
-        raise InputError(
-            f"{feature} needs {' and '.join(lacking)}, from the '{extra}' extra. "
-            f"Run: {install_command(REQUIREMENTS[extra])}"
-        )
+    missing = " and ".join(filter(None, map(_describe_if_missing, REQUIREMENTS[extra])))
+    if missing:
+        command = install_command(REQUIREMENTS[extra])
+        raise InputError(f"{feature} needs {missing}, from the '{extra}' extra. Run: {command}")
 
 
 def install_command(requirements: Sequence[str]) -> str:
-    """For the Python that is running: the shell's `pip` may be another's, and uv's environments have none."""
+    """Return a command that installs into this Python. The shell's `pip` may be another's, and uv's have none."""
     if _has_pip():
         return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
     return shlex.join(["uv", "pip", "install", *requirements, "--python", sys.executable])
 
 
 def _has_pip() -> bool:
-    """Not by `_is_installed`: setuptools' import hook takes a search for pip as pip running, and then breaks itself."""
+    # Not `_is_installed`: setuptools' import hook takes a search for pip as pip running, and then breaks itself.
     if "pip" in sys.modules:
         return sys.modules["pip"] is not None
     return getattr(importlib.machinery.PathFinder.find_spec("pip"), "origin", None) is not None
 
 
-def _lack(requirement: str) -> str | None:
-    name, _, least = requirement.partition(">=")
+def _describe_if_missing(requirement: str) -> str | None:
+    name, _, minimum = requirement.partition(">=")
     if not _is_installed(name.replace("-", "_")):
         return name
     try:
         version = importlib.metadata.version(name)
-        is_old = bool(least) and Version(version).release < Version(least).release
+        is_old = bool(minimum) and Version(version).release < Version(minimum).release
     except (importlib.metadata.PackageNotFoundError, InvalidVersion):  # a source tree on the path, say
         return None
-    return f"{name} {least} or later (this is {version})" if is_old else None
+    return f"{name} {minimum} or later (this is {version})" if is_old else None
 
 
 def _is_installed(module: str) -> bool:

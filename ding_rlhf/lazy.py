@@ -1,3 +1,5 @@
+"""Lazy exports for a package's `__init__`, so that a config can be checked without importing torch."""
+
 from __future__ import annotations
 
 import importlib
@@ -6,7 +8,7 @@ from typing import Any
 
 
 def lazy_exports(package: str, **modules: str) -> Callable[[str], Any]:
-    """A package's `__getattr__` that imports each name from its module on first use, since torch takes seconds."""
+    """Return a `__getattr__` for `package` that imports each name on first use. Pass `Name="submodule"` for each."""
 
     def find(name: str) -> Any:
         if name not in modules:

@@ -1,7 +1,11 @@
-"""The one filter for secrets: what counts as one, and how it is kept out of settings and of text.
+"""The one filter for secrets, such as API keys and passwords.
 
-`replace_secrets` finds them in settings, by name, place and shape, and remembers them. `hide_secrets` then hides them
-in any text, such as the log or an error. `redacted` is for settings that leave the machine.
+A secret is recognised by the name that it stands under (`api_key`), by its place (the password in a URL, the word
+after `Bearer`), or by its shape (`sk-...`). The first three sections define those tests, and the rest apply them:
+
+    hide_secrets(text)                   for the log and for errors
+    replace_secrets(settings, stand_in)  for a config that is stored or shown. What it finds, `hide_secrets` then hides
+    redacted(settings)                   for what leaves the machine. It also drops paths and URLs
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 HIDDEN = "<hidden>"
@@ -23,16 +27,18 @@ KeyPath = tuple[str | int, ...]  # of a setting, such as ("reward", 0, "args", "
 
 @dataclass(frozen=True)
 class Secret:
+    """A secret that was found in settings."""
+
     value: str | int | float
-    path: KeyPath
+    path: KeyPath  # of the setting that holds it
     part: str = ""  # a name for it, such as "password", where it is only a part of its setting or an item of a list
 
 
-# Names
+# What a name says
 
 
 class _Risk(IntEnum):
-    """What a name says of the value under it."""
+    """Whether the value under a name is a secret."""
 
     NONE = 0
     DEPENDS_ON_VALUE = 1  # `judge_key` may name a column, or hold a key
@@ -40,6 +46,7 @@ class _Risk(IntEnum):
 
 
 def _any_of(words: str) -> str:
+    """Return a pattern that matches any of the space-separated words."""
     return f"(?:{'|'.join(words.split())})"
 
 
@@ -53,19 +60,22 @@ _ALWAYS_SECRET = _any_of(
 _COLUMNS = _any_of("prompt question answer solution label text input output target response reference column sort")
 _SPECIAL_TOKENS = _any_of("eos bos eot pad unk sep cls mask stop start end think special image new per")
 _ABOUT_A_SECRET = _any_of("env var variable file path dir name url length len column field header type")
-# These match a name in snake case.
+# The next three match a name in snake case. Certainly secret: `api_key`, `hf_token`, `db_password`, `token`.
 _SECRET_NAME = re.compile(
     rf"(?:^|_){_KEY_OWNERS}_?(?:key|token)s?$|(?:^|_){_ALWAYS_SECRET}s?$|(?:password|apikey)$|^(?:token|pass|pin)$"
 )
+# These only look secret: `answer_key`, `eos_token`, `max_new_tokens`, `api_key_env`.
 _HARMLESS_NAME = re.compile(
     rf"(?:^|_)(?:{_COLUMNS}_keys?|{_SPECIAL_TOKENS}_tokens?|(?:max|min|num|n)_.*tokens|{_ABOUT_A_SECRET})$"
 )
+# Any other name with such a word in it: `judge_key`, `sig`.
 _DOUBTFUL_NAME = re.compile(r"(?:keys?|tokens?|(?:^|_)(?:pass|pw|pat|sig|signature))$|secret|passw|credential|api_?key")
 _PUBLIC_HEADER = re.compile(r"content-type|accept.*|user-agent|.*referer|.*-(?:version|beta|title)", re.IGNORECASE)
 
 
 @functools.lru_cache(maxsize=4096)
 def _risk(name: str) -> _Risk:
+    """Judge a name in any style: snake_case, camelCase, kebab-case or CAPITALS."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
     snake_case = "_".join(words).lower()
     if _SECRET_NAME.search(snake_case):
@@ -77,13 +87,14 @@ def _risk(name: str) -> _Risk:
 
 
 def is_secret_parameter(name: str) -> bool:
-    """Whether a parameter of a URL's query has the name of a secret."""
+    """Return whether a parameter of a URL's query has the name of a secret."""
     return _risk(name) != _Risk.NONE or name.lower() == "code"
 
 
-# Values
+# What a value says
 
 _SCHEME = r"(?:Bearer|Basic|Token) "
+# What stands in a secret's place already: `${NAME}` or `<hidden>`.
 _STAND_IN = re.compile(rf"(?:{_SCHEME})?(?:\$\{{(?:env:)?\w+(?::-|:int|:float)?\}}|{HIDDEN})")
 # Placeholders, choices, small numbers (`pass: 1` is a score), and special tokens.
 _NO_SECRET = re.compile(
@@ -93,6 +104,7 @@ _NO_SECRET = re.compile(
 _FILE = re.compile(r"(?:~|\.{1,2})?/[\w./-]+\.[a-z]{2,7}")
 _WORDS = re.compile(r"[A-Z]?[a-z]{1,15}(?:[_.][a-z]{1,15})*_?\d?")  # such as a column's name
 _SHORTEST_KEY = 8
+# Keys with a known prefix (OpenAI, Anthropic, Hugging Face, GitHub, AWS, Google, Slack...), JWTs, and PEM keys.
 _KEY_SHAPE = re.compile(
     r"(?<![\w-])(?:(?:sk|xai|pplx|tvly|glpat|nvapi|xox[abeprs])-(?=[\w-]{0,200}[\dA-Z])[\w-]{16,}"
     r"|(?:hf|gsk|r8|gh[pousr]|[sr]k_(?:live|test))_[A-Za-z\d]{20,}|(?:github_pat|wandb_v1)_\w{20,}"
@@ -100,29 +112,14 @@ _KEY_SHAPE = re.compile(
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(?:-----END [A-Z ]*PRIVATE KEY-----)?",
     re.ASCII,
 )
+# 16 or more letters and digits mixed, or a UUID.
 _RANDOM = re.compile(
     r"(?=[A-Za-z]{0,40}\d)(?=\d{0,40}[A-Za-z])[A-Za-z\d]{16,}|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}"
 )
-_URL = re.compile(r"\b\w{1,20}://[^\s'\"]+")
-_URL_PASSWORD = re.compile(r"://[^/:@]*:([^/]+|(?!\d+/)[^@]+)@")
-_URL_TOKEN = re.compile(r"^https?://([^/:@]+):?@")
-_URL_PARAMETER = re.compile(r"[?&;#]([\w.-]+)=([^&;#]*[^&;#.,:)])")
-# A part of a path, but not the hash of a commit.
-_URL_SEGMENT = re.compile(r"(?<![:/])(?<!/resolve)(?<!/blob)(?<!/raw)(?<!/commit)/([^/]*[^/.,:)])")
-_BEARER = re.compile(r"\b(?:Bearer|Basic) ([\w.~+/=-]*[\w=])")
-# `name=value`, `name: value`, `"name": "value"` and `--name value`.
-_ASSIGNED_NAME = re.compile(r"(?<![\w-])(?<!\$\{)(--[\w-]{1,60}(?= [^-])|[\w-]{1,60}(?=['\"]?[=:]))(['\"]?[=:] ?| )")
-_ASSIGNED_VALUE = re.compile(
-    rf"(?P<quote>['\"])?(?:{_SCHEME})?"
-    r"(?P<value>(?(quote)[^'\"\n]{1,2000}|(?:\$\{[^}]*\}|[^\s'\",;&(){}\[\]]){1,2000}))(?P<more> [a-z]+\b(?![=:]))?"
-)
-_FLAG = re.compile(r"--?[\w-]+")
-_WHOLE_ASSIGNMENT = re.compile(rf"([\w-]+)=(?:{_SCHEME})?([^\s;&]+)")
-_PROSE_KEYS = ("system_prompt", "chat_template", "rubric", "inline_results")
 
 
 def _is_secret(value: Any, risk: _Risk) -> bool:
-    """A number may be one too, since YAML reads a password of digits as a number."""
+    """Judge a value, given its name's risk. A number may be a secret: YAML reads a password of digits as one."""
     if risk == _Risk.NONE or type(value) not in (str, int, float):
         return False
     text = str(value)
@@ -139,33 +136,69 @@ def _is_file(text: str) -> bool:
     return bool(_FILE.fullmatch(text)) or (text.startswith("/") and os.path.exists(text))
 
 
-def _secret_spans(text: str, is_prose: bool = False) -> list[tuple[int, int, str]]:
-    """The start, end and name of each secret that its shape or its surroundings give away. They do not overlap."""
-    found = [
-        (url.start() + start, url.start() + end, name)
-        for url in _URL.finditer(text)
-        for start, end, name in _spans_in_url(url[0])
-    ]
+def _looks_like_a_key(text: str) -> bool:
+    """Judge a value with no help from a name. No word, path, decimal number or model's name passes."""
+    has_key_characters = bool(re.fullmatch(r"[\w.~+=-]+|[A-Za-z\d+/]{20,}=*", text, re.ASCII))
+    is_mixed = bool(re.search(r"[A-Za-z]", text) and re.search(r"\d|[a-z][A-Z].*[A-Z]", text))
+    return len(text) >= _SHORTEST_KEY and has_key_characters and is_mixed and not _is_file(text)
+
+
+# What a place in a text says
+
+_URL = re.compile(r"\b\w{1,20}://[^\s'\"]+")
+_URL_PASSWORD = re.compile(r"://[^/:@]*:([^/]+|(?!\d+/)[^@]+)@")  # scheme://user:PASSWORD@host
+_URL_TOKEN = re.compile(r"^https?://([^/:@]+):?@")  # https://TOKEN@host
+_URL_PARAMETER = re.compile(r"[?&;#]([\w.-]+)=([^&;#]*[^&;#.,:)])")  # ?name=VALUE
+# A segment of a URL's path, unless it is the hash of a commit.
+_URL_SEGMENT = re.compile(r"(?<![:/])(?<!/resolve)(?<!/blob)(?<!/raw)(?<!/commit)/([^/]*[^/.,:)])")
+_BEARER = re.compile(r"\b(?:Bearer|Basic) ([\w.~+/=-]*[\w=])")
+# The two halves of `name=value`, `name: value`, `"name": "value"` and `--name value`. `more` is a further word.
+_ASSIGNED_NAME = re.compile(r"(?<![\w-])(?<!\$\{)(--[\w-]{1,60}(?= [^-])|[\w-]{1,60}(?=['\"]?[=:]))(['\"]?[=:] ?| )")
+_ASSIGNED_VALUE = re.compile(
+    rf"(?P<quote>['\"])?(?:{_SCHEME})?"
+    r"(?P<value>(?(quote)[^'\"\n]{1,2000}|(?:\$\{[^}]*\}|[^\s'\",;&(){}\[\]]){1,2000}))(?P<more> [a-z]+\b(?![=:]))?"
+)
+_FLAG = re.compile(r"--?[\w-]+")
+_WHOLE_ASSIGNMENT = re.compile(rf"([\w-]+)=(?:{_SCHEME})?([^\s;&]+)")
+_PROSE_KEYS = ("system_prompt", "chat_template", "rubric", "inline_results")  # settings that are text for a model
+
+
+class _Span(NamedTuple):
+    """Where a secret stands in a text."""
+
+    start: int
+    end: int
+    name: str  # what the text calls it, such as "password"
+
+
+def _secret_spans(text: str, is_prose: bool = False) -> list[_Span]:
+    """Return, in order, the secrets that their shape or place in `text` gives away. They do not overlap."""
+    found: list[tuple[int, int, str]] = []
+    for url in _URL.finditer(text):
+        found += [(url.start() + start, url.start() + end, name) for start, end, name in _spans_in_url(url[0])]
     if not is_prose:  # where "Password: swordfish" may be a part of the task
-        if (whole := _WHOLE_ASSIGNMENT.fullmatch(text)) and _is_secret(whole[2], _risk(whole[1])):
-            found.append((*whole.span(2), whole[1]))
+        assignment = _WHOLE_ASSIGNMENT.fullmatch(text)
+        if assignment and _is_secret(assignment[2], _risk(assignment[1])):
+            found.append((*assignment.span(2), assignment[1]))
         found += _assigned_spans(text)
     found += [(*match.span(1), "token") for match in _BEARER.finditer(text) if _looks_like_a_key(match[1])]
     found += [(*match.span(), "") for match in _KEY_SHAPE.finditer(text)]
-    spans: list[tuple[int, int, str]] = []
+    spans = []
     is_taken = bytearray(len(text))
-    for start, end, name in found:  # the first finder wins
+    for start, end, name in found:  # where two overlap, the one found first stays
         if not any(is_taken[start:end]) and not _STAND_IN.fullmatch(text[start:end]):
-            spans.append((start, end, name))
+            spans.append(_Span(start, end, name))
             is_taken[start:end] = b"\1" * (end - start)
     return sorted(spans)
 
 
 def _assigned_spans(text: str) -> Iterator[tuple[int, int, str]]:
+    """Yield the start, end and name of each secret that `text` assigns to a name."""
     for match in _ASSIGNED_NAME.finditer(text):
         name, sign = match.groups()
         risk = _risk(name)
-        if risk == _Risk.NONE or not (assigned := _ASSIGNED_VALUE.match(text, match.end())):
+        assigned = None if risk == _Risk.NONE else _ASSIGNED_VALUE.match(text, match.end())
+        if assigned is None:
             continue
         if sign.startswith(":") and (name.isalpha() or assigned["more"]):  # it may be a sentence
             risk = _Risk.DEPENDS_ON_VALUE
@@ -174,6 +207,7 @@ def _assigned_spans(text: str) -> Iterator[tuple[int, int, str]]:
 
 
 def _spans_in_url(url: str) -> Iterator[tuple[int, int, str]]:
+    """Yield the start, end and name of each secret in a URL's login, query and path."""
     if login := _URL_TOKEN.search(url) or _URL_PASSWORD.search(url):
         yield *login.span(1), "password"
     for parameter in _URL_PARAMETER.finditer(url):
@@ -187,36 +221,33 @@ def _spans_in_url(url: str) -> Iterator[tuple[int, int, str]]:
             yield *segment.span(1), "key"
 
 
-def _looks_like_a_key(text: str) -> bool:
-    """Stricter than a name's evidence needs: no word, path, number with a point, or model's name passes."""
-    has_key_characters = bool(re.fullmatch(r"[\w.~+=-]+|[A-Za-z\d+/]{20,}=*", text, re.ASCII))
-    is_mixed = bool(re.search(r"[A-Za-z]", text) and re.search(r"\d|[a-z][A-Z].*[A-Z]", text))
-    return len(text) >= _SHORTEST_KEY and has_key_characters and is_mixed and not _is_file(text)
+# Hiding secrets in text
 
-
-# Text
-
-_known: dict[str, re.Pattern[str]] = {}  # the secrets that this process has met, and what finds each in a text
+# The secrets that this process has met, and the pattern that finds each in a text.
+_known: dict[str, re.Pattern[str]] = {}
 _COMMON_WORDS = ("password", "postgres", "training", "iteration", "checkpoint", "evaluation", "localhost", "anything")
 
 
 def remember_secret(value: str | float) -> None:
-    """From now on, `hide_secrets` hides this value."""
+    """Have `hide_secrets` hide this value from now on."""
     text = str(value).strip()
     if text and text not in _known and not _STAND_IN.fullmatch(text):
-        _known[text] = _finder(text)
+        _known[text] = _pattern_for(text)
 
 
 @functools.lru_cache(maxsize=1024)
-def _finder(secret: str) -> re.Pattern[str]:
-    """A short or common value is found only where a text calls it a secret: hiding each "1" would garble the log."""
+def _pattern_for(secret: str) -> re.Pattern[str]:
+    """Return a pattern for a known secret, plain or escaped. Its group 1 is text before the secret, which stays.
+
+    A short or common value matches only where the text calls it a secret: hiding each "1" would garble the log.
+    """
     escaped = (repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe="", errors="replace"), unquote(secret))
     spellings = "|".join(map(re.escape, sorted({secret, *escaped}, key=len, reverse=True)))
     if len(secret) >= 12 or _looks_like_a_key(secret):
         return re.compile(f"()(?:{spellings})")
     is_rare = len(secret) >= (_SHORTEST_KEY if secret.isalpha() else 6) and secret.lower() not in _COMMON_WORDS
-    lead = "" if is_rare else r"(?i:(?<!config )key|token|password|secret|pin|bearer)['\"]?(?: is |[=:] ?| )['\"]?"
-    return re.compile(rf"({lead})(?<!\w)(?<!\d\.)(?:{spellings})(?!\w|\.\w)")
+    label = "" if is_rare else r"(?i:(?<!config )key|token|password|secret|pin|bearer)['\"]?(?: is |[=:] ?| )['\"]?"
+    return re.compile(rf"({label})(?<!\w)(?<!\d\.)(?:{spellings})(?!\w|\.\w)")
 
 
 def hide_secrets(text: str) -> str:
@@ -225,22 +256,20 @@ def hide_secrets(text: str) -> str:
     Those are the secrets of the configs read so far, the values of environment variables with a secret's name, and
     whatever has a secret's shape or place, such as the password in a URL.
     """
-    in_environment = {
-        value: _finder(value)
-        for name in os.environ
-        if _risk(name) == _Risk.SECRET and _is_secret(value := os.environ.get(name, "").strip(), _Risk.SECRET)
-    }
-    finders = _known | in_environment
-    for secret in sorted(finders, key=len, reverse=True):
-        text = finders[secret].sub(rf"\g<1>{HIDDEN}", text)
-    for start, end, _ in reversed(_secret_spans(text)):
-        text = text[:start] + HIDDEN + text[end:]
+    patterns = dict(_known)
+    for name in os.environ:
+        if _risk(name) == _Risk.SECRET and _is_secret(value := os.environ.get(name, "").strip(), _Risk.SECRET):
+            patterns[value] = _pattern_for(value)
+    for secret in sorted(patterns, key=len, reverse=True):
+        text = patterns[secret].sub(rf"\g<1>{HIDDEN}", text)
+    for span in reversed(_secret_spans(text)):
+        text = text[: span.start] + HIDDEN + text[span.end :]
     return text
 
 
-# Settings
+# Replacing secrets in settings
 
-# Their keys are the names of files and variables, and their items are text for the model.
+# Under these settings, keys are the names of files and variables, and items are text for the model.
 _NEVER_SECRET = (("data", "encoding"), ("data", "quoting"), ("env", "paths"), ("collect", "stop_strings"))
 _PLAIN_MCP_URL = re.compile(r"\w+://[^/@?#]+(/mcp|/sse)?/?")
 
@@ -252,14 +281,15 @@ def replace_secrets(settings: Any, stand_in: Callable[[Secret], str], path: KeyP
     """
     keys: set[str] = set()
 
-    def note(secret: Secret) -> str:
-        if _looks_like_a_key(str(secret.value)) and not _is_left_out_unseen(secret.path):
+    def collect_key(secret: Secret) -> str:
+        if _looks_like_a_key(str(secret.value)) and not _is_secret_by_place(secret.path):
             keys.add(str(secret.value))
         return HIDDEN
 
-    risk = max((_risk(str(name)) for name in path[-1:]), default=_Risk.NONE)
-    _Search(note, set()).within(settings, path, risk)  # a key that is named in one place may be repeated in another
-    return _Search(stand_in, keys).within(settings, path, risk)
+    risk = _risk(str(path[-1])) if path else _Risk.NONE
+    # The first pass only collects keys: one that is named in one place may be repeated, unnamed, in another.
+    _Replacer(collect_key, set()).visit(settings, path, risk)
+    return _Replacer(stand_in, keys).visit(settings, path, risk)
 
 
 def with_secrets_hidden(settings: Any, path: KeyPath = ()) -> Any:
@@ -267,45 +297,49 @@ def with_secrets_hidden(settings: Any, path: KeyPath = ()) -> Any:
     return replace_secrets(settings, lambda secret: HIDDEN, path)
 
 
-def _is_left_out_unseen(path: KeyPath) -> bool:
-    """An MCP server's variables, headers and URL, which so often hold a key that they count as secret by place."""
+def _is_secret_by_place(path: KeyPath) -> bool:
+    """Return whether a setting is an MCP server's variable, header or URL, which so often hold a key that all count."""
     return path[:2] == ("env", "mcp") and len(path) > 3 and (path[-2] in ("env", "headers") or path[-1] == "url")
 
 
 @dataclass(frozen=True)
-class _Search:
-    stand_in: Callable[[Secret], str]
-    repeated_keys: set[str]
+class _Replacer:
+    """Walks settings, and copies them with each secret replaced."""
 
-    def within(self, value: Any, path: KeyPath, risk: _Risk, part: str = "") -> Any:
+    stand_in: Callable[[Secret], str]
+    repeated_keys: set[str]  # secrets to replace also where they appear inside text
+
+    def visit(self, value: Any, path: KeyPath, risk: _Risk, part: str = "") -> Any:
+        """Return the copy of one value. `risk` is the highest of the names that it stands under."""
         if path[:2] in _NEVER_SECRET:
             return value
         if isinstance(value, Mapping):
             return {
-                name: self.within(item, (*path, name), self._risk_of_entry(value, str(name), path, risk))
+                name: self.visit(item, (*path, name), self._risk_of_entry(value, str(name), path, risk))
                 for name, item in value.items()
             }
         if isinstance(value, list | tuple):
-            return self._within_list(value, path, risk)
-        if _is_left_out_unseen(path) and type(value) in (str, int, float, bool):
-            return self._of_mcp_server(value, path, risk)
+            return self._visit_list(value, path, risk)
+        if _is_secret_by_place(path) and type(value) in (str, int, float, bool):
+            return self._visit_mcp_value(value, path, risk)
         if _is_secret(value, risk):
             scheme = re.match(_SCHEME, value) if isinstance(value, str) else None
             if scheme:
-                return scheme[0] + self._replaced(Secret(value[scheme.end() :], path, part))
-            return self._replaced(Secret(value, path, part))
-        return self._within_text(value, path) if isinstance(value, str) else value
+                return scheme[0] + self._replace(Secret(value[scheme.end() :], path, part))
+            return self._replace(Secret(value, path, part))
+        return self._visit_text(value, path) if isinstance(value, str) else value
 
     @staticmethod
     def _risk_of_entry(entries: Mapping[Any, Any], name: str, path: KeyPath, outer: _Risk) -> _Risk:
+        """Return the risk of one entry of a dict, whose own risk is `outer`."""
         if name == "value":  # as in {name: API_KEY, value: ...}
             return max(outer, _risk(str(entries.get("name") or entries.get("key"))))
         if path and str(path[-1]).lower().endswith("headers") and not _PUBLIC_HEADER.fullmatch(name):
             return max(outer, _risk(name), _Risk.DEPENDS_ON_VALUE)
         return max(outer, _risk(name))
 
-    def _within_list(self, items: list[Any] | tuple[Any, ...], path: KeyPath, risk: _Risk) -> list[Any]:
-        """An item may be named by the one before it: after a flag such as `--token`, or in a pair."""
+    def _visit_list(self, items: list[Any] | tuple[Any, ...], path: KeyPath, risk: _Risk) -> list[Any]:
+        """Copy a list. An item may be named by the one before: after a flag such as `--token`, or in a pair."""
         found = []
         for index, item in enumerate(items):
             before = items[index - 1] if index and isinstance(items[index - 1], str) else ""
@@ -315,35 +349,37 @@ class _Search:
                 named = min(_risk(before), _Risk.DEPENDS_ON_VALUE)
             else:
                 named = _Risk.NONE
-            found.append(self.within(item, (*path, index), max(risk, named), before if named > risk else ""))
+            found.append(self.visit(item, (*path, index), max(risk, named), before if named > risk else ""))
         return found
 
-    def _of_mcp_server(self, value: Any, path: KeyPath, risk: _Risk) -> Any:
+    def _visit_mcp_value(self, value: Any, path: KeyPath, risk: _Risk) -> Any:
+        """Replace a value that is secret by its place, unless it is a reference already or a plain URL."""
         text = str(value)
         if _STAND_IN.fullmatch(text) or (path[-1] == "url" and _PLAIN_MCP_URL.fullmatch(text)):
             return value
         last_word = text.rpartition(" ")[2]
         if _is_secret(last_word, risk) or _looks_like_a_key(last_word):  # "debug" is left out, but not hidden in logs
             remember_secret(last_word)
-        for start, end, _ in _secret_spans(text):
-            remember_secret(text[start:end])
+        for span in _secret_spans(text):
+            remember_secret(text[span.start : span.end])
         return self.stand_in(Secret(text, path))
 
-    def _within_text(self, text: str, path: KeyPath) -> str:
+    def _visit_text(self, text: str, path: KeyPath) -> str:
+        """Replace the secrets inside a text that is not a secret as a whole."""
         is_prose = bool(path) and path[-1] in _PROSE_KEYS
         spans = _secret_spans(text, is_prose or "\n" in text.strip())
         if is_prose or "args" in path or "chat_template_kwargs" in path:
             for key in sorted(self.repeated_keys, key=len, reverse=True):
                 for match in re.finditer(re.escape(key), text):
-                    if all(match.end() <= start or match.start() >= end for start, end, _ in spans):
-                        spans.append((*match.span(), ""))
+                    if all(match.end() <= span.start or match.start() >= span.end for span in spans):
+                        spans.append(_Span(*match.span(), ""))
         pieces, done = [], 0
         for start, end, name in sorted(spans):
-            pieces += [text[done:start], self._replaced(Secret(text[start:end], path, name))]
+            pieces += [text[done:start], self._replace(Secret(text[start:end], path, name))]
             done = end
         return "".join(pieces) + text[done:]
 
-    def _replaced(self, secret: Secret) -> str:
+    def _replace(self, secret: Secret) -> str:
         remember_secret(secret.value)
         return self.stand_in(secret)
 
@@ -351,7 +387,7 @@ class _Search:
 # Settings that leave the machine
 
 # These go to users' own code and servers, so any text there may be a secret, whatever its name.
-_PASSED_ON = ("args", "headers")
+_FORWARDED = ("args", "headers")
 _PATH_IN_TEXT = re.compile(r"(?<![^\s'\"=(])~?/(?:[\w.@+-]+/)+")
 
 
@@ -361,36 +397,34 @@ def redacted(value: Any) -> Any:
     Besides secrets, it leaves out what may be private: URLs, all but the last part of an absolute path, and any text
     that a name or place puts in doubt. Objects are only named.
     """
-    return _published(with_secrets_hidden(value), hides_text=False)
+    return _publishable(with_secrets_hidden(value), hides_text=False)
 
 
-def _published(value: Any, hides_text: bool) -> Any:
+def _publishable(value: Any, hides_text: bool) -> Any:
     if isinstance(value, Mapping):
-        return {
-            _published(str(name), hides_text=False): (
-                HIDDEN
-                if _risk(str(name)) != _Risk.NONE and isinstance(item, str | list | Mapping)
-                else _published(item, hides_text or name in _PASSED_ON)
-            )
-            for name, item in value.items()
-        }
+        copy = {}
+        for name, item in value.items():
+            is_in_doubt = _risk(str(name)) != _Risk.NONE and isinstance(item, str | list | Mapping)
+            shown = HIDDEN if is_in_doubt else _publishable(item, hides_text or name in _FORWARDED)
+            copy[_publishable(str(name), hides_text=False)] = shown
+        return copy
     if isinstance(value, list | tuple):
-        return [_published(item, hides_text) for item in value]
+        return [_publishable(item, hides_text) for item in value]
     if isinstance(value, str | os.PathLike):
-        return HIDDEN if hides_text else hide_secrets(_without_places(os.fsdecode(value)))
+        return HIDDEN if hides_text else hide_secrets(_without_paths_and_urls(os.fsdecode(value)))
     if value is None or type(value) in (int, float, bool):
         return value
     is_scalar = getattr(value, "shape", None) == ()
-    return _published(value.item(), hides_text) if is_scalar else f"<{type(value).__name__}>"
+    return _publishable(value.item(), hides_text) if is_scalar else f"<{type(value).__name__}>"
 
 
-def _without_places(text: str) -> str:
+def _without_paths_and_urls(text: str) -> str:
     is_path = os.path.isabs(text) and "\n" not in text and os.path.dirname(text) != os.sep
     text = _last_part(Path(os.path.normpath(text))) if is_path else text
     return _PATH_IN_TEXT.sub("", _URL.sub("<url>", text))
 
 
 def _last_part(path: Path) -> str:
-    """Every run's model has the same name, so it keeps the run's too. With the dots it cannot pass for a hub id."""
+    """Return a path's name. A run's model/ or best/ keeps the run's name, after dots that no hub id has."""
     is_of_a_run = path.name in ("model", "best") and os.path.isfile(path.parent / "versions.json")
     return f".../{path.parent.name}/{path.name}" if is_of_a_run else path.name

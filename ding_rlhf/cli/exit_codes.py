@@ -1,4 +1,4 @@
-"""How a command that fails ends: its message and its exit code."""
+"""The group of commands, which turns an exception from any of them into a message and an exit code."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ import click
 
 from ding_rlhf.advice import on_command_line
 from ding_rlhf.console import show_log
-from ding_rlhf.distributed.watchdog import Watchdog
+from ding_rlhf.distributed.watchdog import active_watchdog
 from ding_rlhf.errors import explain_failure
 from ding_rlhf.redaction import hide_secrets
 
 
 class Commands(click.Group):
+    """A click group that prints an expected failure as one message, and never prints a secret."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # in the order of use, not of the alphabet
 
@@ -38,7 +40,7 @@ class Commands(click.Group):
         except (click.exceptions.Exit, click.Abort):
             raise
         except (Exception, KeyboardInterrupt) as error:
-            if isinstance(getattr(sys.excepthook, "__self__", None), Watchdog):
+            if active_watchdog():
                 sys.excepthook(type(error), error, error.__traceback__)  # it ends every rank
             if isinstance(error, KeyboardInterrupt):  # click would exit with 1, as a failed suite does
                 click.echo("\nStopped by SIGINT.", err=True)

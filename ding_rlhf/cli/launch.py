@@ -1,4 +1,8 @@
-"""`--nproc`: several ranks on this machine."""
+"""The `--nproc` option, which runs a command on several ranks of this machine.
+
+torch's elastic launcher is not used: importing it took 1.7 s and 220 MB before any rank could start, and it replaces
+the ranks' exit codes, which tell a scheduler whether to retry, with its own.
+"""
 
 from __future__ import annotations
 
@@ -12,88 +16,97 @@ import time
 from collections.abc import Sequence
 
 import click
+import psutil
 
 from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE
 from ding_rlhf.errors import InputError, ResourceError
 from ding_rlhf.framework.signals import handle_signals
+from ding_rlhf.processes.reaper import kill_at_exit
+from ding_rlhf.processes.worker import describe_exit
 
 nproc_option = click.option("--nproc", type=click.IntRange(min=1), help="Start this many ranks on this machine.")
-_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
-_TO_EXIT = 10.0  # seconds for the other ranks, once one has stopped at a signal
-_TO_ABORT = 1.0  # seconds for all, after a second signal
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+_STOPPED_BY_SIGNAL = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # exit codes
+_EXIT_SECONDS = 10.0  # for the other ranks, once one has stopped at a signal
+_ABORT_SECONDS = 1.0  # for all ranks, after a second signal
 
 
 def launch(arguments: Sequence[str], count: int, saves_at_signal: bool = False) -> int:
-    """Run `ding-rlhf arguments` on `count` ranks. When one fails the rest are ended. Returns the exit code.
+    """Run `ding-rlhf arguments` on `count` ranks, and return the exit code. When one rank fails, the rest are killed.
 
-    With `saves_at_signal`, Ctrl-C and SIGTERM are passed on, and after the first the ranks may take their time.
+    With `saves_at_signal`, Ctrl-C and SIGTERM are passed on, and after the first the ranks have time to save.
     """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("--nproc starts the ranks itself, so it cannot run under another launcher.")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {
-        "OMP_NUM_THREADS": max(cores // count, 1),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-    }
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port(), LAUNCHER_VARIABLE: os.getpid()}
-    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    ranks = _Ranks(saves_at_signal)
-    with handle_signals(ranks.stop):
+    # A rank is started as this process was, so that it can print the command that resumes.
+    program = [sys.argv[0]] if os.path.basename(sys.argv[0]) == "ding-rlhf" else ["-m", "ding_rlhf"]
+    shared, ranks = _shared_environment(count), _Ranks(saves_at_signal)
+    with handle_signals(ranks.on_signal):
         try:
             for rank in range(count):
-                variables = {**defaults, **os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank}
-                environment = {name: str(value) for name, value in variables.items()}
-                ranks.children.append(subprocess.Popen([*_program(), *arguments], env=environment))
+                environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                ranks.processes.append(subprocess.Popen([sys.executable, *program, *arguments], env=environment))
+                kill_at_exit(psutil.Process(ranks.processes[-1].pid))
             return ranks.wait()
         finally:
-            for child in ranks.children:
-                child.kill()
-                child.wait()
+            for process in ranks.processes:
+                process.kill()
+                process.wait()
 
 
-def _program() -> list[str]:
-    """As this process was started, so that a rank can name the command that resumes."""
-    is_script = os.path.basename(sys.argv[0]) == "ding-rlhf"
-    return [sys.executable, sys.argv[0]] if is_script else [sys.executable, "-m", "ding_rlhf"]
+def _shared_environment(count: int) -> dict[str, str]:
+    """Return the environment of every rank. The user's own variables override the first two."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        host, free_port = probe.getsockname()
+    return {
+        "OMP_NUM_THREADS": str(max(cores // count, 1)),
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        **os.environ,
+        "MASTER_ADDR": host,
+        "MASTER_PORT": str(free_port),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        LAUNCHER_VARIABLE: str(os.getpid()),
+    }
 
 
 class _Ranks:
-    def __init__(self, saves_at_signal: bool) -> None:
-        self.children: list[subprocess.Popen[bytes]] = []
-        self._saves_at_signal = saves_at_signal
-        self._code, self._deadline = 0, math.inf
+    """The ranks' processes, and how long they have left after a signal."""
 
-    def stop(self, number: signal.Signals) -> None:
+    def __init__(self, saves_at_signal: bool) -> None:
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._saves_at_signal = saves_at_signal
+        self._exit_code, self._deadline = 0, math.inf
+
+    def on_signal(self, number: signal.Signals) -> None:
         if not self._saves_at_signal:
             sys.exit(128 + number)
-        self._end_within(_TO_ABORT if self._code else math.inf, 128 + number)
-        for child in self.children:
-            child.send_signal(number)
+        self._exit_within(_ABORT_SECONDS if self._exit_code else math.inf, 128 + number)
+        for process in self.processes:
+            process.send_signal(number)
 
-    def _end_within(self, seconds: float, code: int) -> None:
-        self._code, self._deadline = self._code or code, min(self._deadline, time.monotonic() + seconds)
+    def _exit_within(self, seconds: float, code: int) -> None:
+        self._exit_code = self._exit_code or code
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
 
     def wait(self) -> int:
+        """Return the exit code once all ranks have exited, one has failed, or the time after a signal is up."""
         while time.monotonic() < self._deadline:
-            codes = [child.poll() for child in self.children]
+            codes = [process.poll() for process in self.processes]
             for rank, code in enumerate(codes):
-                if code and code in _STOPPED:
-                    self._end_within(_TO_EXIT, code)
-                elif code and 128 - code == self._code:  # our signal came before the rank could handle it
-                    return self._code
-                elif code and code < 0:
-                    hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
-                    print(f"Error: rank {rank} was ended by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
-                    return ResourceError.exit_code
-                elif code:
+                if not code:
+                    continue
+                if code in _STOPPED_BY_SIGNAL:
+                    self._exit_within(_EXIT_SECONDS, code)
+                elif code > 0:
                     return code
+                elif 128 - code == self._exit_code:  # our signal came before the rank had a handler for it
+                    return self._exit_code
+                else:
+                    print(f"Error: rank {rank} {describe_exit(code)}.", file=sys.stderr)
+                    return ResourceError.exit_code
             if None not in codes:
                 break
             time.sleep(0.1)
-        return self._code
+        return self._exit_code

@@ -1,3 +1,5 @@
+"""The `serve-reward` command."""
+
 from __future__ import annotations
 
 import contextlib
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 @click.option("--trust-remote-code", is_flag=True, help="Run the model's own code, if it brings any.")
 def serve_reward(model: str, label: str | None, host: str, port: int, api_key_env: str | None, **options: Any) -> None:
     """Serve a reward model, for `reward: [{url: ...}]`."""
+    # Late imports: other commands need no HTTP, and a busy port is reported before torch loads.
     from ding_rlhf.net.endpoints import is_loopback, read_key
     from ding_rlhf.reward_model.server import RewardServer
 

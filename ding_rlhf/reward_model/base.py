@@ -1,3 +1,5 @@
+"""The `Reward` protocol, and the types in which a reward gives its scores and explains those that are missing."""
+
 from __future__ import annotations
 
 import logging
@@ -11,49 +13,48 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 LARGEST_SCORE = 1e18  # its square must fit fp32
-ANSWER_CUT = "answer_cut"  # a reward model's figure for an answer whose own start it had no room for
+ANSWER_CUT = "answer_cut"  # the metric by which a reward model says that it had no room for the answer's start
 _Result = TypeVar("_Result")
 
-# For each answer: its "score" and any other figures worth logging, or None where the reward does not apply.
+# One entry for each answer: a dict with its "score" and any other numbers to log, or None if it has no score.
 Scores = list[dict[str, float] | None]
 
-
-# Why a reward that applies gave an answer no score.
-FailureKind = Literal[
-    "timeout",  # a function or an env ran out of time
-    "too_long",  # the text did not fit the model, or the verdict was cut off
-    "no_reply",  # a server ran out of time
-    "outage",  # a server failed in another way that may pass
-    "refused",  # a server refused, or a verdict has no clear score
-]
+# Why a reward that applies gave an answer no score:
+#   timeout   a function or an env ran out of time
+#   too_long  the text did not fit the model, or the judge's verdict was cut off
+#   no_reply  a server ran out of time
+#   outage    a server failed in another way that a retry may mend
+#   refused   a server refused, or the verdict has no clear score
+FailureKind = Literal["timeout", "too_long", "no_reply", "outage", "refused"]
 # A policy can cause these by writing more. Left out, such answers would cost it nothing, so they get the worst score.
 OVERRUNS = ("timeout", "too_long", "no_reply")
 SERVER_FAULTS = ("no_reply", "outage")
 
 
-class ScoringError(Exception):
-    """Why one answer has no score. It is passed around in place of the score, and `notes` go to the samples."""
+class Reward(ABC):
+    """Scores the answers of a batch. A subclass sets `name` and implements `score`.
 
-    def __init__(self, cause: str, kind: FailureKind = "refused", notes: Mapping[str, str] | None = None) -> None:
-        super().__init__(cause)
-        self.kind, self.notes = kind, dict(notes or {})
+    Attributes:
+        name: Names the reward in messages, and in metrics as `reward/<name>/mean`.
+        always_applies: If true, a None from `score` is a failure, and leaves the answer out of training. If false, it
+            means "does not apply", and the other parts of a `WeightedReward` decide the answer's score.
+        made_of: The settings that decide a score, as plain data or `ModelName`s. A resume is refused if they change.
+    """
 
+    name: str
+    always_applies = False
+    made_of: tuple[Any, ...] = ()
 
-class Figures(dict[str, float]):
-    """One answer's numbers, with `notes`: what else the reward had to say, which an evaluation's samples keep."""
+    @abstractmethod
+    def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
+        """Return, for each answer of `batch` in order, `{"score": number, ...}` or None.
 
-    ceiling: float | None = None  # of a sum in which a part overran: the most that the answer may be given
+        Other numbers in the dict are logged as `reward/<name>/<key>/mean`. `is_eval` is true in an evaluation.
+        On many ranks, each rank is given the whole batch and returns all its scores.
+        """
 
-    def __init__(self, numbers: Mapping[str, float] | None = None, notes: Mapping[str, str] | None = None) -> None:
-        super().__init__(numbers or {})
-        self.notes = dict(notes or {})
-
-
-class ExplainedScores(list[dict[str, float] | None]):
-    """Scores, with what is known of those that are None, by their places."""
-
-    failures: dict[int, ScoringError]
-    remarks: dict[int, dict[str, float]]  # the other figures of a reward that does not apply
+    def check_columns(self, columns: Collection[str], source: str) -> None:  # noqa: B027 - most rewards need none
+        """Raise InputError if the data lacks a column that this reward reads. `source` names the data."""
 
 
 @dataclass(frozen=True)
@@ -63,41 +64,51 @@ class ModelName:
     name: str
 
 
-class Reward(ABC):
-    name: str
-    always_applies = False  # then None is a failure, and a sum without this part would pass for a score of 0 from it
-    made_of: tuple[Any, ...] = ()  # the settings that decide a score, by which a resume notices a changed reward
+class ScoringError(Exception):
+    """Why one answer has no score. It is returned in the score's place, and its `notes` go to evaluation samples."""
 
-    @abstractmethod
-    def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
-        """On many ranks, each is given the whole batch and returns all its scores."""
+    def __init__(self, cause: str, kind: FailureKind = "refused", notes: Mapping[str, str] | None = None) -> None:
+        super().__init__(cause)
+        self.kind, self.notes = kind, dict(notes or {})
 
-    def check_columns(self, columns: Collection[str], source: str) -> None:  # noqa: B027 - most rewards need none
-        """Refuse data that lacks a column that this reward needs."""
+
+class AnswerScore(dict[str, float]):
+    """One answer's "score" and other numbers, with `notes`: text, such as a verdict, that evaluation samples keep."""
+
+    ceiling: float | None = None  # set on a sum in which a part overran: the most that the answer may be given
+
+    def __init__(self, numbers: Mapping[str, float] | None = None, notes: Mapping[str, str] | None = None) -> None:
+        super().__init__(numbers or {})
+        self.notes = dict(notes or {})
+
+
+# What a reward made of one answer. A dict without "score" holds the other numbers of a reward that does not apply.
+Outcome = dict[str, float] | ScoringError | None
+
+
+class ExplainedScores(Scores):
+    """`Scores` that keep the `outcomes` behind them, so that a `WeightedReward` can tell why an entry is None."""
+
+    def __init__(self, outcomes: Sequence[Outcome]) -> None:
+        super().__init__(outcome if isinstance(outcome, dict) and "score" in outcome else None for outcome in outcomes)
+        self.outcomes = outcomes
+
+
+def report_scores(outcomes: Sequence[Outcome], origins: Sequence[str], who: str) -> Scores:
+    """Return the outcomes as scores, and log how many failed, with the first cause. `who` names the reward."""
+    failures: dict[str, list[str]] = {}
+    for origin, outcome in zip(origins, outcomes, strict=True):
+        if isinstance(outcome, ScoringError):
+            consequence = "the worst score" if outcome.kind in OVERRUNS else "no score"
+            failures.setdefault(consequence, []).append(f"{origin}: {outcome}")
+    for consequence, causes in failures.items():
+        message = "%s failed on %d of %d answers, which get %s. The first is %s."
+        log.warning(message, who, len(causes), len(outcomes), consequence, causes[0])
+    return ExplainedScores(outcomes)
 
 
 def on_one_rank(work: Callable[[], _Result], what: str) -> _Result:
-    """For work that must see the whole batch, or keep to one bound on concurrency. Every rank gets the result."""
+    """Run `work` on one rank, and return its result on all: it must see the whole batch, or keep to one rate limit."""
     from ding_rlhf.distributed import ranks  # late: a config is checked before torch is imported
 
     return ranks.divide([work], [1], lambda _: [work()], what)[0]
-
-
-def without_failures(
-    results: Sequence[dict[str, float] | ScoringError | None], origins: Sequence[str], who: str
-) -> Scores:
-    """Each failure becomes None, and the log gives their count and the first cause."""
-    scores = ExplainedScores(found if isinstance(found, dict) and "score" in found else None for found in results)
-    scores.failures = {place: found for place, found in enumerate(results) if isinstance(found, ScoringError)}
-    scores.remarks = {
-        place: found for place, found in enumerate(results) if isinstance(found, dict) and "score" not in found
-    }
-    overruns = [place for place, failure in scores.failures.items() if failure.kind in OVERRUNS]
-    others = [place for place, failure in scores.failures.items() if failure.kind not in OVERRUNS]
-    for places, outcome in ((overruns, "the worst score"), (others, "no score")):
-        if places:
-            log.warning(
-                "%s failed on %d of %d answers, which get %s. The first is %s: %s.",
-                who, len(places), len(results), outcome, origins[places[0]], results[places[0]],
-            )  # fmt: skip
-    return scores

@@ -1,4 +1,4 @@
-"""Calls of a reward function in the trainer's own process, plain or async, each under a time limit."""
+"""Calls a reward function in the trainer's own process, plain or async, with a time limit on each call."""
 
 from __future__ import annotations
 
@@ -9,131 +9,119 @@ import functools
 import inspect
 import threading
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from ding_rlhf.errors import describe
-from ding_rlhf.reward_model.arguments import call_with_notes
-from ding_rlhf.reward_model.deadline import Deadline, Overdue, position_in
-from ding_rlhf.tools.strays import end_at_exit
-from ding_rlhf.user_code import raised_at
+from ding_rlhf.errors import InputError, RunError, user_error_class
+from ding_rlhf.processes.reaper import kill_recent_children_at_exit
+from ding_rlhf.processes.threads import DaemonExecutor
+from ding_rlhf.reward_model.arguments import Reply, call_with_logs
+from ding_rlhf.reward_model.deadline import Deadline, Overdue, exit_despite_threads
+from ding_rlhf.user_code import awaiting_at, describe_with_line
 
-_CLEAN_UP_SECONDS = 1.0  # that cancelled calls get to end
+_CLEAN_UP_SECONDS = 1.0  # for a cancelled call to end
+_SHORTEST_STEP_SECONDS = 0.1  # the least limit of one step of an async call, so that a late call can clean up
+
+
+class Call(NamedTuple):
+    """One call to make."""
+
+    arguments: dict[str, Any]
+    origin: str  # names its row or batch in messages
 
 
 @dataclass(frozen=True)
 class TimedOut:
-    """In place of the result of a call that passed its limit."""
+    """Stands for the result of a call that passed its `timeout`."""
 
-    stuck_at: str = ""
-
-
-class CallError(Exception):
-    """The call with this `index` raised, or its worker died."""
-
-    def __init__(self, index: int, cause: str) -> None:
-        super().__init__(cause)
-        self.index = index
-
-
-class HangError(CallError):
-    """The call passed a limit that stops the run. The message is where it was stuck."""
+    stuck_at: str  # the user's line, as " (at file.py, line 3)", if it is known
 
 
 @dataclass(frozen=True)
 class Limit:
-    seconds: float
-    stops_run: bool
+    """The time limit of a function's calls, and what becomes of a call that passes it or fails."""
 
-    def passed(self, index: int, stuck_at: str) -> TimedOut:
+    who: str  # names the function in messages
+    seconds: float
+    stops_run: bool  # true if the user set no `timeout`, so that a call which passes the limit counts as a hang
+
+    def timed_out(self, origin: str, stuck_at: str) -> TimedOut:
+        """Return the result of a call that passed the limit, or raise if that stops the run."""
         if self.stops_run:
-            raise HangError(index, stuck_at)
+            raise InputError(
+                f"{self.who} hangs: it has run for {self.seconds:g} s on {origin}{stuck_at}. "
+                "If it needs longer, or if such an answer should get the worst score, set its `timeout`."
+            )
         return TimedOut(stuck_at)
 
+    def failure(self, origin: str, cause: str) -> RunError:
+        """Return the error for a call that raised, or whose process died."""
+        return user_error_class(cause)(f"{self.who} failed on {origin}: {cause}.")
 
-Reply = tuple[Any, dict[str, Any]]  # a call's result, and what it logged
 
-
-def call_all(
-    function: Callable[..., Any],
-    calls: Sequence[dict[str, Any]],
-    places: Sequence[str],
-    who: str,
-    limit: Limit,
-    concurrency: int,
-) -> list[Reply]:
-    """Call `function` with each set of arguments, on this thread. Async results are awaited side by side."""
+def call_all(function: Callable[..., Any], calls: Sequence[Call], limit: Limit, concurrency: int) -> list[Reply]:
+    """Make the calls in order on this thread, and then await any async results, `concurrency` at a time."""
     replies: list[Reply] = []
     try:
-        with Deadline(who, limit.seconds) as deadline:
-            for index, (arguments, place) in enumerate(zip(calls, places, strict=True)):
-                call = functools.partial(call_with_notes, function, arguments)
-                replies.append(_call(call, index, place, deadline, limit))
-        waiting = [
-            _AsyncCall(index, places[index], result)
-            for index, (result, _) in enumerate(replies)
-            if inspect.isawaitable(result)
+        with Deadline(limit.who, limit.seconds) as deadline:
+            for call in calls:
+                replies.append(_call_one(function, call, deadline, limit))
+        pending = [
+            _AsyncCall(reply, call.origin)
+            for call, reply in zip(calls, replies, strict=True)
+            if inspect.isawaitable(reply.result)
         ]
-        results = _await_all(waiting, who, limit, concurrency) if waiting else {}
-        return [(results.get(index, result), notes) for index, (result, notes) in enumerate(replies)]
+        if pending:
+            _await_all(pending, limit, concurrency)
+        return replies
     finally:
-        for result, _ in replies:
+        for result in (reply.result for reply in replies):
             if inspect.iscoroutine(result) and inspect.getcoroutinestate(result) == inspect.CORO_CREATED:
-                result.close()
+                result.close()  # or Python warns that it was never awaited
 
 
-def _call(call: Callable[[], Reply], index: int, place: str, deadline: Deadline, limit: Limit) -> Reply:
+def _call_one(function: Callable[..., Any], call: Call, deadline: Deadline, limit: Limit) -> Reply:
     began, timing = time.monotonic(), None
     try:
-        with deadline.limit(limit.seconds, place) as timing:
-            reply = call()
+        with deadline.limit(limit.seconds, call.origin) as timing:
+            reply = call_with_logs(function, call.arguments)
     except (Exception, SystemExit, Overdue) as error:
-        if time.monotonic() - began < limit.seconds:  # later, it may be the interrupt under another name
-            raise CallError(index, describe(error) + raised_at(error)) from error
-    if (spent := time.monotonic() - began) < limit.seconds:
+        if time.monotonic() - began < limit.seconds:  # later, it may be `Overdue` wrapped in another exception
+            raise limit.failure(call.origin, describe_with_line(error)) from error
+    spent = time.monotonic() - began
+    if spent < limit.seconds:
         return reply
-    end_at_exit(spent)
-    return limit.passed(index, timing.stuck_at if timing else ""), {}
+    return Reply(_abandon(limit, call.origin, timing.stuck_at if timing else "", spent))
 
 
-@dataclass(eq=False)
+def _abandon(limit: Limit, origin: str, stuck_at: str, seconds: float) -> TimedOut:
+    """Give up on a call that has run for `seconds`, so that what it left running cannot outlast the run."""
+    kill_recent_children_at_exit(seconds)
+    if limit.stops_run:
+        exit_despite_threads()
+    return limit.timed_out(origin, stuck_at)
+
+
+@dataclass
 class _AsyncCall:
-    index: int
-    place: str
-    awaitable: Awaitable[Any]
-    began: float = 0.0  # on the loop's `waiting_clock`
+    """A call whose result is being awaited, and the time that it has used."""
+
+    reply: Reply  # its `result` is the awaitable, until that is replaced by the outcome
+    origin: str
+    began: float | None = None  # on the loop's `waiting_clock`; None unless the call is running
     own_seconds: float = 0.0  # for which its own code has held the loop
-    is_running: bool = False
     stuck_at: str = ""
 
 
 _CURRENT_CALL: contextvars.ContextVar[_AsyncCall] = contextvars.ContextVar("reward call")
 
 
-class _DaemonThreads(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. Python would wait at exit for a hung call on an ordinary pool's thread."""
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(*args, **kwargs))
-                except BaseException as error:
-                    future.set_exception(error)
-
-        threading.Thread(target=run, name="reward thread", daemon=True).start()
-        return future
-
-
 class _TimedLoop(asyncio.SelectorEventLoop):
     """An event loop that times each step of a call, and of the tasks that the call starts.
 
-    So a call that blocks the loop is interrupted, and the calls that it keeps waiting are not charged for the delay.
+    `asyncio.timeout` is not enough: it cannot interrupt a call that blocks the loop, and it would time out the
+    innocent calls that were kept waiting.
     """
 
     deadline: Deadline
@@ -141,105 +129,85 @@ class _TimedLoop(asyncio.SelectorEventLoop):
 
     def __init__(self) -> None:
         super().__init__()
-        self.set_default_executor(_DaemonThreads())
+        self.set_default_executor(DaemonExecutor())  # for `asyncio.to_thread`
         self.in_use = threading.Lock()
         self._held_seconds = 0.0
 
     def waiting_clock(self) -> float:
-        """Seconds on a clock that stands still while any call's code runs."""
+        """Return the time on a clock that stands still while any call's code runs."""
         return time.monotonic() - self._held_seconds
 
     def time_left(self, call: _AsyncCall) -> float:
+        if call.began is None:  # a task may outlive its call, as a client's connection pool does
+            return self.limit.seconds
         return self.limit.seconds - (self.waiting_clock() - call.began) - call.own_seconds
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
-        call = None if context is None else context.get(_CURRENT_CALL)
-        if call is None:
+        if context is None or _CURRENT_CALL not in context:
             return super().call_soon(callback, *args, context=context)
-        return super().call_soon(self._timed_step, call, functools.partial(callback, *args), context=context)
+        return super().call_soon(self._timed_step, context[_CURRENT_CALL], callback, *args, context=context)
 
-    def _timed_step(self, call: _AsyncCall, step: Callable[[], Any]) -> None:
-        # A task may outlive its call, as a client's connection pool does.
-        seconds = self.time_left(call) if call.is_running else self.limit.seconds
-        began = time.monotonic()
-        with contextlib.suppress(Overdue), self.deadline.limit(max(seconds, 0.1), call.place) as timing:
-            step()
+    def _timed_step(self, call: _AsyncCall, step: Callable[..., Any], *args: Any) -> None:
+        began, seconds = time.monotonic(), max(self.time_left(call), _SHORTEST_STEP_SECONDS)
+        with contextlib.suppress(Overdue), self.deadline.limit(seconds, call.origin) as timing:
+            step(*args)
             call.stuck_at = call.stuck_at or timing.stuck_at
         spent = time.monotonic() - began
         call.own_seconds += spent
         self._held_seconds += spent
 
+    async def supervise(self, call: _AsyncCall, slots: asyncio.Semaphore) -> None:
+        """Await a call once a slot is free, and put the outcome in its reply. Cancel it when its time is up."""
+        async with slots:
+            context = contextvars.copy_context()
+            context.run(_CURRENT_CALL.set, call)
+            call.began = self.waiting_clock()
+            task = self.create_task(_result_and_error(call.reply.result), context=context)
+            try:
+                while not task.done() and self.time_left(call) > 0:
+                    await asyncio.wait([task], timeout=self.time_left(call))
+                if self.time_left(call) <= 0:
+                    stuck_at = call.stuck_at or awaiting_at(call.reply.result)
+                    call.reply.result = _abandon(self.limit, call.origin, stuck_at, self.limit.seconds)
+                    return
+            finally:
+                call.began = None
+                if task.cancel():  # one that ignores its cancellation is left behind
+                    await asyncio.wait([task], timeout=_CLEAN_UP_SECONDS)
+            call.reply.result, error = task.result()
+            if error is not None:
+                raise self.limit.failure(call.origin, describe_with_line(error)) from error
+
 
 @functools.cache
 def _loop() -> _TimedLoop:
-    """One lasting loop, since a function's client stays bound to the loop that first used it."""
+    """Return the one lasting loop, since a function's HTTP client stays bound to the loop that first used it."""
     return _TimedLoop()
 
 
-def _await_all(calls: list[_AsyncCall], who: str, limit: Limit, concurrency: int) -> dict[int, Any]:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:  # a notebook's loop has this thread
-        return _DaemonThreads().submit(_await_all, calls, who, limit, concurrency).result()
-    loop = _loop()
-    started: dict[asyncio.Task[Any], _AsyncCall] = {}
-    with loop.in_use, Deadline(who, limit.seconds) as loop.deadline:
+def _await_all(calls: list[_AsyncCall], limit: Limit, concurrency: int) -> None:
+    """Put each call's outcome in its reply. The first call that fails cancels the rest."""
+    if asyncio._get_running_loop() is not None:  # a notebook's loop has this thread
+        DaemonExecutor().submit(_await_all, calls, limit, concurrency).result()
+        return
+    loop, slots = _loop(), asyncio.Semaphore(concurrency)
+    with loop.in_use, Deadline(limit.who, limit.seconds) as loop.deadline:
         loop.limit = limit
+        tasks = [loop.create_task(loop.supervise(call, slots)) for call in calls]
         try:
-            return _supervise(loop, deque(calls), started, concurrency)
+            loop.run_until_complete(asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))
         finally:
-            for task, call in started.items():
-                call.is_running = False
+            for task in tasks:
                 task.cancel()
-            if started:  # a task that ignores its cancellation is left behind
-                loop.run_until_complete(asyncio.wait(started, timeout=_CLEAN_UP_SECONDS))
+            outcomes = loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
 
 
-def _supervise(
-    loop: _TimedLoop, waiting: deque[_AsyncCall], started: dict[asyncio.Task[Any], _AsyncCall], concurrency: int
-) -> dict[int, Any]:
-    """Run the calls, `concurrency` at a time, and cancel each whose time is up. `started` gets their tasks."""
-    results: dict[int, Any] = {}
-    running: dict[asyncio.Task[Any], _AsyncCall] = {}
-    while waiting or running:
-        while waiting and len(running) < concurrency:
-            call, context = waiting.popleft(), contextvars.copy_context()
-            call.began, call.is_running = loop.waiting_clock(), True
-            context.run(_CURRENT_CALL.set, call)
-            task = loop.create_task(_outcome(call), context=context)
-            running[task] = started[task] = call
-        soonest = min(map(loop.time_left, running.values()))
-        loop.run_until_complete(asyncio.wait(running, timeout=max(soonest, 0), return_when=asyncio.FIRST_COMPLETED))
-        for task, call in list(running.items()):
-            is_late = loop.time_left(call) <= 0
-            if not is_late and not task.done():
-                continue
-            del running[task]
-            call.is_running = False
-            if is_late:
-                end_at_exit(loop.limit.seconds)
-                results[call.index] = loop.limit.passed(call.index, call.stuck_at or _awaiting_at(call.awaitable))
-                task.cancel()
-                continue
-            results[call.index], error = task.result()
-            if error is not None:
-                raise CallError(call.index, describe(error) + raised_at(error)) from error
-    return results
-
-
-async def _outcome(call: _AsyncCall) -> tuple[Any, BaseException | None]:
-    """The result or the error. A SystemExit that left the task would leave the loop too."""
+async def _result_and_error(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    """Return errors in place of raising them, since a SystemExit that left the task would stop the loop too."""
     try:
-        return await call.awaitable, None
+        return await awaitable, None
     except (Exception, SystemExit, Overdue, asyncio.CancelledError) as error:
         return None, error
-
-
-def _awaiting_at(awaitable: Any) -> str:
-    frames = []
-    while frame := getattr(awaitable, "cr_frame", None):
-        frames.append((frame, frame.f_lineno))
-        awaitable = awaitable.cr_await
-    return position_in(frames)

@@ -1,3 +1,5 @@
+"""A reward that is a language model's verdict on each answer ("LLM as a judge"), from a server or a local model."""
+
 from __future__ import annotations
 
 import functools
@@ -5,23 +7,15 @@ import logging
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.net.client import HttpClient, RequestError
 from ding_rlhf.redaction import hide_secrets
+from ding_rlhf.reward_model import base
 from ding_rlhf.reward_model.arguments import answers_in
-from ding_rlhf.reward_model.base import (
-    FailureKind,
-    Figures,
-    ModelName,
-    Reward,
-    Scores,
-    ScoringError,
-    on_one_rank,
-    without_failures,
-)
-from ding_rlhf.reward_model.rubric import Rubric, VerdictError
+from ding_rlhf.reward_model.base import AnswerScore, ModelName, Outcome, Reward, Scores, ScoringError
+from ding_rlhf.reward_model.rubric import Rubric, Verdict
 from ding_rlhf.reward_model.served import scoring_error
 
 if TYPE_CHECKING:
@@ -32,27 +26,23 @@ log = logging.getLogger(__name__)
 VERDICT_TOKENS = 512
 REASONING_TOKENS = 16_384  # reasoning counts toward the limit. Some of OpenAI's models take no higher one
 _ROUTE = "/chat/completions"
-_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
-_WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")  # the finish reasons of a verdict that is complete
+_FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")  # the finish reasons of a complete verdict
 _UNSUPPORTED = re.compile(r"Unsupported (?:parameter|value): \W*(max_tokens|temperature)\b")  # as OpenAI words it
 
 
-class Verdict(NamedTuple):
-    text: str
-    is_cut: bool
-    was_reminded: bool = False
-    has_reasoned: bool = False
-    failure: ScoringError | None = None  # the server refused, or broke the verdict off
-
-
 class JudgeReward(Reward):
-    """A language model that scores each answer by a rubric, greedily. A failed verdict is None.
+    """Has a language model score each answer by a rubric, decoding greedily. A verdict with no clear score gives None.
 
-    With `url`, `model` is the name that this OpenAI-compatible server knows, `args` are further fields of the request,
-    and `options` are those of `HttpClient`. Without, `model` is a hub id or folder, which loads on first use, and
-    `options` are those of `LocalSampler`. `system_prompt` is the one that the answers were given under.
-
-    A verdict has `max_new_tokens`: by default `VERDICT_TOKENS`, or more once a served model turns out to reason.
+    Args:
+        model: With `url`, the name that the server knows. Otherwise a hub id or folder, which loads on first use.
+        rubric: The instructions. `{prompt}`, `{response}`, `{turns}` and `{any_column}` are filled in.
+        url: An OpenAI-compatible server.
+        scale: The lowest and the highest score.
+        max_new_tokens: The limit on a verdict. By default `VERDICT_TOKENS`, or more if a served model reasons.
+        args: Further fields of each request; None removes one. A local judge takes only `chat_template_kwargs`.
+        name: Its name in metrics and messages.
+        system_prompt: The one that the answers were sampled under, which the judge is shown.
+        options: For `HttpClient` with a `url`, and otherwise for `LocalSampler`.
     """
 
     always_applies = True
@@ -72,17 +62,18 @@ class JudgeReward(Reward):
     ) -> None:
         self.name, self._model, self._rubric = name, os.fspath(model), Rubric(rubric, scale)
         self._max_new_tokens, self._args, self._system_prompt = max_new_tokens, dict(args or {}), system_prompt
-        self._client, self._options = HttpClient(url, **options) if url else None, options
+        self._options = options
+        self._client = HttpClient(url, **options) if url else None
         if not url and self._args.keys() - {"chat_template_kwargs"}:
             raise InputError("A judge without a `url` takes only `chat_template_kwargs` in its `args`.")
-        if taken := self._args.keys() & {"messages", "stream"}:
-            raise InputError(f"A judge's `args` cannot set `{taken.pop()}`.")
-        if max_new_tokens and any(self._args.get(name) for name in _LIMIT_FIELDS):
+        if reserved := self._args.keys() & {"messages", "stream"}:
+            raise InputError(f"A judge's `args` cannot set `{reserved.pop()}`.")
+        if max_new_tokens and (self._args.get("max_tokens") or self._args.get("max_completion_tokens")):
             raise InputError("A judge's `max_new_tokens` and a limit in its `args` cannot both apply. Drop one.")
         self.made_of = (self._model if url else ModelName(self._model), rubric, tuple(scale), max_new_tokens)
-        self._usual_fields: dict[str, Any] = {"temperature": 0}  # `_adapt` changes them; the user's `args` go on top
+        self._default_fields: dict[str, Any] = {"temperature": 0}  # of a request; the user's `args` go on top
         if not self._args.get("max_completion_tokens"):
-            self._usual_fields["max_tokens"] = max_new_tokens or VERDICT_TOKENS
+            self._default_fields["max_tokens"] = max_new_tokens or VERDICT_TOKENS
 
     def check_columns(self, columns: Collection[str], source: str) -> None:
         self._rubric.check_columns(columns, source)
@@ -90,78 +81,78 @@ class JudgeReward(Reward):
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
         questions = [self._rubric.question(answer) for answer in answers_in(batch, is_eval, self._system_prompt)]
         distinct = list(dict.fromkeys(questions))  # equal answers to a prompt cost one verdict, and score the same
-        with blaming(who := f"The judge '{self.name}'"):
-            results = on_one_rank(lambda: self._ask_server(distinct), who) if self._client else self._ask_here(distinct)
-        by_question = dict(zip(distinct, results, strict=True))
-        return without_failures([by_question[question] for question in questions], batch.origins, who)
+        who = f"The judge '{self.name}'"
+        with blaming(who):
+            if self._client:
+                verdicts = base.on_one_rank(lambda: self._ask_server(distinct), who)
+            else:
+                verdicts = self._local_judge.verdicts(distinct)
+        outcomes = dict(zip(distinct, map(self._outcome, verdicts), strict=True))
+        return base.report_scores([outcomes[question] for question in questions], batch.origins, who)
 
     @functools.cached_property
-    def _local(self) -> LocalJudge:
-        from ding_rlhf.reward_model.local_judge import LocalJudge
+    def _local_judge(self) -> LocalJudge:
+        from ding_rlhf.reward_model.local_judge import LocalJudge  # late: it imports torch
 
         return LocalJudge(self._model, self._max_new_tokens or VERDICT_TOKENS, **self._options, **self._args)
 
-    def _ask_here(self, questions: Sequence[str]) -> list[Figures | ScoringError]:
-        return list(map(self._figures, self._local.verdicts(questions)))
+    def _ask_server(self, questions: Sequence[str]) -> list[Verdict | ScoringError]:
+        verdicts = self._post(questions)
+        while self._adapt_to_reasoning_model(verdicts.values()):
+            failed = [key for key, verdict in verdicts.items() if isinstance(verdict, ScoringError) or verdict.is_cut]
+            verdicts |= self._post(failed)
+        return list(verdicts.values())
 
-    def _ask_server(self, questions: Sequence[str]) -> list[Figures | ScoringError]:
-        verdicts = dict(zip(questions, self._post(questions), strict=True))
-        while self._adapt(list(verdicts.values())):
-            again = [key for key, verdict in verdicts.items() if isinstance(verdict, RequestError) or verdict.is_cut]
-            verdicts.update(zip(again, self._post(again), strict=True))
-        return [
-            scoring_error(verdict) if isinstance(verdict, RequestError) else self._figures(verdict)
-            for verdict in verdicts.values()
-        ]
-
-    def _post(self, questions: Sequence[str]) -> list[Verdict | RequestError]:
+    def _post(self, questions: Sequence[str]) -> dict[str, Verdict | ScoringError]:
         assert self._client is not None
-        fields = {"model": self._model, **self._usual_fields, **self._args}
+        fields = {"model": self._model, **self._default_fields, **self._args}
         fields = {name: value for name, value in fields.items() if value is not None}
         bodies = [{**fields, "messages": [{"role": "user", "content": question}]} for question in questions]
         route = "" if self._client.url.path.rstrip("/").endswith(_ROUTE) else _ROUTE
-        return self._client.post_all(bodies, _verdict_in, route)
+        replies = self._client.post_all(bodies, _read_verdict, route)
+        verdicts = [scoring_error(reply) if isinstance(reply, RequestError) else reply for reply in replies]
+        return dict(zip(questions, verdicts, strict=True))
 
-    def _adapt(self, verdicts: Sequence[Verdict | RequestError]) -> bool:
-        """Change a field that does not suit a reasoning model, if the verdicts show one. Return whether any changed.
+    def _adapt_to_reasoning_model(self, verdicts: Collection[Verdict | ScoringError]) -> bool:
+        """Change one default field if the replies show that it does not suit the model. Return whether one changed.
 
         The replies decide, since a model's name does not tell: a proxy or a deployment may call it anything.
         """
-        changeable = self._usual_fields.keys() - self._args.keys()
-        errors = [str(verdict) for verdict in verdicts if isinstance(verdict, RequestError)]
-        refused = {name for error in errors for name in _UNSUPPORTED.findall(error)} & changeable
-        is_cut_reasoning = any(isinstance(found, Verdict) and found.is_cut and found.has_reasoned for found in verdicts)
+        changeable = self._default_fields.keys() - self._args.keys()
+        errors = "\n".join(str(verdict) for verdict in verdicts if isinstance(verdict, ScoringError))
+        refused = changeable & set(_UNSUPPORTED.findall(errors))
+        is_reasoning_cut = any(isinstance(v, Verdict) and v.is_cut and v.has_reasoned for v in verdicts)
         if "max_tokens" in refused:
-            del self._usual_fields["max_tokens"]
-            limit = self._usual_fields["max_completion_tokens"] = self._max_new_tokens or REASONING_TOKENS
+            del self._default_fields["max_tokens"]
+            limit = self._default_fields["max_completion_tokens"] = self._max_new_tokens or REASONING_TOKENS
             log.info("The judge '%s' refuses max_tokens, so it gets max_completion_tokens=%d.", self.name, limit)
         elif "temperature" in refused:
-            del self._usual_fields["temperature"]
+            del self._default_fields["temperature"]
             log.info("The judge '%s' refuses temperature 0, so its verdicts are sampled.", self.name)
-        elif is_cut_reasoning and "max_tokens" in changeable and self._max_new_tokens is None:
-            del self._usual_fields["max_tokens"]  # any number might pass the server's context, and be refused
+        elif is_reasoning_cut and "max_tokens" in changeable and self._max_new_tokens is None:
+            del self._default_fields["max_tokens"]  # any number might pass the server's context, and be refused
             log.info("The judge '%s' reasons for over %d tokens, so that limit is lifted.", self.name, VERDICT_TOKENS)
         else:
             return False
         return True
 
-    def _figures(self, verdict: Verdict | ScoringError) -> Figures | ScoringError:
+    def _outcome(self, verdict: Verdict | ScoringError) -> Outcome:
         if isinstance(verdict, ScoringError):
             return verdict
-        shown = hide_secrets(verdict.text)
-        notes = {"verdict": shown}
+        notes = {"verdict": hide_secrets(verdict.text)}
         if verdict.failure is not None:
-            return VerdictError(hide_secrets(str(verdict.failure)), verdict.failure.kind, notes)
+            return ScoringError(hide_secrets(str(verdict.failure)), verdict.failure.kind, notes)
         if verdict.is_cut:  # its last score need not be its final one
-            return VerdictError("the verdict was cut off. Raise the judge's max_new_tokens", "too_long", notes)
+            return ScoringError("the verdict was cut off. Raise the judge's max_new_tokens", "too_long", notes)
         reminded = {} if self._client else {"reminded": float(verdict.was_reminded)}
         try:
-            return Figures({"score": self._rubric.score(verdict.text), **reminded}, notes)
-        except VerdictError as error:
-            return VerdictError(f"{error} (it ends {shown[-120:]!r})", notes=notes)
+            return AnswerScore({"score": self._rubric.score(verdict.text), **reminded}, notes)
+        except ScoringError as error:
+            return ScoringError(f"{error} (it ends {notes['verdict'][-120:]!r})", notes=notes)
 
 
-def _verdict_in(request: Any, reply: Any) -> Verdict:
+def _read_verdict(request: Any, reply: Any) -> Verdict:
+    """Read a chat completion. `HttpClient` takes an exception from here for a broken reply, and retries."""
     choice = reply["choices"][0]
     message, reason = choice["message"], (choice.get("finish_reason") or "stop").lower()
     text = message.get("content") or ""  # null after a refusal, or if reasoning took every token
@@ -170,8 +161,8 @@ def _verdict_in(request: Any, reply: Any) -> Verdict:
     failure = None
     if message.get("refusal"):
         failure = ScoringError(f"the judge refused: {message['refusal']!r}")
-    elif reason not in (*_WHOLE, "length"):
-        kind: FailureKind = "outage" if reason in ("abort", "error") else "refused"
+    elif reason not in (*_FINISHED, "length"):
+        kind: base.FailureKind = "outage" if reason in ("abort", "error") else "refused"
         failure = ScoringError(f"the server ended the verdict with {reason!r}", kind)
     has_reasoned = not text or "<think>" in text or bool(message.get("reasoning") or message.get("reasoning_content"))
-    return Verdict(text, reason == "length", has_reasoned=has_reasoned, failure=failure)
+    return Verdict(text, is_cut=reason == "length", has_reasoned=has_reasoned, failure=failure)

@@ -1,3 +1,5 @@
+"""A trained reward model, run in this process."""
+
 from __future__ import annotations
 
 import logging
@@ -22,17 +24,28 @@ from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.micro_batches import MicroBatcher
 from ding_rlhf.model.network import ComputePath
 from ding_rlhf.model.pairs import sequences_to_pairs
-from ding_rlhf.reward_model.base import ANSWER_CUT, ModelName, Reward, Scores, ScoringError, without_failures
+from ding_rlhf.reward_model.base import ANSWER_CUT, ModelName, Reward, Scores, ScoringError, report_scores
 
 log = logging.getLogger(__name__)
 
 
 class LanguageRewardModel(Reward):
-    """A sequence classifier, or a causal LM saved with a `reward_head` or `value_head`.
+    """Scores answers with a sequence classifier, or a causal LM that was saved with a `reward_head` or `value_head`.
 
-    The score is its one output, or the probability of `label`. It reads text, through its own tokenizer and template;
-    `chat_template` serves only if it has none. A prompt that does not fit its context, or `max_tokens`, loses its old
-    turns and then its start. An answer that does not fit by itself fails, since its start would go unread.
+    It reads text, through its own tokenizer and chat template. A prompt that does not fit loses its old turns, and
+    then its start. An answer that does not fit by itself gets the worst score, since its start would go unread.
+
+    Args:
+        model: A hub id, a folder, or a loaded classifier.
+        label: The label whose probability is the score. Leave it out for a model with one output.
+        tokenizer: Needed with a loaded model. By default, the one saved with the model.
+        name: Its name in metrics and messages. By default, the last part of the model's name.
+        max_tokens: The most tokens to read, if that is less than the model's context.
+        precision, device, path, sharding, trust_remote_code: As for `LanguageVAC`.
+        token_budget: The most tokens in one forward pass.
+        chat_template: Used only if the tokenizer has none.
+        chat_template_kwargs: Further arguments for the chat template.
+        system_prompt: The one that the answers were sampled under.
     """
 
     def __init__(
@@ -53,99 +66,100 @@ class LanguageRewardModel(Reward):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         system_prompt: str | None = None,
     ) -> None:
-        where = default_device() if device is None else torch.device(device)
-        sharding, dtype = sharding or Sharding(), compute_dtype(precision, where)
+        device = default_device() if device is None else torch.device(device)
+        sharding, dtype = sharding or Sharding(), compute_dtype(precision, device)
         self.model: Classifier | LastValue
         if isinstance(model, nn.Module):
             if tokenizer is None:
                 raise InputError("A reward model that is already loaded needs its tokenizer too: pass tokenizer=...")
             self._label = _label_index(model.config, label, "the reward model")
-            self.model = Classifier(model.to(where), path)
+            self.model = Classifier(model.to(device), path)
             dtype = self.model.hf.dtype
         else:
             source = ModelSource(model, trust_remote_code)
             self._label = check_reward_model(source, label)
             tokenizer = source.tokenizer() if tokenizer is None else tokenizer
-            self.model = load_scorer(
-                source, dtype if sharding.frozen == "whole" or dtype == torch.float32 else None, where, path
-            )
+            load_dtype = dtype if sharding.frozen == "whole" or dtype == torch.float32 else None
+            self.model = load_scorer(source, load_dtype, device, path)
         self._forward = place_frozen(self.model, dtype, sharding)
         self.name = name or Path(self.model.name).name
         self._chat = ChatFormat(tokenizer, chat_template, chat_template_kwargs, system_prompt)
         self._limit = min(self.model.context, tokenizer.model_max_length, max_tokens or self.model.context)
-        budget = (token_budget or tuning(where).token_budget) if self.model.takes_batches else 1
-        self._batcher, self._is_whole = MicroBatcher(budget, self.model.packed), sharding.frozen == "whole"
-        self._has_cut = False
-        known_as = Path(self.model.name).name if isinstance(model, nn.Module) else ModelName(str(model))
-        self.made_of = (known_as, self._label, self._limit)
+        budget = (token_budget or tuning(device).token_budget) if self.model.takes_batches else 1
+        self._batcher, self._is_unsharded = MicroBatcher(budget, self.model.packed), sharding.frozen == "whole"
+        self._has_warned_of_cut = False
+        identity = Path(self.model.name).name if isinstance(model, nn.Module) else ModelName(str(model))
+        self.made_of = (identity, self._label, self._limit)
 
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
         cause = f"the answer does not fit in the {self._limit} tokens that it reads. Lower collect.max_new_tokens"
-        results = [
-            ScoringError(cause, "too_long") if ANSWER_CUT in figures else figures
-            for figures in self.figures(batch.prompts, batch.responses, batch.origins)
-        ]
-        return without_failures(results, batch.origins, f"The reward model '{self.name}'")
+        scores = self.score_texts(batch.prompts, batch.responses, batch.origins)
+        outcomes = [ScoringError(cause, "too_long") if ANSWER_CUT in score else score for score in scores]
+        return report_scores(outcomes, batch.origins, f"The reward model '{self.name}'")
 
     def estimate(self, prompts: Sequence[str | Messages], responses: Sequence[str]) -> list[float]:
-        """The score of each response to its prompt."""
+        """Return the score of each response to its prompt."""
         if isinstance(prompts, str) or isinstance(responses, str) or len(prompts) != len(responses):
             raise InputError("estimate takes a list of prompts, and a list with one response to each.")
-        origins = [f"prompt {number}" for number in range(1, len(prompts) + 1)]
-        return [figures["score"] for figures in self.figures(prompts, responses, origins)]
+        return [score["score"] for score in self.score_texts(prompts, responses)]
 
     @torch.no_grad()
-    def figures(
-        self, prompts: Sequence[str | Messages], responses: Sequence[str], origins: Sequence[str]
+    def score_texts(
+        self, prompts: Sequence[str | Messages], responses: Sequence[str], origins: Sequence[str] = ()
     ) -> list[dict[str, float]]:
-        """Each exchange's "score", whether it was "cut", and `ANSWER_CUT` if so. `origins` name them in messages."""
+        """Return each pair's "score", "cut" (1 if any text was dropped), and `ANSWER_CUT` if the answer lost any.
+
+        `origins` name the pairs in messages.
+        """
+        origins = origins or [f"prompt {number}" for number in range(1, len(prompts) + 1)]
         encoded = [self._encode(*exchange) for exchange in zip(prompts, responses, origins, strict=True)]
         pairs = sequences_to_pairs([ids for ids, _ in encoded], list(map(repr, prompts)))
 
         def forward(rows: list[int]) -> Tensor:
             return self._from_logits(self._forward([pairs[row] for row in rows]))
 
-        scores = [float(score) for score in self._batcher.infer(pairs, forward, can_retry=self._is_whole)]
+        scores = [float(score) for score in self._batcher.infer(pairs, forward, can_retry=self._is_unsharded)]
         for score, origin in zip(scores, origins, strict=True):
             if not math.isfinite(score):
                 raise InputError(f"The reward model '{self.name}' gave {score} for {origin}.")
         return [{"score": score, **cuts} for score, (_, cuts) in zip(scores, encoded, strict=True)]
 
     def _encode(self, prompt: str | Messages, response: str, origin: str) -> tuple[list[int], dict[str, float]]:
-        """The ids that the model reads, and figures that say what was cut."""
+        """Return the ids that the model reads, and the metrics that say what was cut."""
 
-        def encode(asked: str | Messages) -> list[int]:
+        def encode(candidate: str | Messages) -> list[int]:
             with blaming(f"{origin}, for the reward model '{self.name}'"):
-                return self._chat.encode_exchange(asked, response, self._limit)
+                return self._chat.encode_exchange(candidate, response, self._limit)
 
         ids = encode(prompt)
         if not ids:
             raise InputError(f"{origin}: the reward model '{self.name}' finds no tokens in the text.")
         if len(ids) <= self._limit:
             return ids, {"cut": 0.0}
-        if not self._has_cut:
-            self._has_cut = True
+        if not self._has_warned_of_cut:
+            self._has_warned_of_cut = True
             log.warning(
                 "The reward model '%s' reads %d tokens, so longer prompts lose their old turns, or else lose their "
                 "start (first at %s). Its 'cut' metric gives their share.", self.name, self._limit, origin,
             )  # fmt: skip
-        shorter = drop_old_turns(prompt, lambda asked: len(encode(asked)) <= self._limit)
+        shorter = drop_old_turns(prompt, lambda candidate: len(encode(candidate)) <= self._limit)
         if shorter is not None:
             return encode(shorter), {"cut": 1.0}
-        is_answer_cut = len(self._chat.encode_answer(response, limit=self._limit)) >= self._limit
-        return self._chat.truncate_left(ids, self._limit), {"cut": 1.0, ANSWER_CUT: 1.0} if is_answer_cut else {
-            "cut": 1.0
-        }
+        cuts = {"cut": 1.0}
+        if len(self._chat.encode_answer(response, limit=self._limit)) >= self._limit:
+            cuts[ANSWER_CUT] = 1.0
+        return self._chat.truncate_left(ids, self._limit), cuts
 
     def _from_logits(self, logits: Tensor) -> Tensor:
+        """Turn logits, [sequences, labels], into scores, [sequences]."""
         if self._label is None:
             return logits[:, 0]
-        apart = logits.shape[1] == 1 or self.model.hf.config.problem_type == "multi_label_classification"
-        return (logits.sigmoid() if apart else logits.softmax(1))[:, self._label]
+        is_independent = logits.shape[1] == 1 or self.model.hf.config.problem_type == "multi_label_classification"
+        return (logits.sigmoid() if is_independent else logits.softmax(1))[:, self._label]
 
 
 def check_reward_model(source: ModelSource, label: str | int | None) -> int | None:
-    """All that can be checked without loading weights. Returns the label's place among the outputs."""
+    """Raise for any fault that shows without loading the weights. Return the index of `label` among the outputs."""
     if not has_added_head(source):
         return _label_index(source.config, label, f"the reward model '{source.name}'")
     if label is not None:

@@ -1,3 +1,5 @@
+"""A reward behind a URL. `reward_model.server` is the other end."""
+
 from __future__ import annotations
 
 import math
@@ -7,30 +9,22 @@ from typing import TYPE_CHECKING, Any
 from ding_rlhf.data.messages import Rendered
 from ding_rlhf.errors import blaming
 from ding_rlhf.net.client import HttpClient, RequestError
+from ding_rlhf.reward_model import base
 from ding_rlhf.reward_model.arguments import Answer, answers_in
-from ding_rlhf.reward_model.base import (
-    ANSWER_CUT,
-    LARGEST_SCORE,
-    OVERRUNS,
-    Reward,
-    Scores,
-    ScoringError,
-    on_one_rank,
-    without_failures,
-)
+from ding_rlhf.reward_model.base import Outcome, Reward, Scores, ScoringError
 
 if TYPE_CHECKING:
     from ding_rlhf.data.batch import EpisodeBatch
 
 _ANSWERS_PER_REQUEST = 16
 _TOO_LONG = re.compile(r"context.(length|size|window)|too (long|large)|(maximum|max).{0,20}length", re.IGNORECASE)
-_Outcome = dict[str, float] | ScoringError | None
 
 
 class ServedReward(Reward):
-    """A reward behind a URL, such as that of `ding-rlhf serve-reward`. `options` are those of `HttpClient`.
+    """Gets scores from a server, such as `ding-rlhf serve-reward`. The answers of a failed request get None.
 
-    It posts {"prompts": [...], "responses": [...]}, and reads {"scores": [...]}. A failed request gives None.
+    It posts `{"prompts": [...], "responses": [...]}` to `url`, and reads `{"scores": [...]}`. `system_prompt` is the
+    one that the answers were sampled under, and `options` are for `HttpClient`.
     """
 
     always_applies = True
@@ -39,31 +33,32 @@ class ServedReward(Reward):
         self.name, self._client, self._system_prompt = name, HttpClient(url, **options), system_prompt
 
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
-        answers = answers_in(batch, is_eval, self._system_prompt)
-        with blaming(who := f"The reward '{self.name}'"):
-            results = on_one_rank(lambda: self._ask(answers, _ANSWERS_PER_REQUEST), who)
-        return without_failures(results, batch.origins, who)
+        answers, who = answers_in(batch, is_eval, self._system_prompt), f"The reward '{self.name}'"
+        with blaming(who):
+            outcomes = base.on_one_rank(lambda: self._post(answers, _ANSWERS_PER_REQUEST), who)
+        return base.report_scores(outcomes, batch.origins, who)
 
-    def _ask(self, answers: list[Answer], per_request: int) -> list[_Outcome]:
+    def _post(self, answers: list[Answer], per_request: int) -> list[Outcome]:
         groups = [answers[start : start + per_request] for start in range(0, len(answers), per_request)]
-        results: list[_Outcome] = []
-        suspects: list[int] = []
-        for group, reply in zip(groups, self._client.post_all(list(map(_request, groups)), _scores_in), strict=True):
+        replies = self._client.post_all(list(map(_request_body, groups)), _read_scores)
+        outcomes: list[Outcome] = []
+        retries: list[int] = []
+        for group, reply in zip(groups, replies, strict=True):
             if not isinstance(reply, RequestError):
-                results += reply
+                outcomes += reply
                 continue
             failure = scoring_error(reply)
-            if failure.kind in OVERRUNS and len(group) > 1:
-                suspects += range(len(results), len(results) + len(group))
-            results += [failure] * len(group)
-        if suspects:  # one long answer fails its whole request, and the others must not get the worst score for it
-            for place, result in zip(suspects, self._ask([answers[place] for place in suspects], 1), strict=True):
-                results[place] = result
-        return results
+            if failure.kind in base.OVERRUNS and len(group) > 1:
+                retries += range(len(outcomes), len(outcomes) + len(group))
+            outcomes += [failure] * len(group)
+        if retries:  # one long answer fails its whole request, and the others must not get the worst score for it
+            for i, outcome in zip(retries, self._post([answers[i] for i in retries], per_request=1), strict=True):
+                outcomes[i] = outcome
+        return outcomes
 
 
 def scoring_error(error: RequestError) -> ScoringError:
-    """What a failed request means for its answers."""
+    """Return what a failed request means for its answers."""
     if error.is_timeout:
         return ScoringError(str(error), "no_reply")
     if error.status == 413 or (error.status in (400, 422, 429) and _TOO_LONG.search(str(error))):
@@ -71,23 +66,27 @@ def scoring_error(error: RequestError) -> ScoringError:
     return ScoringError(str(error), "refused" if error.status in range(400, 500) and not error.retryable else "outage")
 
 
-def _request(answers: list[Answer]) -> dict[str, Any]:
-    prompts = [a.prompt if a.system_prompt is None or isinstance(a.prompt, Rendered) else a.asked for a in answers]
+def _request_body(answers: list[Answer]) -> dict[str, Any]:
+    body: dict[str, Any] = {"prompts": [], "responses": [answer.response for answer in answers]}
+    for answer in answers:
+        needs_system_prompt = answer.system_prompt is not None and not isinstance(answer.prompt, Rendered)
+        body["prompts"].append(answer.prompt_messages if needs_system_prompt else answer.prompt)
     tools = [getattr(answer.prompt, "tools", None) for answer in answers]
-    return {"prompts": prompts, "responses": [a.response for a in answers], **({"tools": tools} if any(tools) else {})}
+    return body | {"tools": tools} if any(tools) else body
 
 
-def _scores_in(request: Any, reply: Any) -> list[_Outcome]:
+def _read_scores(request: Any, reply: Any) -> list[Outcome]:
+    """Read a server's reply. `HttpClient` takes an exception from here for a broken reply, and retries."""
     if not isinstance(reply["scores"], list) or len(reply["scores"]) != len(request["responses"]):
         raise ValueError
-    return [_figures(score if isinstance(score, dict) else {"score": score}) for score in reply["scores"]]
+    return [_outcome(score if isinstance(score, dict) else {"score": score}) for score in reply["scores"]]
 
 
-def _figures(given: dict[str, Any]) -> _Outcome:
+def _outcome(given: dict[str, Any]) -> Outcome:
     if given["score"] is None:
         return None
-    if not abs(given["score"]) < LARGEST_SCORE:
+    if not abs(given["score"]) < base.LARGEST_SCORE:
         raise ValueError
-    if given.get(ANSWER_CUT):
+    if given.get(base.ANSWER_CUT):
         return ScoringError("the answer is longer than the served model reads", "too_long")
     return {key: float(x) for key, x in given.items() if isinstance(x, int | float) and math.isfinite(x)}

@@ -1,4 +1,4 @@
-"""A reward model behind HTTP, in the form that `ServedReward` speaks."""
+"""The HTTP server of `ding-rlhf serve-reward`, which scores the requests of a `ServedReward` with a reward model."""
 
 from __future__ import annotations
 
@@ -22,33 +22,39 @@ MAX_REQUEST_BYTES = 2**26
 
 
 class RewardServer(ThreadingHTTPServer):
-    """Making one takes the port, so that a busy one is known before any model loads. Port 0 picks a free one."""
+    """Takes its port when it is made, so that a busy port is reported before the model loads.
+
+    Port 0 picks a free one, which `url` then gives. With a `key`, clients must send it as a bearer token.
+    """
 
     request_queue_size = 256
 
     def __init__(self, host: str, port: int, key: str | None = None) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.key, self._scoring = key, threading.Lock()
+        self.key, self._model_lock = key, threading.Lock()
         try:
             super().__init__((host, port), _Handler)
         except (OSError, UnicodeError, TypeError) as error:
             raise InputError(f"Cannot listen on {host}, port {port} ({describe(error)}).") from error
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_port}"
+        self.url = f"http://[{host}]:{self.server_port}" if ":" in host else f"http://{host}:{self.server_port}"
 
     def serve(self, model: LanguageRewardModel) -> None:
+        """Answer requests until `shutdown` is called."""
         self.model = model
         self.serve_forever()
 
     def scores(self, body: bytes) -> list[dict[str, float]]:
-        prompts, responses = _exchanges(body)
-        with self._scoring:
-            return self.model.figures(prompts, responses, [f"prompt {n}" for n in range(1, len(prompts) + 1)])
+        """Score one request's body. Requests take turns on the model."""
+        prompts, responses = _read_request(body)
+        with self._model_lock:
+            return self.model.score_texts(prompts, responses)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         log.debug("A connection from %s broke.", client_address[0], exc_info=True)
 
 
-def _exchanges(body: bytes) -> tuple[list[str | Messages], list[str]]:
+def _read_request(body: bytes) -> tuple[list[str | Messages], list[str]]:
+    """Return a request's prompts and responses, checked."""
     request = parse_document(body, "The request")
     fields = request if isinstance(request, dict) else {}
     prompts, responses = fields.get("prompts"), fields.get("responses")
@@ -57,14 +63,10 @@ def _exchanges(body: bytes) -> tuple[list[str | Messages], list[str]]:
     tools = fields.get("tools") or [None] * len(prompts)
     if not isinstance(tools, list) or len(tools) != len(prompts):
         raise InputError("'tools' must have a list, or null, for each prompt.")
-    checked = [check_prompt(prompt, f"Prompt {number}") for number, prompt in enumerate(prompts, 1)]
-    return (
-        [
-            WithTools(p, offered) if offered and isinstance(p, list) else p
-            for p, offered in zip(checked, tools, strict=True)
-        ],
-        [check_text(response, f"Response {number}") for number, response in enumerate(responses, 1)],
-    )
+    for i, offered in enumerate(tools):
+        prompt = check_prompt(prompts[i], f"Prompt {i + 1}")
+        prompts[i] = WithTools(prompt, offered) if offered and isinstance(prompt, list) else prompt
+    return prompts, [check_text(response, f"Response {number}") for number, response in enumerate(responses, 1)]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -80,8 +82,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(411, {"error": "The request needs a Content-Length."})
         if int(length) > MAX_REQUEST_BYTES:
             return self._reply(413, {"error": f"A request may have {MAX_REQUEST_BYTES} bytes at most."})
-        body, given = self.rfile.read(int(length)), self.headers.get("Authorization", "")
-        if self.server.key and not hmac.compare_digest(given.encode(), f"Bearer {self.server.key}".encode()):
+        body, authorization = self.rfile.read(int(length)), self.headers.get("Authorization", "")
+        if self.server.key and not hmac.compare_digest(authorization.encode(), f"Bearer {self.server.key}".encode()):
             return self._reply(401, {"error": "The key is missing or wrong."})
         try:
             status, content = 200, dict[str, Any](scores=self.server.scores(body))
@@ -101,4 +103,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """No line for each request."""
+        """Print no line for each request."""

@@ -1,3 +1,5 @@
+"""A weighted sum of rewards. Every run's reward is one, even if it has a single part."""
+
 from __future__ import annotations
 
 import math
@@ -5,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.errors import InputError
-from ding_rlhf.reward_model.base import OVERRUNS, Figures, Reward, Scores
+from ding_rlhf.reward_model.base import OVERRUNS, AnswerScore, ExplainedScores, Outcome, Reward, Scores, ScoringError
 from ding_rlhf.reward_model.function import FunctionReward
 
 if TYPE_CHECKING:
@@ -13,7 +15,11 @@ if TYPE_CHECKING:
 
 
 class WeightedReward(Reward):
-    """The sum of the parts that apply to an answer. Each part is a reward or a function, or that and its weight."""
+    """The weighted sum of the parts that apply to an answer.
+
+    Each of `parts` is a `Reward`, a function or a list of parts, alone or in a tuple with its weight. A part of weight
+    0 is only logged. The attribute `parts` has each reward and its weight, under a unique name.
+    """
 
     name = "sum"
 
@@ -22,11 +28,12 @@ class WeightedReward(Reward):
             raise InputError("A reward needs at least one part.")
         self.parts: dict[str, tuple[Reward, float]] = {}
         for part in parts:
-            given, weight = part if isinstance(part, tuple) else (part, 1.0)
+            reward, weight = part if isinstance(part, tuple) else (part, 1.0)
             if not math.isfinite(weight):
                 raise InputError(f"A reward's weight must be finite, but is {weight}.")
-            reward = _single(given)
-            names = (reward.name if n == 1 else f"{reward.name}_{n}" for n in range(1, len(parts) + 2))
+            if not isinstance(reward, Reward):
+                reward = WeightedReward(reward) if isinstance(reward, list) else FunctionReward(reward)
+            names = [reward.name, *(f"{reward.name}_{number}" for number in range(2, len(parts) + 2))]
             self.parts[next(name for name in names if name != "score" and name not in self.parts)] = reward, weight
 
     @property
@@ -38,64 +45,50 @@ class WeightedReward(Reward):
             reward.check_columns(columns, source)
 
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
-        """Beside "score", each answer has every part's unweighted score under the part's name.
+        """Return each answer's sum as "score", and every part's unweighted score under the part's name.
 
-        The score is NaN where a part has failed. If that was for want of time or room, `ceiling` is the sum with
-        that part at its worst. A part of weight 0 is only logged.
+        The sum is NaN where a part has failed. If the part ran out of time or room, the entry's `ceiling` is the sum
+        with that part at its worst in the batch.
         """
-        totals = [Figures() for _ in range(len(batch))]
-        sums: dict[int, float] = {}
+        totals = [AnswerScore() for _ in range(len(batch))]
+        sums: dict[int, float] = {}  # by the answer's index; absent if no part applies
         failed: set[int] = set()
         overran: set[int] = set()
         for name, (reward, weight) in self.parts.items():
             scores = reward.score(batch, is_eval)
-            _record(name, scores, totals)
-            if not weight:
-                continue
-            terms = {place: weight * found["score"] for place, found in enumerate(scores) if found and "score" in found}
+            terms = {i: weight * score["score"] for i, score in enumerate(scores) if score and "score" in score}
             worst = min([0.0, *(term for term in terms.values() if not math.isnan(term))])
-            for place, figures in enumerate(scores):
-                failure = getattr(scores, "failures", {}).get(place)
-                inner_ceiling = getattr(figures, "ceiling", None)  # of a sum within this sum
-                if inner_ceiling is not None or (failure is not None and failure.kind in OVERRUNS):
-                    overran.add(place)
-                    term = min(worst, weight * (inner_ceiling or 0.0))
-                elif place in terms and not math.isnan(terms[place]):
-                    term = terms[place]
-                else:
-                    if place in terms or failure is not None or reward.always_applies:
-                        failed.add(place)
+            outcomes = scores.outcomes if isinstance(scores, ExplainedScores) else scores
+            for i, (total, outcome) in enumerate(zip(totals, outcomes, strict=True)):
+                _record_part(total, name, outcome)
+                if not weight:
                     continue
-                sums[place] = sums.get(place, 0.0) + term
-        for place, total in enumerate(totals):
-            if place in overran:
-                total["score"], total.ceiling = math.nan, sums[place]
-            elif place in failed:
-                total["score"] = math.nan
-            elif place in sums:
-                total["score"] = sums[place]
+                inner_ceiling = getattr(outcome, "ceiling", None)  # of a sum within this sum
+                if inner_ceiling is not None or (isinstance(outcome, ScoringError) and outcome.kind in OVERRUNS):
+                    overran.add(i)
+                    sums[i] = sums.get(i, 0.0) + min(worst, weight * (inner_ceiling or 0.0))
+                elif i in terms and not math.isnan(terms[i]):
+                    sums[i] = sums.get(i, 0.0) + terms[i]
+                elif i in terms or isinstance(outcome, ScoringError) or reward.always_applies:
+                    failed.add(i)
+        for i in sums.keys() | failed:
+            totals[i]["score"] = math.nan if i in failed or i in overran else sums[i]
+            totals[i].ceiling = sums[i] if i in overran else None
         return [total if total or total.notes else None for total in totals]
 
 
-def _record(name: str, scores: Scores, totals: list[Figures]) -> None:
-    """Copy one part's figures and notes into each answer's, under the part's name."""
-    for place, total in enumerate(totals):
-        figures = scores[place] or getattr(scores, "remarks", {}).get(place, {})
-        notes = getattr(figures, "notes", {})
-        if (failure := getattr(scores, "failures", {}).get(place)) is not None:
-            notes = {**notes, **failure.notes, "failure": str(failure), "failure_kind": failure.kind}
-        total.update({name if key == "score" else f"{name}/{key}": figure for key, figure in figures.items()})
-        total.notes |= {f"{name}/{key}": note for key, note in notes.items()}
-
-
-def _single(reward: Any) -> Reward:
-    if isinstance(reward, Reward):
-        return reward
-    return WeightedReward(reward) if isinstance(reward, list) else FunctionReward(reward)
+def _record_part(total: AnswerScore, name: str, outcome: Outcome) -> None:
+    """Copy one part's numbers and notes for an answer into the answer's total, under the part's name."""
+    notes = dict(getattr(outcome, "notes", {}))
+    if isinstance(outcome, ScoringError):
+        notes |= {"failure": str(outcome), "failure_kind": outcome.kind}
+    elif outcome:
+        total.update({name if key == "score" else f"{name}/{key}": number for key, number in outcome.items()})
+    total.notes |= {f"{name}/{key}": note for key, note in notes.items()}
 
 
 def as_reward(reward: Any) -> WeightedReward:
-    """From a reward, a function, or a list of those."""
+    """Return a `Reward`, a function, or a list of those as a `WeightedReward`."""
     if isinstance(reward, WeightedReward):
         return reward
     return WeightedReward(reward if isinstance(reward, list) else [reward])

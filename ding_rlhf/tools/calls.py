@@ -1,3 +1,5 @@
+"""The types of tool use: a tool, a model's call of it, and the result that the model is shown."""
+
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
@@ -9,34 +11,60 @@ Fault = Literal["malformed", "unknown", "error", "timeout", "server_lost"]
 
 @dataclass(frozen=True)
 class ToolCall:
+    """One call that a parser has read from the model's text.
+
+    Attributes:
+        name: The tool's name, as the model wrote it. It is empty if the call is malformed.
+        arguments: The arguments by name, as JSON values. They are not yet checked against the tool's types.
+        malformed: None, or why the text is no valid call. The model is told this, and no tool runs.
+    """
+
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
-    malformed: str | None = None  # why the model's text is no call, in words for the model
+    malformed: str | None = None
 
 
 @dataclass(frozen=True)
 class ToolResult:
-    text: str  # what the model is told
+    """What came of a call. A fault never ends the episode: the model is told of it, and goes on.
+
+    Attributes:
+        text: What the model is shown: the tool's output, or an error message.
+        fault: None on success. Otherwise what went wrong, which is counted under `env/tool_faults/`:
+            "malformed" (the call cannot be read, or its arguments do not fit), "unknown" (no tool has that name),
+            "error" (the tool raised, or its server refused), "timeout", or "server_lost" (the server died or is down).
+    """
+
+    text: str
     fault: Fault | None = None
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A Python function or one of an MCP server's tools, in one form.
+
+    Attributes:
+        name: The name that the model calls it by.
+        description: What the model is told that it does.
+        parameters: The JSON schema of its arguments.
+        run: Takes the arguments and a timeout in seconds. It returns every fault as a result, and never raises.
+    """
+
     name: str
     description: str
-    parameters: dict[str, Any]  # a JSON schema
-    run: Callable[[dict[str, Any], float], Awaitable[ToolResult]]  # given the arguments, and the seconds it may take
+    parameters: dict[str, Any]
+    run: Callable[[dict[str, Any], float], Awaitable[ToolResult]]
 
     @property
     def schema(self) -> dict[str, Any]:
-        """In the form that chat templates take."""
-        described = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {"type": "function", "function": described}
+        """The tool in the form that chat templates take."""
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
 
 
-def failed(fault: Fault, cause: str) -> ToolResult:
+def error_result(fault: Fault, cause: str) -> ToolResult:
     return ToolResult(f"Error: {cause}", fault)
 
 
-def timed_out(seconds: float) -> ToolResult:
-    return failed("timeout", f"the tool did not answer within {seconds:g} s.")
+def timeout_result(seconds: float) -> ToolResult:
+    return error_result("timeout", f"the tool did not answer within {seconds:g} s.")

@@ -1,4 +1,4 @@
-"""`mcpServers` configs: the JSON that MCP hosts take, and RL-Factory's `.pydata`, which is parsed and never run."""
+"""Reads `mcpServers` configs: the JSON of MCP hosts, and RL-Factory's `.pydata`, which is parsed and never run."""
 
 from __future__ import annotations
 
@@ -24,27 +24,29 @@ log = logging.getLogger(__name__)
 WRAPPER_KEYS = ("mcpServers", "servers")
 _KEYS = ("command", "args", "env", "cwd", "url", "headers", "type", "transport", "disabled")
 _TRANSPORTS = {"stdio": "stdio", "sse": "sse", "http": "http", "streamablehttp": "http"}
-_VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
+_VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")  # ${NAME}, ${env:NAME} or ${NAME:-default}
 
 
 @dataclass(frozen=True)
 class Server:
+    """One server's settings, with variables filled in. Those that may hold a secret stay out of its repr."""
+
     name: str
     transport: str  # "stdio", "http" or "sse"
-    is_prefixed: bool  # whether the model sees its tools as <server>-<tool>
-    command: list[str] = field(default_factory=list, repr=False)
+    is_prefixed: bool  # whether the model sees its tools as <server>-<tool>, as RL-Factory's lists have it
+    command: list[str] = field(default_factory=list, repr=False)  # for stdio, as are `cwd` and `env`
     cwd: str | None = None
     env: dict[str, str] = field(default_factory=dict, repr=False)
-    url: str = field(default="", repr=False)
+    url: str = field(default="", repr=False)  # for http and sse, as are `headers`
     headers: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 def read_servers(source: Any, variables: Mapping[str, str] | None = None) -> list[Server]:
-    """`source` is a file or its content. `${NAME}` in a value is one of `variables`, or else of the environment."""
-    is_file = isinstance(source, str | os.PathLike)
-    path = Path(source).expanduser().absolute() if is_file else None
-    content = _read(path) if path else source
+    """Return the enabled servers of a config, or a file of one. `variables`, then the environment, fill `${NAME}`."""
+    path = Path(source).expanduser().absolute() if isinstance(source, str | os.PathLike) else None
+    content, base = (_read_file(path), path.parent) if path else (source, Path.cwd())
     values = {"PYTHON": sys.executable, **os.environ, **(variables or {})}
+    is_rl_factory = isinstance(content, list | tuple)
     servers: dict[str, Server] = {}
     with blaming(str(path) if path else "mcpServers"):
         for name, entry in _entries(content):
@@ -52,8 +54,7 @@ def read_servers(source: Any, variables: Mapping[str, str] | None = None) -> lis
                 raise InputError(f"two servers are named '{name}'.")
             if entry.get("disabled") is not True:
                 with blaming(f"the server '{name}'"):
-                    is_listed = isinstance(content, list | tuple)
-                    servers[name] = _server(name, entry, path.parent if path else Path.cwd(), values, is_listed)
+                    servers[name] = _read_server(name, entry, base, values, is_rl_factory)
         if not servers:
             raise InputError("it names no server that is turned on.")
     for server in servers.values():  # so that the filter knows them, also those from a file or a variable
@@ -62,10 +63,11 @@ def read_servers(source: Any, variables: Mapping[str, str] | None = None) -> lis
     return list(servers.values())
 
 
-def _read(path: Path) -> Any:
+def _read_file(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"The file of MCP servers {path} does not exist.")
-    if not (text := read_text(path)).strip():
+    text = read_text(path)
+    if not text.strip():
         raise InputError(f"{path} is empty.")
     if path.suffix.lower() != ".pydata":
         return parse_document(text, str(path), object_pairs_hook=reject_duplicate_keys)
@@ -75,10 +77,10 @@ def _read(path: Path) -> Any:
         except InputError:
             raise
         except (ValueError, RecursionError):
-            return _literal(text)
+            return _parse_literal(text)
 
 
-def _literal(text: str) -> Any:
+def _parse_literal(text: str) -> Any:
     try:
         tree = ast.parse(text.lstrip(" \t"), mode="eval")
         content = ast.literal_eval(tree)
@@ -92,6 +94,7 @@ def _literal(text: str) -> Any:
 
 
 def _entries(content: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yield each server's name and settings, from one config or a list of them."""
     for part in content if isinstance(content, list | tuple) else [content]:
         if not isinstance(part, Mapping):
             raise InputError(f"expected {{'mcpServers': {{name: {{...}}}}}}, but found {describe_value(part)}.")
@@ -104,26 +107,31 @@ def _entries(content: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
             yield str(name), entry
 
 
-def _server(name: str, entry: Mapping[str, Any], base: Path, values: Mapping[str, str], is_listed: bool) -> Server:
-    for key in [key for key in entry if key not in _KEYS]:  # each host adds keys of its own
-        log.warning(
-            "The MCP server '%s' has the key '%s', which is not used. %s", name, key, suggestion(str(key), _KEYS)
-        )
+def _read_server(
+    name: str, entry: Mapping[str, Any], base: Path, values: Mapping[str, str], is_rl_factory: bool
+) -> Server:
+    """Check one server's settings. `base` is the config's folder, and `values` fill its variables."""
+    for key in map(str, entry):
+        if key not in _KEYS:  # each host adds keys of its own
+            log.warning(
+                "The MCP server '%s' has the key '%s', which is not used. %s", name, key, suggestion(key, _KEYS)
+            )
     if ("command" in entry) == ("url" in entry):
         raise InputError("it needs either a 'command' or a 'url'.")
-    stated = entry.get("type") or entry.get("transport")
-    transport = _TRANSPORTS.get(re.sub("[-_]", "", str(stated).lower()))
-    if stated and (transport is None or (transport == "stdio") != ("command" in entry)):
-        raise InputError(f"its type is '{stated}'. A 'command' takes stdio, and a 'url' streamable-http or sse.")
+    declared = entry.get("type") or entry.get("transport")
+    transport = _TRANSPORTS.get(re.sub("[-_]", "", str(declared).lower()))
+    if declared and (transport is None or (transport == "stdio") != ("command" in entry)):
+        raise InputError(f"its type is '{declared}'. A 'command' takes stdio, and a 'url' streamable-http or sse.")
 
     def text(value: Any, key: str) -> str:
         if not isinstance(value, str | int | float | os.PathLike):
             kind = "null" if value is None else f"a {type(value).__name__}"  # its content may be a secret
             raise InputError(f"'{key}' must be text, but is {kind}.")
-        return _expanded(json.dumps(value) if isinstance(value, bool) else str(value), values)
+        return _fill_variables(json.dumps(value) if isinstance(value, bool) else str(value), values)
 
     def texts(key: str) -> dict[str, str]:
-        if not isinstance(given := entry.get(key) or {}, Mapping):
+        given = entry.get(key) or {}
+        if not isinstance(given, Mapping):
             raise InputError(f"'{key}' must be an object of names and values.")
         return {str(inner): text(value, f"{key}.{inner}") for inner, value in given.items()}
 
@@ -132,25 +140,27 @@ def _server(name: str, entry: Mapping[str, Any], base: Path, values: Mapping[str
         if not re.match(r"https?://[^/\s]", url):
             raise InputError("its 'url' must begin with http:// or https://.")
         ending = url.partition("?")[0].rstrip("/").rpartition("/")[2]
-        usual = "sse" if ending == "sse" or (is_listed and ending != "mcp") else "http"  # RL-Factory's default is SSE
-        return Server(name, transport or usual, is_listed, url=url, headers=_sendable(texts("headers")))
-    if not isinstance(arguments := entry.get("args") or [], list | tuple):
+        is_sse = ending == "sse" or (is_rl_factory and ending != "mcp")  # SSE is RL-Factory's default
+        default = "sse" if is_sse else "http"
+        return Server(name, transport or default, is_rl_factory, url=url, headers=_check_headers(texts("headers")))
+    arguments = entry.get("args") or []
+    if not isinstance(arguments, list | tuple):
         raise InputError("'args' must be a list.")
     command = [text(entry["command"], "command"), *(text(argument, "args") for argument in arguments)]
-    cwd = base / os.path.expanduser(text(entry["cwd"], "cwd")) if entry.get("cwd") else _home(command, base)
-    return Server(name, "stdio", is_listed, command, str(cwd), texts("env"))
+    cwd = base / os.path.expanduser(text(entry["cwd"], "cwd")) if entry.get("cwd") else _default_cwd(command, base)
+    return Server(name, "stdio", is_rl_factory, command, str(cwd), texts("env"))
 
 
-def _sendable(headers: dict[str, str]) -> dict[str, str]:
-    """Checked here, since the HTTP library's own complaint would quote the secret."""
+def _check_headers(headers: dict[str, str]) -> dict[str, str]:
+    """Return the headers, stripped. They are checked here, since the HTTP library's error would quote the secret."""
     headers = {name: value.strip() for name, value in headers.items()}
     for name, value in headers.items():
-        if odd := re.search(r"[^\t -~]", value):
-            raise InputError(f"the header '{name}' has the character U+{ord(odd[0]):04X}, which HTTP cannot send.")
+        if bad := re.search(r"[^\t -~]", value):
+            raise InputError(f"the header '{name}' has the character U+{ord(bad[0]):04X}, which HTTP cannot send.")
     return headers
 
 
-def _expanded(value: str, values: Mapping[str, str]) -> str:
+def _fill_variables(value: str, values: Mapping[str, str]) -> str:
     def fill(found: re.Match[str]) -> str:
         if found[1] not in values and found[2] is None:
             raise InputError(f"it needs the environment variable {found[1]}, which is not set.")
@@ -159,44 +169,46 @@ def _expanded(value: str, values: Mapping[str, str]) -> str:
     return _VARIABLE.sub(fill, value)
 
 
-def _home(command: list[Any], base: Path) -> Path:
-    """The config's folder, unless the command names a file that is found only from the working directory."""
-    words = [str(word) for word in command]
-    is_elsewhere = any(os.path.isfile(word) and not os.path.exists(base / word) for word in words)
+def _default_cwd(command: list[Any], base: Path) -> Path:
+    """Return the config's folder, unless the command names a file that is found only from the working directory."""
+    is_elsewhere = any(os.path.isfile(word) and not os.path.exists(base / word) for word in map(str, command))
     return Path.cwd() if is_elsewhere else base
 
 
-def _changed(content: Any, change: Callable[[str, dict[str, Any]], dict[str, Any]]) -> Any:
-    """A copy of a config that may be partial or wrong, with `change` applied to each server in it."""
+def _map_servers(content: Any, change: Callable[[str, dict[str, Any]], dict[str, Any]]) -> Any:
+    """Return a copy of a config, which may be partial or wrong, with `change` applied to each server in it."""
     if isinstance(content, list):
-        return [_changed(part, change) for part in content]
+        return [_map_servers(part, change) for part in content]
     if not isinstance(content, dict):
         return content
-    return {
-        key: _changed(value, change) if key in WRAPPER_KEYS or not isinstance(value, dict) else change(str(key), value)
-        for key, value in content.items()
-    }
+    changed = {}
+    for key, value in content.items():
+        is_server = key not in WRAPPER_KEYS and isinstance(value, dict)
+        changed[key] = change(str(key), value) if is_server else _map_servers(value, change)
+    return changed
 
 
 def with_absolute_cwd(content: Any, base: Path) -> Any:
-    """Servers written inside a config file, each with the absolute folder that it runs in."""
+    """Return a copy of a config from a file in the folder `base`, in which each command has an absolute `cwd`."""
 
     def anchor(name: str, entry: dict[str, Any]) -> dict[str, Any]:
         if isinstance(cwd := entry.get("cwd"), str):
             return entry if cwd.startswith(("$", "~")) else {**entry, "cwd": str(base / cwd)}
         arguments = entry["args"] if isinstance(entry.get("args"), list) else []
-        return {**entry, "cwd": str(_home([entry["command"], *arguments], base))} if "command" in entry else entry
+        if "command" not in entry:
+            return entry
+        return {**entry, "cwd": str(_default_cwd([entry["command"], *arguments], base))}
 
-    return _changed(content, anchor)
+    return _map_servers(content, anchor)
 
 
 def without_unused_keys(content: Any) -> Any:
-    """For a run folder. What other hosts keep in a server's entry may be a secret, and is never needed."""
-    return _changed(content, lambda name, entry: {key: value for key, value in entry.items() if key in _KEYS})
+    """Return a copy of a config to store in a run folder, less the keys of other hosts, which may hold a secret."""
+    return _map_servers(content, lambda name, entry: {key: value for key, value in entry.items() if key in _KEYS})
 
 
 def required_variables(content: Any) -> dict[str, str]:
-    """The `${NAME}` without a default that the servers which are turned on refer to, each with where it stands."""
+    """Return each `${NAME}` with no default that an enabled server uses, with a description of where it stands."""
     variables: dict[str, str] = {}
 
     def note(name: str, entry: dict[str, Any]) -> dict[str, Any]:
@@ -207,12 +219,12 @@ def required_variables(content: Any) -> dict[str, str]:
                         variables.setdefault(found[1], f"'{key}' of the server '{name}'")
         return entry
 
-    _changed(content, note)
+    _map_servers(content, note)
     return variables
 
 
 def unused_variables(mcp: Any, names: Iterable[str]) -> list[str]:
-    """Those of `names` that `mcp`, an `mcpServers` config or a file of one, has no `${name}` for."""
+    """Return those of `names` that `mcp`, an `mcpServers` config or a file of one, has no `${name}` for."""
     is_file = isinstance(mcp, str | os.PathLike)
     text = Path(mcp).expanduser().read_text(errors="replace") if is_file else str(mcp)
     return [name for name in names if f"${{{name}}}" not in text and f"${{{name}:-" not in text]

@@ -1,3 +1,5 @@
+"""The set of tools that a model may call: Python functions, and the tools of MCP servers."""
+
 from __future__ import annotations
 
 import asyncio
@@ -13,7 +15,7 @@ from ding_rlhf import defaults
 from ding_rlhf.errors import InputError, suggestion
 from ding_rlhf.extras import require_extra
 from ding_rlhf.redaction import hide_secrets
-from ding_rlhf.tools.calls import Tool, ToolCall, ToolResult, failed
+from ding_rlhf.tools.calls import Tool, ToolCall, ToolResult, error_result
 from ding_rlhf.tools.functions import function_tool
 from ding_rlhf.tools.mcp_config import read_servers, unused_variables
 from ding_rlhf.tools.threads import on_episode_loop
@@ -25,10 +27,14 @@ log = logging.getLogger(__name__)
 
 
 class Toolbox:
-    """Typed `functions`, and the tools of the servers in `mcp`, which is an `mcpServers` config or a file of one.
+    """Offers tools to a model, and runs its calls.
 
-    Servers start on first use, and again after `close`. A call has `timeout` seconds. `variables` fill `${NAME}` in
-    `mcp` before the environment does.
+    Args:
+        functions: Typed functions, plain or async, or "file.py:name" of each.
+        mcp: An `mcpServers` config, or a file of one. The servers start on first use, and again after `close`.
+        timeout: The seconds that a call may take.
+        start_timeout: The seconds that a server may take to start.
+        variables: Values for `${NAME}` in `mcp`, which come before the environment's.
     """
 
     def __init__(
@@ -57,15 +63,16 @@ class Toolbox:
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
+        """The tools, in the form that chat templates take. The first use starts the servers, to list theirs."""
         if not self._has_listed:
             self.open()
         return [tool.schema for tool in self._offered.values()]
 
     def open(self) -> None:
-        """Start the servers. One that does not start is named in an InputError, or a ResourceError if it is down."""
+        """Start the servers. Raise InputError for one that does not start, or ResourceError if its URL is down."""
         if self._clients or not self._servers:
             return
-        from ding_rlhf.tools.mcp_client import ServerClient
+        from ding_rlhf.tools.mcp_client import ServerClient  # late: the SDK is optional
 
         clients = [ServerClient(server, self._start_timeout) for server in self._servers]
 
@@ -74,41 +81,45 @@ class Toolbox:
 
         self._clients += clients
         try:
-            self._offer(on_episode_loop(start()).result())
+            self._name_tools(on_episode_loop(start()).result())
         except BaseException:
             self.close()
             raise
 
-    def _offer(self, listed: list[list[Tool]]) -> None:
-        uses = Counter(tool.name for tools in [self._functions, *listed] for tool in tools)
+    def _name_tools(self, listed: list[list[Tool]]) -> None:
+        """Name each server's tools: as <server>-<tool> where two share a name, which is always accepted in a call."""
+        name_counts = Counter(tool.name for tools in [self._functions, *listed] for tool in tools)
         offered, self._aliases = list(self._functions), {}
         for server, tools in zip(self._servers, listed, strict=True):
             for tool in tools:
-                long_name, is_unique = f"{server.name}-{tool.name}", uses[tool.name] == 1
-                self._aliases |= dict.fromkeys([long_name, *[tool.name] * is_unique], tool)
-                offered.append(
-                    tool if is_unique and not server.is_prefixed else dataclasses.replace(tool, name=long_name)
-                )
+                prefixed = dataclasses.replace(tool, name=f"{server.name}-{tool.name}")
+                is_unique = name_counts[tool.name] == 1
+                self._aliases[prefixed.name] = tool
+                if is_unique:
+                    self._aliases[tool.name] = tool
+                offered.append(tool if is_unique and not server.is_prefixed else prefixed)
         self._offered = _by_name(offered)
         if not self._has_listed:
             log.info("The model's tools are: %s.", ", ".join(self._offered))
         self._has_listed = True
 
     def close(self) -> None:
+        """Stop the servers."""
         _close_all(self._clients)
 
     def call(self, name: str, /, **arguments: Any) -> ToolResult:
-        """What the model would be told. For trying a tool out."""
+        """Call a tool and return what the model would be shown. It is for trying a tool out."""
         self.open()
         return on_episode_loop(self.run(ToolCall(name, arguments))).result()
 
     async def run(self, call: ToolCall) -> ToolResult:
-        """On the background loop, with the servers open. Whatever goes wrong is in the result."""
+        """Run a model's call, and return any fault as its result. Await it on the episode loop, after `open`."""
         if call.malformed:
-            return failed("malformed", f"the tool call is malformed: {call.malformed}.")
-        if (tool := self._offered.get(call.name) or self._aliases.get(call.name)) is None:
+            return error_result("malformed", f"the tool call is malformed: {call.malformed}.")
+        tool = self._offered.get(call.name) or self._aliases.get(call.name)
+        if tool is None:
             name = call.name[:80]
-            return failed("unknown", f"there is no tool named '{name}'. {suggestion(name, self._offered)}")
+            return error_result("unknown", f"there is no tool named '{name}'. {suggestion(name, self._offered)}")
         result = await tool.run(call.arguments, self._timeout)
         # An error's text may quote a key, and what the model is told is stored with its episode.
         return ToolResult(hide_secrets(result.text), result.fault) if result.fault else result
@@ -124,6 +135,6 @@ def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
 def _close_all(clients: list[ServerClient]) -> None:
     closing = [on_episode_loop(client.close()) for client in clients]
     clients.clear()
-    if not threading.current_thread().daemon:  # the garbage collector may call this from the background loop itself
+    if not threading.current_thread().daemon:  # the garbage collector may call this from the episode loop itself
         for future in closing:
             future.result()

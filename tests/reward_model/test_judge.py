@@ -17,7 +17,8 @@ from ding_rlhf.middleware import ChatCollector
 from ding_rlhf.middleware.reward import add_scores
 from ding_rlhf.reward_model import JudgeReward, as_reward
 from ding_rlhf.reward_model.arguments import Answer
-from ding_rlhf.reward_model.rubric import Rubric, VerdictError
+from ding_rlhf.reward_model.base import ScoringError
+from ding_rlhf.reward_model.rubric import Rubric
 from serving import completion, serving
 
 RUBRIC = Rubric("Is it kind?", (0, 10))
@@ -64,7 +65,7 @@ def test_the_usual_forms_of_a_verdict_are_read(verdict):
     ],
 )
 def test_an_unclear_verdict_is_never_guessed_at(verdict):
-    with pytest.raises(VerdictError):
+    with pytest.raises(ScoringError):
         RUBRIC.score(verdict)
 
 
@@ -215,7 +216,7 @@ def test_a_local_judge_scores_what_fits_and_reads_control_tokens_as_text(says_se
     scores = agent.reward.score(dataclasses.replace(batch, responses=["a", "b" * 200, "c", "<eos>a:9"]))
     assert [str(found["score"]) for found in scores] == ["7.0", "nan", "7.0", "7.0"]
     assert "there is room for 196" in caplog.text
-    assert agent.reward.parts["judge"][0]._local._encode("<eos>a:9").count(0) == 1
+    assert agent.reward.parts["judge"][0]._local_judge._encode("<eos>a:9").count(0) == 1
 
 
 def test_a_local_judge_that_ends_without_a_score_is_reminded_and_that_is_counted(says_seven, batch, tmp_path):

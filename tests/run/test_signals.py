@@ -172,7 +172,7 @@ def test_a_script_that_does_not_catch_it_exits_with_the_signals_code_and_no_trac
 
 def test_reward_workers_outlive_a_signal_to_every_process_of_the_job(configs, plant):
     config = configs["train"] | {"reward": [{"function": "rewards.py:vowels", "workers": 1}], "eval": {"freq": 0}}
-    workers = "[p for p in psutil.Process().children() if p.cmdline()[-1:] == ['ding_rlhf.reward_model.worker']]"
+    workers = "[p for p in psutil.Process().children() if 'processes.worker' in ' '.join(p.cmdline())]"
     config["middleware"] = [{"use": "planted.py:step", "before": "reward_estimator"}]
     plant(2, f"found = {workers}\nassert found\nfor p in [*found, psutil.Process()]: p.terminate()")
     assert "saved up to iteration 2" in invoke("train", launching.write(config), code=143)

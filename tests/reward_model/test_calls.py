@@ -74,7 +74,7 @@ HANGING = [sleeps, backtracks, swallows_errors, waits, blocks_the_loop, blocks_i
 @pytest.mark.parametrize("function", HANGING)
 def test_by_default_a_hang_stops_the_run_and_names_the_function_the_row_and_the_line(function, batch, monkeypatch):
     monkeypatch.setattr("ding_rlhf.reward_model.function.HANG_SECONDS", 0.3, raising=False)
-    with pytest.raises(InputError, match=rf"'{function.__name__}' hangs.* row 2 \(at test_hangs.py, line \d+\)"):
+    with pytest.raises(InputError, match=rf"'{function.__name__}' hangs.* row 2 \(at test_calls.py, line \d+\)"):
         FunctionReward(function).score(batch)
 
 
@@ -103,7 +103,7 @@ def test_a_slow_call_is_named_while_it_still_runs(batch, monkeypatch, caplog):
             time.sleep(0.01)
 
     assert FunctionReward(slow).score(batch) == [{"score": level} for level in range(3)]
-    assert re.search(r"'slow' has run for \d+ s on the given data, row 2 \(at test_hangs.py", caplog.text)
+    assert re.search(r"'slow' has run for \d+ s on the given data, row 2 \(at test_calls.py", caplog.text)
 
 
 def test_a_function_with_a_timeout_keeps_its_state_its_thread_and_its_signals(batch):
@@ -139,6 +139,7 @@ def has_ended(pid):
 UNINTERRUPTIBLE = """
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from ding_rlhf import InputError
 from ding_rlhf.reward_model import calls, deadline
 deadline.GRACE_SECONDS = 0.5
 
@@ -154,18 +155,17 @@ def leaves_a_thread():
     ThreadPoolExecutor(1).submit(query).result()
 
 try:
-    calls.call_all({}, [{{}}], ["row 7"], "The function", calls.Limit(0.2, stops_run=True), 1)
-except calls.HangError as error:
-    deadline.exit_despite_threads()
-    print("hangs", error, flush=True)
+    calls.call_all({}, [calls.Call({{}}, "row 7")], calls.Limit("The function", 0.2, stops_run=True), 1)
+except InputError as error:
+    print(error, flush=True)
 """
 
 
 @pytest.mark.parametrize(
     ("function", "code", "said"),
     [
-        ("query", 2, r"on row 7 \(at <string>, line 9\), and cannot be interrupted"),
-        ("keeps_the_gil", 1, "line 13 in keeps_the_gil"),
+        ("query", 2, r"on row 7 \(at <string>, line 10\), and cannot be interrupted"),
+        ("keeps_the_gil", 1, "line 14 in keeps_the_gil"),
         ("leaves_a_thread", 2, "hangs"),
     ],
 )
@@ -177,7 +177,7 @@ def test_the_process_exits_even_if_the_call_cannot_be_interrupted(function, code
 
 KILLED = """
 import os, subprocess, sys, threading, time
-from ding_rlhf.reward_model.calls import Limit
+from ding_rlhf.reward_model.calls import Call, Limit
 from ding_rlhf.reward_model.pool import WorkerPool
 from ding_rlhf.tools import Toolbox
 
@@ -191,7 +191,7 @@ def reward():
     sum(range(10**11))  # keeps the GIL, and sees no signal
 
 Toolbox([tool], timeout=1).call("tool")
-WorkerPool(reward, 1).map([{}], Limit(300, stops_run=True))
+WorkerPool(reward, 1).map([Call({}, "row 1")], Limit("The function", 300, stops_run=True))
 """
 
 
