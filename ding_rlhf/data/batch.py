@@ -190,7 +190,8 @@ class EpisodeBatch:
             return value[index] if isinstance(value, Tensor) else value
 
         were_read = self.rewards_were_read  # taken first, since copying the rewards is not using them
-        return EpisodeBatch(**{name: pick(getattr(self, name)) for name in _FIELDS} | {"rewards_were_read": were_read})
+        fields = {name: pick(getattr(self, name)) for name in _FIELDS}
+        return EpisodeBatch(**{**fields, "rewards_were_read": were_read})
 
     @staticmethod
     def concat(batches: Sequence[EpisodeBatch], fill_missing: bool = False) -> EpisodeBatch:
@@ -214,7 +215,7 @@ class EpisodeBatch:
 
         were_read = any(batch.rewards_were_read for batch in batches)
         fields = {name: join([getattr(each, name) for each in batches]) for name in _FIELDS if name != "token_fields"}
-        joined = EpisodeBatch(**fields | {"rewards_were_read": were_read})
+        joined = EpisodeBatch(**{**fields, "rewards_were_read": were_read})
         for name in dict.fromkeys(name for batch in batches for name in batch.token_fields):
             if not fill_missing and any(len(batch) and name not in batch.token_fields for batch in batches):
                 raise InputError(f"Only some of the batches to be joined have the field '{name}'. Set it on every one.")

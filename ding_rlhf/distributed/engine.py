@@ -1,4 +1,4 @@
-"""Weights, gradients and AdamW behind one small interface, so that the learner never asks how they are stored."""
+"""The `Engine` protocol, which hides how weights, gradients and AdamW's state are stored, and its DDP version."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ding_rlhf import defaults
 from ding_rlhf.distributed import ranks
-from ding_rlhf.distributed.gradients import summing_into
+from ding_rlhf.distributed.gradients import accumulate_into
 from ding_rlhf.distributed.hardware import cast_parameters
 from ding_rlhf.errors import describe
 
@@ -26,10 +26,10 @@ SLOTS: tuple[Slot, ...] = ("weight", *MOMENTS)
 
 
 @functools.cache
-def fuses(device: torch.device) -> bool:
-    """Whether the fused AdamW runs here, and moves a weight as the plain one does."""
+def can_fuse_adamw(device: torch.device) -> bool:
+    """Return whether the fused AdamW kernel runs on this device, and agrees with the reference implementation."""
 
-    def moved(**kernel: Any) -> Tensor:
+    def after_two_steps(**kernel: Any) -> Tensor:
         weight = torch.linspace(-1, 1, 99, device=device)
         optimizer = torch.optim.AdamW([weight], lr=0.1, **kernel)
         for _ in range(2):
@@ -38,35 +38,41 @@ def fuses(device: torch.device) -> bool:
         return weight
 
     try:
-        torch.testing.assert_close(moved(fused=True), moved(foreach=False))
+        torch.testing.assert_close(after_two_steps(fused=True), after_two_steps(foreach=False))
     except (RuntimeError, AssertionError) as error:
-        log.info("AdamW is not fused, because trying it raised %s.", describe(error))
+        log.info("AdamW uses its slower, unfused kernel, because the fused one raised %s.", describe(error))
         return False
     return True
 
 
 @dataclass(frozen=True)
 class AdamW:
+    """AdamW's settings. `grad_norm` is where the norm of all gradients together is clipped; None is no clip."""
+
     betas: tuple[float, float] = defaults.ADAM_BETAS
     eps: float = 1e-8
     weight_decay: float = 0.0
-    grad_norm: float | None = defaults.GRAD_NORM  # of all gradients together
+    grad_norm: float | None = defaults.GRAD_NORM
 
     def build(self, weights: Mapping[str, Tensor], group_of: Callable[[str], str]) -> torch.optim.AdamW:
+        """Return torch's optimizer, with one named parameter group for each value of `group_of(name)`."""
         groups: dict[str, list[Tensor]] = {}
         for name, weight in weights.items():
             groups.setdefault(group_of(name), []).append(weight)
         named = [{"params": members, "name": group} for group, members in groups.items()]
-        kernel: dict[str, Any] = {"fused": True} if fuses(next(iter(weights.values())).device) else {"foreach": False}
+        kernel: dict[str, Any] = (
+            {"fused": True} if can_fuse_adamw(next(iter(weights.values())).device) else {"foreach": False}
+        )
         return torch.optim.AdamW(named, betas=self.betas, eps=self.eps, weight_decay=self.weight_decay, **kernel)
 
     @staticmethod
     def fresh_state(master: Tensor) -> dict[str, Tensor]:
+        """Return the optimizer's state for a weight before its first step."""
         return {"step": master.new_zeros(()), **{slot: torch.zeros_like(master) for slot in MOMENTS}}
 
     @staticmethod
     def prepare(optimizer: torch.optim.Optimizer, rates: Mapping[str, float], steps: int) -> None:
-        """One step count serves all weights, so that a checkpoint needs only that."""
+        """Set each group's learning rate and every weight's step count, so that a checkpoint needs only one count."""
         for group in optimizer.param_groups:
             group["lr"] = rates[group["name"]]
         for state in optimizer.state.values():
@@ -74,49 +80,55 @@ class AdamW:
 
 
 class Engine(Protocol):
-    """Every rank makes the same calls in the same order."""
+    """Runs a module and trains it. Every rank must make the same calls in the same order.
 
-    names: list[str]  # of the trained parameters
+    Attributes:
+        names: The names of the trained parameters.
+        steps: How many optimizer steps have been applied.
+    """
+
+    names: list[str]
     steps: int
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The module's forward."""
+        """Run the module's forward."""
 
     def allocate(self) -> None:
-        """Make now what the first step would, so that the memory left can be measured."""
+        """Allocate the gradients and the optimizer's state now, so that the remaining memory can be measured."""
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        """Add to the gradients, which are summed over calls and ranks. `last` ends a step's calls."""
+        """Add the loss's gradient to a sum over calls and ranks. `last` marks the final call before `step`."""
 
     def step(self, rates: Mapping[str, float]) -> float:
-        """Update each group at its rate. Returns the gradient's norm; if that is not finite, nothing was updated."""
+        """Update each group at its rate, and return the gradient's norm. If that is not finite, update nothing."""
 
     def read(self, name: str, slot: Slot) -> Tensor:
-        """The whole fp32 tensor."""
+        """Return a parameter's master weight or one of its moments, unsharded and in fp32."""
 
-    def write(self, name: str, slot: Slot, value: Tensor) -> None: ...
+    def write(self, name: str, slot: Slot, value: Tensor) -> None:
+        """Set what `read` returns."""
 
 
 class ReplicatedEngine:
-    """Data parallel: each rank holds everything. The module computes in `dtype`; updates go to fp32 master weights.
+    """Data parallelism with a whole copy on each rank. The module computes in `dtype`, and fp32 masters are updated.
 
-    The fp32 gradient is summed over the ranks once a step. torch's DDP wrapper would sum the low-precision one.
+    The fp32 gradient is all-reduced once per step. torch's DDP wrapper would reduce the low-precision one.
     """
 
     def __init__(self, module: nn.Module, group_of: Callable[[str], str], dtype: torch.dtype, adam: AdamW) -> None:
         self._module, self._group_of, self._adam = module, group_of, adam
-        self._working = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self._masters = {name: p.detach().float() for name, p in self._working.items()}
-        self.names, self.steps = list(self._working), 0
+        self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self._masters = {name: p.detach().float() for name, p in self._parameters.items()}
+        self.names, self.steps = list(self._parameters), 0
         cast_parameters(module, dtype)
-        self._is_summing = False
-        take = weakref.WeakMethod(self._take_gradient)  # the garbage collector sees no cycle through a tensor's hook
-        for name, parameter in self._working.items():
-            parameter.register_post_accumulate_grad_hook(lambda p, name=name: (alive := take()) and alive(name, p))
+        self._is_accumulating = False
+        engine = weakref.ref(self)  # the garbage collector cannot see a cycle through a tensor's hook
+        for name, parameter in self._parameters.items():
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._move_gradient, engine, name))
 
     @functools.cached_property
     def _flat_gradient(self) -> Tensor:
-        """One buffer, made on first use: a policy that only samples pays for no gradients or moments."""
+        """One buffer for all gradients. It is made on first use, so that a policy that only samples has none."""
         masters = list(self._masters.values())
         flat = masters[0].new_zeros(sum(master.numel() for master in masters))
         for master, part in zip(masters, flat.split([master.numel() for master in masters]), strict=True):
@@ -136,37 +148,39 @@ class ReplicatedEngine:
     def allocate(self) -> None:
         _ = self._flat_gradient, self._optimizer
 
-    def _take_gradient(self, name: str, parameter: Tensor) -> None:
-        # Summed in fp32, and freed at once, so that low-precision gradients never pile up.
-        if parameter.grad is not None:
-            self._begin_sum()
-            self.gradient(name).add_(parameter.grad)
+    @staticmethod
+    def _move_gradient(reference: weakref.ref[ReplicatedEngine], name: str, parameter: Tensor) -> None:
+        """Add a parameter's gradient to the fp32 sum and free it, so that low-precision gradients never pile up."""
+        engine = reference()
+        if engine is not None and parameter.grad is not None:
+            engine._start_accumulating()
+            engine.gradient(name).add_(parameter.grad)
             parameter.grad = None
 
-    def _begin_sum(self) -> None:
-        if not self._is_summing:
+    def _start_accumulating(self) -> None:
+        if not self._is_accumulating:
             self._flat_gradient.zero_()
-            self._is_summing = True
+            self._is_accumulating = True
 
     def discard_gradients(self) -> None:
-        """Start this step's sum again, after a backward that failed half way."""
-        self._is_summing = False
-        for parameter in self._working.values():
+        """Start this step's accumulation again, after a backward that failed half way."""
+        self._is_accumulating = False
+        for parameter in self._parameters.values():
             parameter.grad = None
 
     def gradient(self, name: str) -> Tensor:
-        """Whole after the last `backward`."""
+        """Return a parameter's fp32 gradient. It is complete after the last `backward` of a step."""
         _ = self._flat_gradient
         gradient = self._masters[name].grad
         assert gradient is not None
         return gradient
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        self._begin_sum()
-        with summing_into((parameter, self.gradient(name)) for name, parameter in self._working.items()):
+        self._start_accumulating()
+        with accumulate_into((parameter, self.gradient(name)) for name, parameter in self._parameters.items()):
             loss.backward()
         if last:
-            self._is_summing = False
+            self._is_accumulating = False
             if ranks.world_size() > 1:
                 torch.distributed.all_reduce(self._flat_gradient)
 
@@ -175,19 +189,20 @@ class ReplicatedEngine:
         norm = math.sqrt(torch.stack([part.dot(part) for part in self._flat_gradient.split(2**22)]).double().sum())
         if not math.isfinite(norm):
             return norm
-        if (max_norm := self._adam.grad_norm) and norm > max_norm:
+        max_norm = self._adam.grad_norm
+        if max_norm and norm > max_norm:
             self._flat_gradient.mul_(max_norm / (norm + 1e-6))
         AdamW.prepare(self._optimizer, rates, self.steps)
         self._optimizer.step()
         self.steps += 1
         for name in self.names:
-            self._refresh(name)
+            self._copy_from_master(name)
         return norm
 
-    def _refresh(self, name: str) -> None:
-        working, master = self._working[name], self._masters[name]
-        if working.data_ptr() != master.data_ptr():
-            working.detach().copy_(master)
+    def _copy_from_master(self, name: str) -> None:
+        parameter, master = self._parameters[name], self._masters[name]
+        if parameter.data_ptr() != master.data_ptr():  # in fp32 they are one tensor
+            parameter.detach().copy_(master)
 
     def read(self, name: str, slot: Slot) -> Tensor:
         master = self._masters[name]
@@ -196,4 +211,4 @@ class ReplicatedEngine:
     def write(self, name: str, slot: Slot, value: Tensor) -> None:
         self.read(name, slot).copy_(value)
         if slot == "weight":
-            self._refresh(name)
+            self._copy_from_master(name)

@@ -1,4 +1,4 @@
-"""The task loop and its context. Nothing here imports torch."""
+"""The task loop, which passes a context through a list of middleware. Importing it does not import torch."""
 
 from ding_rlhf.framework.context import Context, OnlineRLContext
 from ding_rlhf.framework.pipeline import Pipeline

@@ -1,31 +1,33 @@
-"""Refuses a middleware list whose declared reads and writes do not fit its order."""
+"""The check that each middleware stands after those that write what it reads."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework.step import Middleware, owner_of
 
 
-@dataclass(frozen=True)
-class _Access:
+class _Access(NamedTuple):
+    """The context's fields that a step reads and writes. One that has not `declared` them may touch any."""
+
     name: str
     reads: tuple[str, ...]
     writes: tuple[str, ...]
-    declared: bool  # an undeclared step may read and write anything
-
-
-def _access(name: str, step: Middleware) -> _Access:
-    reader, writer = owner_of(step, "reads"), owner_of(step, "writes")
-    declared = reader is not None or writer is not None
-    return _Access(name, tuple(getattr(reader, "reads", ())), tuple(getattr(writer, "writes", ())), declared)
+    declared: bool
 
 
 def check_order(steps: dict[str, Middleware], kept: Collection[str]) -> None:
-    """`kept` fields are there from the start of every iteration, so no order is wrong for them."""
-    accesses = [_access(name, step) for name, step in steps.items()]
+    """Raise an `InputError` if a step reads a field before it is written, or writes one after its last use.
+
+    `kept` fields are there from the start of every iteration, so no order is wrong for them.
+    """
+    accesses = []
+    for name, middleware in steps.items():
+        reader, writer = owner_of(middleware, "reads"), owner_of(middleware, "writes")
+        reads, writes = tuple(getattr(reader, "reads", ())), tuple(getattr(writer, "writes", ()))
+        accesses.append(_Access(name, reads, writes, declared=reader is not None or writer is not None))
     for index, step in enumerate(accesses):
         for field in step.reads:
             if field.partition(".")[0] not in kept:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM."""
+"""Catching Ctrl-C and SIGTERM, so that a run can save its work before it stops."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
 
-_READER_MILLISECONDS = 250  # for a pipe's reader to die of the same signal
+_READER_EXIT_MS = 250  # how long to wait for a pipe's reader to die of the same signal
 
 
 class Interrupted(KeyboardInterrupt, SystemExit):
@@ -28,16 +28,17 @@ class Interrupted(KeyboardInterrupt, SystemExit):
 
 @contextmanager
 def handle_signals(handler: Callable[[signal.Signals], None]) -> Iterator[None]:
-    """Calls `handler` for Ctrl-C and SIGTERM. Off the main thread, where Python runs no handler, it does nothing."""
+    """Call `handler` on Ctrl-C and SIGTERM within the block. Off the main thread, Python allows none, so do nothing."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     # One signal often comes twice: to every process of a job, and again from a launcher that passes it on.
-    echo, latest = 0.1 if os.environ.get("WORLD_SIZE", "1") == "1" else 1.0, -math.inf
+    duplicate_seconds = 0.1 if os.environ.get("WORLD_SIZE", "1") == "1" else 1.0
+    latest = -math.inf
 
     def receive(number: int, frame: object) -> None:
         nonlocal latest
-        if monotonic() - latest > echo:
+        if monotonic() - latest > duplicate_seconds:
             latest = monotonic()
             handler(signal.Signals(number))
 
@@ -50,20 +51,25 @@ def handle_signals(handler: Callable[[signal.Signals], None]) -> Iterator[None]:
 
 
 def redirect_broken_pipes() -> None:
-    """A signal to the whole job also ends a `| tee log`, and our next line would fail. It goes to the terminal."""
+    """Send stdout and stderr to the terminal if they are pipes whose reader has exited.
+
+    A signal to the whole job also ends the `tee` of `... | tee log`, and the next line that we print would then fail.
+    """
     if not hasattr(select, "poll"):
         return
     with suppress(OSError):
-        pipes, closing = [one for one in (1, 2) if stat.S_ISFIFO(os.fstat(one).st_mode)], select.poll()
+        pipes = [descriptor for descriptor in (1, 2) if stat.S_ISFIFO(os.fstat(descriptor).st_mode)]
+        poller = select.poll()
         for pipe in pipes:
-            closing.register(pipe, 0)  # an error or a hang-up is reported unasked
-        for pipe, _ in closing.poll(_READER_MILLISECONDS) if pipes else ():
+            poller.register(pipe, 0)  # poll always reports errors and hang-ups
+        for pipe, _ in poller.poll(_READER_EXIT_MS if pipes else 0):
             terminal = _terminal()
             os.dup2(terminal, pipe)
             os.close(terminal)
 
 
 def _terminal() -> int:
+    """Open the terminal for writing, or the null device if there is none."""
     try:
         return os.open("/dev/tty", os.O_WRONLY)
     except OSError:

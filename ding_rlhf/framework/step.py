@@ -1,4 +1,4 @@
-"""One middleware: its name, what it declares, where its state lives, and how a list of them is called."""
+"""What a middleware is, what it can declare about itself, and how a list of them is run."""
 
 from __future__ import annotations
 
@@ -14,6 +14,17 @@ from ding_rlhf.framework.context import Context
 from ding_rlhf.user_code import name_of
 
 Middleware = Callable[[Any], Any]
+"""One step of the loop: a callable that takes the context.
+
+If it is a generator, it runs up to its one `yield` in list order, and the rest runs in reverse order. It may have:
+
+- `reads` and `writes`: the names of the context's fields that it needs and sets, by which its place is checked;
+- `state_dict()` and `load_state_dict(state)`, by which it is checkpointed;
+- `attach(task)`, which `Task.use` calls, so that it can listen for events.
+
+`declare` gives a function all of these.
+"""
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -25,11 +36,15 @@ def declare(
     state: dict[str, Any] | None = None,
     on: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Callable[[_F], _F]:
-    """Describe a middleware function.
+    """Return a decorator that describes a middleware function to the task.
 
-    `reads` and `writes` name the context fields that it needs and sets, so that a wrong order is refused before the
-    run; a field of the batch is written like "train_data.advantages". `state` is a dict that checkpoints keep. `on`
-    gives listeners for the task's events.
+    Args:
+        reads: The context's fields that it needs, so that a wrong order is refused before the run. A field of the
+            batch is written like "train_data.advantages".
+        writes: The fields that it sets.
+        name: Its name in timings, checkpoints and edits of the list. The default is the function's.
+        state: A dict that checkpoints save and restore in place.
+        on: Listeners for the task's events, by event.
     """
 
     def attach(task: Any) -> None:
@@ -51,19 +66,19 @@ def declare(
 
 
 def owner_of(middleware: Any, attribute: str) -> Any:
-    """What has `attribute`: the middleware, or the object behind a decorator, partial or bound method; or None."""
+    """Return what has `attribute`: the middleware, or the object behind a decorator, partial or method. Else None."""
     while middleware is not None and not hasattr(middleware, attribute):
         if isinstance(middleware, functools.partial):
             middleware = middleware.func
+        elif inspect.ismethod(middleware):
+            middleware = middleware.__self__
         else:
-            middleware = (
-                middleware.__self__ if inspect.ismethod(middleware) else getattr(middleware, "__wrapped__", None)
-            )
+            middleware = getattr(middleware, "__wrapped__", None)
     return middleware
 
 
 def by_name(steps: Iterable[Middleware]) -> dict[str, Middleware]:
-    """The second of two namesakes is `name_2`."""
+    """Return the steps by name, in order. The second of two with the same name is `name_2`."""
     named: dict[str, Middleware] = {}
     for step in steps:
         name = base = name_of(step)
@@ -76,7 +91,7 @@ def by_name(steps: Iterable[Middleware]) -> dict[str, Middleware]:
 
 
 class Serial:
-    """Several middleware as one."""
+    """Several middleware, its `members`, that act as one."""
 
     __name__ = "serial"
 
@@ -84,11 +99,12 @@ class Serial:
         self.members = list(steps)
 
     def __call__(self, ctx: Context) -> Iterator[None]:
-        with suspended(by_name(self.members), ctx):
+        with _run_until_yield(by_name(self.members), ctx):
             yield
 
 
 def flatten(steps: Iterable[Middleware]) -> Iterator[Middleware]:
+    """Yield the steps, with each `Serial` replaced by its members."""
     for step in steps:
         group = owner_of(step, "members")
         if isinstance(group, Serial):
@@ -99,16 +115,16 @@ def flatten(steps: Iterable[Middleware]) -> Iterator[Middleware]:
 
 @contextmanager
 def timed(name: str, timings: dict[str, float]) -> Iterator[None]:
-    """Add the time spent inside to `timings[name]`, less what inner steps add meanwhile, so that the parts sum up."""
-    began, counted = perf_counter(), sum(timings.values())
+    """Add the block's seconds to `timings[name]`, minus what nested steps record, so that no time counts twice."""
+    began, counted_before = perf_counter(), sum(timings.values())
     yield
-    inner = sum(timings.values()) - counted
+    inner = sum(timings.values()) - counted_before
     timings[name] = timings.get(name, 0.0) + max(perf_counter() - began - inner, 0.0)
 
 
 @contextmanager
-def suspended(steps: dict[str, Middleware], ctx: Context) -> Iterator[None]:
-    """Run each step up to its `yield` on entry, and what is left of them, in reverse, on exit."""
+def _run_until_yield(steps: dict[str, Middleware], ctx: Context) -> Iterator[None]:
+    """Run each step up to its `yield` on entry, and the rest of them, in reverse order, on exit."""
     waiting: list[tuple[str, Generator[Any, None, Any]]] = []
     try:
         for name, step in steps.items():
@@ -131,22 +147,24 @@ def suspended(steps: dict[str, Middleware], ctx: Context) -> Iterator[None]:
         raise
 
 
-def run_once(middleware: Middleware, ctx: Context) -> None:
-    """Run a middleware to its end outside the loop, for instance a `task.serial(...)` on a scratch context."""
-    with suspended(by_name([middleware]), ctx):
+def run_steps(steps: dict[str, Middleware], ctx: Context) -> None:
+    """Run named middleware to their ends: forward through the list, and then back through those that yielded."""
+    with _run_until_yield(steps, ctx):
         pass
 
 
+def run_once(middleware: Middleware, ctx: Context) -> None:
+    """Run one middleware to its end outside the loop, such as a `task.serial(...)` on a scratch context."""
+    run_steps(by_name([middleware]), ctx)
+
+
 def _advance(generator: Generator[Any, None, Any]) -> bool:
-    try:
-        next(generator)
-    except StopIteration:
-        return False
-    return True
+    """Run a generator on, and return whether it yielded."""
+    return next(generator, StopIteration) is not StopIteration
 
 
 def _throw(waiting: list[Generator[Any, None, Any]], error: BaseException) -> None:
-    # A generator may replace the error but not swallow it: half an iteration must never pass for a whole one.
+    """Throw an error into each waiting generator. One may replace it, but not swallow it: the iteration has failed."""
     latest = error
     for generator in reversed(waiting):
         try:

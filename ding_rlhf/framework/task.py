@@ -1,3 +1,5 @@
+"""`Task`: the loop that runs a list of middleware once per iteration, and emits events around it."""
+
 from __future__ import annotations
 
 import logging
@@ -11,32 +13,36 @@ from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework.context import Context
 from ding_rlhf.framework.order import check_order
-from ding_rlhf.framework.step import Middleware, Serial, by_name, flatten, owner_of, suspended, timed
+from ding_rlhf.framework.step import Middleware, Serial, by_name, flatten, owner_of, run_steps, timed
 
 log = logging.getLogger(__name__)
 Listener = Callable[..., Any]
 _BETWEEN_ITERATIONS = ("report", "checkpoint", "next")
 
 
-class _Entry(NamedTuple):
+class _Subscription(NamedTuple):
     listener: Listener
     once: bool
-    owner: Middleware | None  # the step that added it, whose time it counts as
+    owner: Middleware | None  # the step that added the listener. Its time is counted toward that step
 
 
 class Task:
-    """Passes a context through a list of middleware, again and again.
+    """Passes a context through a list of middleware, once per iteration.
 
     `run` emits these events, each with the context:
 
     - "restore", then "start", before the first iteration;
-    - "next" before each iteration, still with the context of the one before;
-    - "report", then "checkpoint", when an iteration is whole; "report" also before iteration 1;
+    - "next" before each iteration, still with the previous one's context;
+    - "report", then "checkpoint", after each complete iteration, and "report" also before iteration 1;
     - "finish" after the last iteration, and "exit" however the run ends.
 
-    `CkptSaver` emits two more: "made_of" with a dict for the run's parts, and "new_scale" after a change of reward.
+    `CkptSaver` emits two more: "made_of", with a dict to which listeners add what identifies the run, such as its data;
+    and "new_scale", when a resumed run's reward has changed.
 
-    A middleware with an `attach(task)` method is given the task by `use`, so that it can listen.
+    Attributes:
+        ctx: The context of the running iteration.
+        resuming: Whether this run takes over the files of an earlier one.
+        resume_advice: The sentence that tells the user how to continue a run that has stopped.
     """
 
     def __init__(self) -> None:
@@ -44,18 +50,19 @@ class Task:
         self._clear()
 
     def _clear(self) -> None:
-        self.resuming = False  # whether this run takes over the files of an earlier one
+        self.resuming = False
         self.resume_advice = "To go on, run the same list again, with resume=True in its CkptSaver."
-        self._held = ExitStack()
+        self._exit_stack = ExitStack()
         self._locked: set[Path] = set()
         self._entered = False
         self._steps: list[Middleware] = []
         self._wrappers: list[Callable[[Middleware], Middleware]] = []
-        self._listeners: dict[str, list[_Entry]] = defaultdict(list)
+        self._listeners: dict[str, list[_Subscription]] = defaultdict(list)
         self._attaching: Middleware | None = None
-        self._listening: dict[str, float] = {}  # seconds by middleware, in events since the last iteration's steps
+        self._listener_timings: dict[str, float] = {}  # seconds spent in listeners since the last iteration's steps ran
 
     def start(self, ctx: Context | None = None) -> Self:
+        """Set the first context, and return the task for a `with` block, on leaving which it is reset."""
         if self._entered:
             raise InputError("This task has already started. For a second loop at the same time, make a new Task().")
         self.ctx = Context() if ctx is None else ctx
@@ -63,6 +70,7 @@ class Task:
 
     @property
     def is_idle(self) -> bool:
+        """Whether the task is not in use: no `with` block, middleware, wrapper or listener."""
         return not (self._entered or self._steps or self._wrappers or any(self._listeners.values()))
 
     def __enter__(self) -> Self:
@@ -70,26 +78,29 @@ class Task:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._held.close()
+        self._exit_stack.close()
         self._clear()
 
     def hold(self, manager: AbstractContextManager[Any]) -> None:
         """Enter `manager` now, and leave it after the "exit" event, with any error that ended the run."""
-        self._held.enter_context(manager)
+        self._exit_stack.enter_context(manager)
 
     def lock(self, folder: Path) -> None:
         """Keep other processes and tasks out of `folder` until the run ends."""
-        if (real := folder.resolve()) not in self._locked:
+        real = folder.resolve()
+        if real not in self._locked:
             self.hold(lock_folder(folder))
             self._locked.add(real)
-            self._held.callback(self._locked.remove, real)
+            self._exit_stack.callback(self._locked.remove, real)
 
     def use(self, middleware: Middleware) -> Self:
+        """Add a middleware to the end of the list. If it has an `attach` method, call that with this task."""
         if not callable(middleware):
             raise InputError(f"Middleware must be callable with the context, but got {middleware!r}.")
         self._steps.append(middleware)
         for step in flatten([middleware]):
-            if (listener := owner_of(step, "attach")) is not None:
+            listener = owner_of(step, "attach")
+            if listener is not None:
                 self._attaching = step
                 try:
                     listener.attach(self)
@@ -103,11 +114,12 @@ class Task:
         return self
 
     def serial(self, *middleware: Middleware) -> Middleware:
+        """Combine several middleware into one."""
         return Serial(middleware)
 
     @property
     def finish(self) -> bool:
-        """Set it to stop once the running iteration is whole."""
+        """Whether the run stops after the running iteration. Set it to stop the run."""
         return self.ctx.is_last
 
     @finish.setter
@@ -121,7 +133,7 @@ class Task:
         for wrapper in self._wrappers:
             steps = {name: wrapper(step) for name, step in steps.items()}
         last = None if max_step is None else self.ctx.total_step + max_step
-        with self._held:
+        with self._exit_stack:
             try:
                 self._begin(last)
                 while steps and not self.finish:
@@ -132,6 +144,7 @@ class Task:
                 self.emit("exit", self.ctx)
 
     def _begin(self, last: int | None) -> None:
+        """Restore any checkpoint, and emit the events that precede the first iteration."""
         ctx = self.ctx
         ctx.metrics, ctx.timings = {}, {}
         self.emit("restore", ctx)
@@ -140,28 +153,32 @@ class Task:
         self.emit("start", ctx)
         if ctx.iteration == 0:
             self.emit("report", ctx)
-        self._listening = {}  # that was start-up, and no iteration's time
+        self._listener_timings = {}  # start-up counts toward no iteration
 
     def _iterate(self, steps: dict[str, Middleware], last: int | None) -> None:
+        """Run one iteration. `last` is the number of the final one, if that is known."""
         # The context that the user gave serves the first iteration, so that fields set on it are seen.
         if self.ctx.total_step > 0:
             self.ctx = self.ctx.renew()
         ctx = self.ctx
-        ctx.iteration, ctx.last_iteration, ctx.metrics = ctx.total_step + 1, last, {}
+        ctx.iteration, ctx.last_iteration = ctx.total_step + 1, last
+        ctx.metrics = {}
         ctx.is_last = ctx.iteration == last
         # An iteration's saving and logging come after its metrics are written, so they count toward the next one.
-        ctx.timings, self._listening = dict.fromkeys(steps, 0.0) | self._listening, {}
-        with suspended(steps, ctx):
-            pass
+        ctx.timings = dict.fromkeys(steps, 0.0) | self._listener_timings
+        self._listener_timings = {}
+        run_steps(steps, ctx)
         ctx.total_step += 1
         self.emit("report", ctx)
         self.emit("checkpoint", ctx)
 
     def on(self, event: str, listener: Listener) -> None:
-        self._listeners[event].append(_Entry(listener, False, self._attaching))
+        """Call `listener` whenever `event` is emitted."""
+        self._listeners[event].append(_Subscription(listener, False, self._attaching))
 
     def once(self, event: str, listener: Listener) -> None:
-        self._listeners[event].append(_Entry(listener, True, self._attaching))
+        """Call `listener` only the next time that `event` is emitted."""
+        self._listeners[event].append(_Subscription(listener, True, self._attaching))
 
     def off(self, event: str, listener: Listener | None = None) -> None:
         """Remove one listener of the event, or all of them."""
@@ -176,11 +193,12 @@ class Task:
             if entry.once:
                 self._listeners[event].remove(entry)
             # An event that a step emits itself is part of that step's time already.
-            timings = self._listening if event in _BETWEEN_ITERATIONS else {}
+            timings = self._listener_timings if event in _BETWEEN_ITERATIONS else {}
             with timed(names.get(id(entry.owner), "listeners"), timings):
                 entry.listener(*args, **kwargs)
 
     def _stateful(self) -> dict[str, Any]:
+        """Return the objects whose state is checkpointed, by the name of their middleware."""
         owners = {name: owner_of(step, "state_dict") for name, step in by_name(flatten(self._steps)).items()}
         for name, owner in owners.items():
             if owner is not None and not hasattr(owner, "load_state_dict"):
@@ -188,10 +206,12 @@ class Task:
         return {name: owner for name, owner in owners.items() if owner is not None}
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
-        """The kept fields of the context, and the state of each middleware that has any."""
-        return {"ctx": self.ctx.kept(), "middleware": {n: m.state_dict() for n, m in self._stateful().items()}}
+        """Return the kept fields of the context, and the state of each middleware that has any."""
+        middleware = {name: owner.state_dict() for name, owner in self._stateful().items()}
+        return {"ctx": self.ctx.kept(), "middleware": middleware}
 
     def load_state_dict(self, state: dict[str, dict[str, Any]]) -> None:
+        """Restore `state_dict`. Warn of each middleware that only the checkpoint, or only the list, has state for."""
         vars(self.ctx).update(state["ctx"])
         self.ctx.keep(*state["ctx"])
         stateful, saved = self._stateful(), state["middleware"]

@@ -2,7 +2,7 @@
 
 from ding_rlhf.middleware.advantage import advantage_estimator, gae_estimator, group_estimator, return_estimator
 from ding_rlhf.middleware.collector import ChatCollector
-from ding_rlhf.middleware.control import epoch_timer, termination_checker
+from ding_rlhf.middleware.control import termination_checker
 from ding_rlhf.middleware.dapo import dynamic_sampling, overlong_penalty
 from ding_rlhf.middleware.evaluator import interaction_evaluator
 from ding_rlhf.middleware.kl import kl_penalty, reference_scorer
@@ -11,6 +11,7 @@ from ding_rlhf.middleware.overlap import overlapped
 from ding_rlhf.middleware.reward import reward_estimator
 from ding_rlhf.middleware.saver import CkptSaver
 from ding_rlhf.middleware.supervised import example_fetcher, supervised_evaluator, supervised_trainer
+from ding_rlhf.middleware.timer import epoch_timer
 from ding_rlhf.middleware.trainer import multistep_trainer
 from ding_rlhf.monitoring.health import health_check
 from ding_rlhf.monitoring.progress import progress_bar

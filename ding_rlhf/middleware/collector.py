@@ -1,3 +1,5 @@
+"""`ChatCollector`: the step that samples each iteration's rollouts."""
+
 from __future__ import annotations
 
 import dataclasses
@@ -16,17 +18,23 @@ from ding_rlhf.monitoring.symptoms import repetition
 from ding_rlhf.policy import LanguagePolicy
 
 
-class Drawn(NamedTuple):
-    """One iteration's prompts, and where the data stood after them."""
+class PromptBatch(NamedTuple):
+    """One iteration's prompts, and the position in the data after them."""
 
     draws: list[Draw]
-    overlong: Counter[str]
+    overlong: Counter[str]  # how many prompts were "cut" or "skipped" for their length
     epoch: float
-    is_last: bool
+    is_last: bool  # whether the data is used up
 
 
 class ChatCollector:
-    """Samples `answers_per_question` answers to the env's next `n_prompts`. `sampling` are `SamplingParams`' fields."""
+    """The step that samples answers to the env's next prompts, and puts them in `ctx.train_data`.
+
+    Args:
+        n_prompts: How many prompts each iteration takes.
+        answers_per_question: How many answers are sampled for each: GRPO's group size.
+        **sampling: Fields of `SamplingParams`, such as `max_new_tokens` and `temperature`.
+    """
 
     reads = ()
     writes = ("train_data",)
@@ -48,6 +56,7 @@ class ChatCollector:
         room_for_prompt(policy.sampler.context, self.params.max_new_tokens)
 
     def attach(self, task: Task) -> None:
+        """Open and close the env with the run, and end the run when the data is used up."""
         task.on("restore", lambda ctx: self.env.open())
         task.on("exit", lambda ctx: self.env.close())
         task.on("made_of", lambda parts: parts.update({"the training data": self.env.prompts, "the env": self.env}))
@@ -56,23 +65,25 @@ class ChatCollector:
         task.on("report", self._add_server_metrics)
 
     def _add_server_metrics(self, ctx: OnlineRLContext) -> None:
-        if ctx.metrics and hasattr(sampler := self.policy.sampler, "metrics"):
-            ctx.metrics |= sampler.metrics()
+        if ctx.metrics and hasattr(self.policy.sampler, "metrics"):
+            ctx.metrics |= self.policy.sampler.metrics()
 
     def _stop_if_exhausted(self, ctx: OnlineRLContext) -> None:
         ctx.is_last = ctx.is_last or self.env.exhausted
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        sampler, drawn = self.policy.sampler, self.draw()
-        batch = self.play(sampler, drawn.draws, self.policy.engine.steps)
+        sampler, prompts = self.policy.sampler, self.draw()
+        batch = self.play(sampler, prompts.draws, self.policy.engine.steps)
         batch.sampled_apart = getattr(sampler, "remote", False)
-        self.deliver(ctx, drawn, batch, self.env.waited)
+        self.deliver(ctx, prompts, batch, self.env.waited)
 
-    def draw(self) -> Drawn:
+    def draw(self) -> PromptBatch:
+        """Take the next prompts from the env."""
         draws, overlong = self.env.draw(self.n_prompts, self.policy.sampler, self.params)
-        return Drawn(draws, overlong, self.env.epoch, self.env.exhausted)
+        return PromptBatch(draws, overlong, self.env.epoch, self.env.exhausted)
 
     def play(self, sampler: Sampler, draws: Sequence[Draw], version: int) -> EpisodeBatch:
+        """Sample the answers to some prompts. `version` counts the optimizer steps behind the sampler's weights."""
         batch = self.env.play(sampler, draws, self.answers, self.params, "train")
         batch.policy_versions.fill_(version)
         if self.params.needs_masks and len(batch) and batch.sampling_masks is None:
@@ -82,18 +93,20 @@ class ChatCollector:
             )
         return batch
 
-    def deliver(self, ctx: OnlineRLContext, drawn: Drawn, batch: EpisodeBatch, env_wait: float | None) -> None:
+    def deliver(self, ctx: OnlineRLContext, prompts: PromptBatch, batch: EpisodeBatch, env_wait: float | None) -> None:
+        """Put a sampled batch in the context, and update the counts and metrics."""
         ctx.train_data = batch
-        # An env leaves out a group whose prompt, which its reset wrote, is overlong.
-        drawn.overlong["skipped"] += len(drawn.draws) - len(batch.group_ids.unique())
+        # An env drops a group if the prompt that its reset() wrote is too long.
+        prompts.overlong["skipped"] += len(prompts.draws) - len(batch.group_ids.unique())
         ctx.env_step += len(batch)
         ctx.env_episode += len(batch)
-        ctx.metrics |= {**answer_metrics(batch, drawn.overlong), "data/epoch": drawn.epoch}
+        ctx.metrics |= {**answer_metrics(batch, prompts.overlong), "data/epoch": prompts.epoch}
         if env_wait is not None:
             ctx.metrics["time/env_wait"] = env_wait
-        ctx.is_last = ctx.is_last or drawn.is_last
+        ctx.is_last = ctx.is_last or prompts.is_last
 
     def state_dict(self) -> dict[str, int]:
+        """Return the position in the data."""
         return self.env.state_dict()
 
     def load_state_dict(self, state: dict[str, int]) -> None:
@@ -101,6 +114,7 @@ class ChatCollector:
 
 
 def answer_metrics(batch: EpisodeBatch, overlong: Counter[str]) -> dict[str, float]:
+    """Return the metrics of a batch that need no reward: lengths, token counts, repetition and the env's counts."""
     lengths = batch.mask.sum(1).tolist()
     metrics: dict[str, float] = {"tokens/response": sum(lengths), "tokens/prompt": sum(map(len, batch.prompt_ids))}
     if lengths:
@@ -109,13 +123,9 @@ def answer_metrics(batch: EpisodeBatch, overlong: Counter[str]) -> dict[str, flo
         metrics |= repetition(batch.response_ids, batch.mask)
     if lengths and batch.env_counts:
         metrics |= {f"env/{name}": float(counts.double().nansum()) for name, counts in batch.env_counts.items()}
-        metrics |= {
-            f"env/ended_by/{why}": batch.finish_reasons.count(why) for why in ("max_turns", "context", "timeout")
-        }
+        for reason in ("max_turns", "context", "timeout"):
+            metrics[f"env/ended_by/{reason}"] = batch.finish_reasons.count(reason)
         metrics["env/turns/mean"] = metrics["env/turns"] / len(lengths)
         metrics["tokens/env"] = int(batch.lengths.sum()) - sum(lengths)
-    return metrics | {
-        "data/rows": len(batch.group_ids.unique()),
-        "data/cut": overlong["cut"],
-        "data/skipped": overlong["skipped"],
-    }
+    metrics["data/rows"] = len(batch.group_ids.unique())
+    return metrics | {"data/cut": overlong["cut"], "data/skipped": overlong["skipped"]}

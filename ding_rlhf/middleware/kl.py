@@ -1,3 +1,5 @@
+"""The steps that compare the policy with the reference model."""
+
 from __future__ import annotations
 
 from ding_rlhf import defaults
@@ -16,13 +18,13 @@ def kl_penalty(
     horizon: int = defaults.KL_HORIZON,
     estimator: KLEstimator = "k1",
 ) -> Middleware:
-    """Takes `weight` times the KL from the reference off each token's reward.
+    """Return the step that subtracts `weight` times the KL from the reference from each token's reward.
 
-    With a `target`, in nats per answer, the weight adapts to reach it, by about 20% in `horizon` answers.
+    With a `target`, in nats per answer, the weight adapts to reach it, by at most 20% in `horizon` answers.
     """
     if weight and not policy.has_reference:
         raise InputError("kl_penalty needs a reference model, but the policy was made with reference=False.")
-    state = {"factor": 1.0}  # of the given weight, so that a resume may change that
+    state = {"factor": 1.0}  # relative to `weight`, so that a resumed run may be given another weight
 
     @declare(
         reads=["train_data.rewards"],
@@ -34,11 +36,10 @@ def kl_penalty(
         batch = ctx.train_data
         if not weight or not len(batch):
             return
-        batch.require("rewards")
+        rewards = batch.require("rewards")
         kl, current = add_reference(policy, batch), weight * state["factor"]
-        batch.rewards = (
-            batch.rewards - current * kl_estimate(batch.log_probs, batch.ref_log_probs, estimator) * batch.mask
-        )
+        per_token = kl_estimate(batch.log_probs, batch.require("ref_log_probs"), estimator)
+        batch.rewards = rewards - current * per_token * batch.mask
         batch.note_shaping("The KL penalty (kl_penalty_weight)")
         ctx.metrics |= {"kl/mean": kl, "kl/weight": current}
         if target is not None:
@@ -49,7 +50,7 @@ def kl_penalty(
 
 
 def reference_scorer(policy: LanguagePolicy) -> Middleware:
-    """Sets `ref_log_probs` and leaves the rewards alone: for an `Objective` that has the KL in its loss."""
+    """Return the step that only sets `ref_log_probs`, for an `Objective` that has the KL in its loss."""
 
     @declare(reads=["train_data"], writes=["train_data.ref_log_probs"], name="reference_scorer")
     def step(ctx: OnlineRLContext) -> None:
@@ -60,6 +61,6 @@ def reference_scorer(policy: LanguagePolicy) -> Middleware:
 
 
 def add_reference(policy: LanguagePolicy, batch: EpisodeBatch) -> float:
-    """Sets `ref_log_probs`, and returns the mean KL in nats per answer."""
+    """Set `batch.ref_log_probs`, and return the mean KL from the reference in nats per answer."""
     batch.ref_log_probs = policy.ref_log_probs(batch)
     return float(((batch.log_probs - batch.ref_log_probs) * batch.mask).sum(1).mean())

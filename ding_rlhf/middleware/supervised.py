@@ -14,7 +14,7 @@ from ding_rlhf.data.splits import TrainedPrompts
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.evaluation.ranking import ranking_verdicts
-from ding_rlhf.framework import Middleware, OnlineRLContext, declare
+from ding_rlhf.framework import Context, Middleware, OnlineRLContext, declare
 from ding_rlhf.middleware.control import stop_together
 from ding_rlhf.middleware.periodic_evaluation import periodic_evaluator
 from ding_rlhf.middleware.trainer import scheduled_factor
@@ -23,13 +23,16 @@ from ding_rlhf.policy.update import update
 from ding_rlhf.rl_utils.schedule import Schedule
 
 log = logging.getLogger(__name__)
+_Context = OnlineRLContext[list[Example]]
 MORE_ROOM = "Raise data.max_tokens if the model's context allows, or set data.overlong to cut."
 
 
-def _examples(
+def _encode_rows(
     loss: SupervisedLoss, rows: Any, indices: Iterable[int], overlong: Overlong
 ) -> tuple[list[Example], dict[str, float]]:
-    indices, kept = list(indices), []
+    """Return the rows at `indices` as examples, and counts of them. Ties and rows that do not fit are skipped."""
+    indices = list(indices)
+    kept = []
     for row in rows.take(indices):
         with blaming(row.origin):
             example = loss.fit(row, overlong)
@@ -47,7 +50,10 @@ def example_fetcher(
     overlong: Overlong = defaults.OVERLONG,
     seed: int = 0,
 ) -> Middleware:
-    """Puts the next `batch_size` rows in `ctx.train_data`, as `Example`s. An epoch's last batch may be smaller."""
+    """Return the step that puts the next `batch_size` rows in `ctx.train_data`, as a list of `Example`s.
+
+    An epoch's last batch may be smaller. `overlong` says what becomes of a row that exceeds the loss's token limit.
+    """
     check_overlong_rule(overlong)
     state = {"taken": 0, "cut": 0, "skipped": 0, "rows": len(rows)}
     trained = TrainedPrompts(rows, by_content=True)
@@ -58,7 +64,7 @@ def example_fetcher(
 
     loss.count_trained = count_trained
 
-    def summarise(ctx: OnlineRLContext) -> None:
+    def report_overlong(ctx: _Context) -> None:
         if state["cut"] or state["skipped"]:
             log.warning(
                 "Of %d rows read, %d were cut to %d tokens and %d were skipped.",
@@ -67,23 +73,29 @@ def example_fetcher(
         if state["skipped"] == state["taken"] > 0:
             raise InputError(f"Every row read from {rows.name} was skipped, so nothing was trained.")
 
-    def begin(ctx: OnlineRLContext) -> None:
+    def begin(ctx: _Context) -> None:
         state["rows"] = len(rows)
-        _examples(loss, rows, [0], overlong)  # settles the template and stop ids, also where a resume has no step left
+        # Encoding a row settles the chat template and the stop ids, even if a resumed run has no step left to make.
+        _encode_rows(loss, rows, [0], overlong)
         warn_if_most_are_skipped(rows, keep_filter(overlong, loss.fits), loss.limit, MORE_ROOM)
 
-    def name_data(parts: dict[str, Any]) -> None:
+    def identify_data(parts: dict[str, Any]) -> None:
         parts["the training data"] = rows
 
-    events: dict[str, Any] = {"start": begin, "report": stop_together, "finish": summarise, "made_of": name_data}
+    events: dict[str, Any] = {
+        "start": begin,
+        "report": stop_together,
+        "finish": report_overlong,
+        "made_of": identify_data,
+    }
 
     @declare(writes=["train_data"], name="example_fetcher", state=state, on=events)
-    def step(ctx: OnlineRLContext) -> None:
+    def step(ctx: _Context) -> None:
         epoch, first = divmod(state["taken"], len(rows))
-        places = range(first, min(first + batch_size, len(rows)))
-        indices = epoch_order(len(rows), seed, epoch)[places].tolist() if shuffle else places
-        ctx.train_data, counts = _examples(loss, rows, indices, overlong)
-        state["taken"] += len(places)
+        positions = range(first, min(first + batch_size, len(rows)))
+        indices = epoch_order(len(rows), seed, epoch)[positions].tolist() if shuffle else positions
+        ctx.train_data, counts = _encode_rows(loss, rows, indices, overlong)
+        state["taken"] += len(positions)
         for name in ("cut", "skipped"):
             state[name] += int(counts[f"data/{name}"])
         ctx.env_step += len(ctx.train_data)
@@ -93,8 +105,10 @@ def example_fetcher(
 
 
 def supervised_trainer(loss: SupervisedLoss, schedule: Schedule = "constant", warmup_iters: int = 0) -> Middleware:
+    """Return the step that makes one optimizer step on `ctx.train_data`. The rate's schedule is as in RL."""
+
     @declare(reads=["train_data"], writes=["train_output"], name="supervised_trainer")
-    def step(ctx: OnlineRLContext) -> None:
+    def step(ctx: _Context) -> None:
         if not ctx.train_data:
             return
         learner, factor = loss.learner, scheduled_factor(ctx, schedule, warmup_iters)
@@ -116,7 +130,7 @@ def supervised_evaluator(
     shuffle: bool = True,
     check_overlap: bool = True,
 ) -> Middleware:
-    """Measures the loss on held-out rows. The best model is the one where it is lowest.
+    """Return the step that measures the loss on held-out rows. The best model is the one where it is lowest.
 
     `max_rows` takes a fixed random sample of all sources, or without `shuffle` the first rows. `check_overlap` reads
     the fetcher's rows to count the prompts that both have; the two sides of `split_by_prompt` need no such check.
@@ -126,8 +140,8 @@ def supervised_evaluator(
     if shuffle and eval_freq and len(indices) < len(rows):
         indices = sorted(sample_order(rows)[:max_rows].tolist())
 
-    def measure(ctx: OnlineRLContext) -> tuple[dict[str, float], float | None]:
-        examples, counts = _examples(loss, rows, indices, overlong)
+    def measure(ctx: Context) -> tuple[dict[str, float], float | None]:
+        examples, counts = _encode_rows(loss, rows, indices, overlong)
         if not examples:
             cause = f"Every row of {rows.name} that is held out was skipped, so there is nothing to evaluate."
             raise InputError(f"{cause} {MORE_ROOM}")
@@ -143,6 +157,7 @@ def supervised_evaluator(
 
 
 def _log_ranking(metrics: dict[str, float]) -> None:
+    """Log the held-out accuracy with its interval, and warn if it is no better than chance or than length."""
     log.info(
         "The accuracy is %.3f (%s), with a 95%% interval of %.3f to %.3f. Longer-is-better has %.3f.",
         metrics["accuracy"], training_note(metrics) or "held out", metrics["accuracy/low"], metrics["accuracy/high"],

@@ -39,7 +39,8 @@ class Learner:
         rates: The base learning rate of each parameter group.
         engine: Runs the model, and holds its gradients and the optimizer's state.
         micro_batcher: Holds the current token budget of a micro-batch.
-        exported: The name, in `model`, of the network that `export` writes.
+        network: The network that `export` writes: the actor, or the reward model.
+        exported: Its name in `model`.
         skipped_in_a_row: How many of the latest steps were skipped for a gradient that was not finite.
     """
 
@@ -50,10 +51,10 @@ class Learner:
             raise InputError("The model has no trainable weights: every parameter has requires_grad=False.")
         self.model = model
         self.rates = dict(rates)
-        self._network = model.networks[0]
+        self.network = model.networks[0]
         ranks.copy_from_main(model)
         self._make_reference()
-        self._start_fingerprint = _fingerprint(self._network)
+        self._start_fingerprint = _fingerprint(self.network)
         self.engine = self._make_engine(adam)
         self.micro_batcher = MicroBatcher(model.token_budget, model.packed)
         self._has_budget = model.has_set_budget
@@ -99,7 +100,7 @@ class Learner:
         self.engine.allocate()
         free = min(ranks.gather(free_bytes(model.device) or 0))
         shapes = [Shape.of(network.hf) for network in model.networks]
-        budget = budget_that_fits(free, shapes, model.compute_dtype.itemsize, self._network.checkpointing, model.device)
+        budget = budget_that_fits(free, shapes, model.compute_dtype.itemsize, self.network.checkpointing, model.device)
         self.micro_batcher.token_budget = budget
         log.info("With %.1f GiB of memory free, a micro-batch holds %d tokens.", free / 2**30, budget)
 
@@ -180,7 +181,7 @@ class Learner:
         """Restore `state_dict`. Refuse it if the run started from other weights, since those are the reference."""
         if state["start"] != self._start_fingerprint:
             raise InputError(
-                f"The weights of '{self._network.name}' are not those that this run started from. Put the original "
+                f"The weights of '{self.network.name}' are not those that this run started from. Put the original "
                 "model back to resume, or start a new run."
             )
         self.engine.steps = state["steps"]
@@ -190,7 +191,7 @@ class Learner:
 
     def describe(self, folder: Path) -> None:
         """Write every file of a Hugging Face model folder except the weights."""
-        describe_model(self._network.hf, self.model.chat.tokenizer, None, folder)
+        describe_model(self.network.hf, self.model.chat.tokenizer, None, folder)
 
     def export(self, folder: str | Path, describe: Callable[[Path], None] | None = None) -> None:
         """Write the trained model as a plain Hugging Face folder, replacing any that is there.
@@ -201,7 +202,7 @@ class Learner:
         # Every rank takes part in gathering each weight, and only rank 0 keeps it.
         weights = {name.removeprefix(prefix): weight.cpu() for name, weight in self.weights(prefix) if ranks.is_main()}
         describe, is_trusted = describe or self.describe, self.model.trust_remote_code
-        ranks.on_main(lambda: write_trained(self._network.hf, weights, describe, Path(folder), is_trusted))
+        ranks.on_main(lambda: write_trained(self.network.hf, weights, describe, Path(folder), is_trusted))
 
 
 def _fingerprint(network: Network) -> str:

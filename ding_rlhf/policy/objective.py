@@ -167,9 +167,9 @@ class PolicyTerm(LossTerm):
             kl = kl_estimate(full_log_probs, tokens.ref_log_probs, objective.kl_estimator)
             metrics["loss/kl"] = (weights * kl).sum()
         importance = objective.importance_weights(tokens)
-        if importance is not None:
+        if importance is not None and objective.importance_cap is not None:
             metrics["policy/importance_weight"] = importance[mask].mean()
-            metrics["policy/importance_truncated"] = (importance[mask] == objective.importance_cap).float().mean()
+            metrics["policy/importance_truncated"] = importance[mask].eq(objective.importance_cap).float().mean()
         if is_clipped is not None:
             metrics["policy/clip_fraction"] = is_clipped[mask].float().mean()
         value_metrics = self.value_term.metrics(*values) if self.value_term else {}

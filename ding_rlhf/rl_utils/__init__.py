@@ -1,4 +1,4 @@
-"""The maths, on tensors. Nothing here knows of models, configs or devices."""
+"""The maths of RL and preference learning, as pure functions of tensors."""
 
 from ding_rlhf.rl_utils.baselines import group_centred, group_normalized, leave_one_out, overlong_shaping
 from ding_rlhf.rl_utils.gae import gae

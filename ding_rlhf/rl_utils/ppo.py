@@ -9,25 +9,27 @@ from ding_rlhf.rl_utils.kl import MAX_LOG_RATIO
 
 
 def importance_ratio(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
-    """How much more likely each token is now than when it was sampled."""
+    """Return how many times more likely each token is under the current policy than under the old one."""
     return (log_probs - old_log_probs).clamp(max=MAX_LOG_RATIO).exp()
 
 
 def ppo_policy_loss(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and where the clip holds it."""
+    """Return the clipped surrogate loss, and whether each token is clipped. `clip_high` defaults to `clip`."""
     ratio = importance_ratio(log_probs, old_log_probs)
-    free, held = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + (clip_high or clip))
-    return torch.maximum(free, held), held > free
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip, 1 + (clip_high or clip))
+    return torch.maximum(unclipped, clipped), clipped > unclipped
 
 
 def truncated_importance(old_log_probs: Tensor, sampler_log_probs: Tensor, cap: float) -> Tensor:
-    """Each token's weight for having been drawn by the sampler, and not by the old policy (Ionides 2008)."""
+    """Return the weight that corrects for each token being the sampler's and not the old policy's (Ionides 2008)."""
     return (old_log_probs - sampler_log_probs).exp().clamp(max=cap)
 
 
 def ppo_value_loss(values: Tensor, old_values: Tensor | None, returns: Tensor, clip: float | None) -> Tensor:
+    """Return half the squared error, or that of the values clipped around `old_values` where this is larger."""
     error = (values - returns).square()
     if clip is not None and old_values is not None:
         error = torch.maximum(error, (values.clamp(old_values - clip, old_values + clip) - returns).square())

@@ -1,3 +1,5 @@
+"""Learning-rate schedules."""
+
 from __future__ import annotations
 
 import math
@@ -7,7 +9,7 @@ Schedule = Literal["constant", "linear", "cosine"]
 
 
 def rate_factor(schedule: Schedule, iteration: int, total: int, warmup: int = 0) -> float:
-    """What to multiply the learning rate by in `iteration` (from 1) of `total`. No iteration gets 0."""
+    """Return what to multiply the learning rate by in `iteration` (from 1) of `total`. No iteration gets 0."""
     if iteration <= warmup:
         return iteration / warmup
     progress = min((iteration - warmup - 1) / max(total - warmup, 1), 1.0)

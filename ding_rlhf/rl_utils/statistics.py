@@ -1,3 +1,5 @@
+"""Whitening, running moments and explained variance."""
+
 from __future__ import annotations
 
 import math
@@ -8,7 +10,7 @@ from torch import Tensor
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    """Mean 0 and variance 1 over `mask`, and 0 outside it. Equal values, one value or none give exact zeros."""
+    """Scale to mean 0 and variance 1 over `mask`, with 0 outside it. Equal values, one or none give exact zeros."""
     chosen = values[mask].double()
     if chosen.numel() == 0:
         return torch.zeros_like(values)
@@ -18,20 +20,21 @@ def whiten(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> float:
-    """1 for a perfect critic, 0 for one no better than a constant, and 0 where there is nothing to explain."""
+    """Return 1 for a perfect critic, and 0 for one no better than a constant, or if the returns do not vary."""
     variance = float(returns.var(correction=0)) if returns.numel() else 0.0
     return 1 - float((returns - values).var(correction=0)) / variance if variance > 1e-12 else 0.0
 
 
 @dataclass
 class RunningMoments:
-    """Mean and spread of all numbers seen so far (Welford 1962)."""
+    """The mean and variance of all numbers seen so far (Welford 1962)."""
 
     count: int = 0
     mean: float = 0.0
     squared_error: float = 0.0
 
     def update(self, values: Tensor) -> None:
+        """Add the numbers of a one-dimensional tensor."""
         for value in values.tolist():
             self.count += 1
             step = value - self.mean
@@ -39,5 +42,6 @@ class RunningMoments:
             self.squared_error += step * (value - self.mean)
 
     def normalize(self, values: Tensor) -> Tensor:
+        """Subtract the running mean, and divide by the running standard deviation."""
         std = math.sqrt(self.squared_error / max(self.count, 1))
         return ((values.double() - self.mean) / (std + 1e-8)).to(values.dtype)

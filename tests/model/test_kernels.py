@@ -164,11 +164,11 @@ def test_a_hook_on_a_weight_sees_its_gradient():
 
 def test_a_fused_optimizer_that_fails_steps_aside(monkeypatch, caplog):
     def trained():
-        engine.fuses.cache_clear()
+        engine.can_fuse_adamw.cache_clear()
         policy = runs.make_policy("llama", None)
         policy.engine.backward(policy.engine(PAIRS, "compute_actor").log_probs.sum(), True)
         policy.step()
-        engine.fuses.cache_clear()
+        engine.can_fuse_adamw.cache_clear()
         return dict(policy.weights())
 
     caplog.set_level("INFO", "ding_rlhf")
