@@ -22,9 +22,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ding_rlhf.bench import history
 from ding_rlhf.bench.compare import Change, Comparison
-from ding_rlhf.bench.results import LEARNER, SAMPLER
+from ding_rlhf.bench.results import LEARNER, SAMPLER, read_history
 
 ROOT = Path(__file__).resolve().parents[1]
 _SLOWER = """
@@ -87,7 +86,7 @@ def is_slowed(change: Change) -> bool:
 def count(folder: Path, raw: bool) -> bool:
     """Prints the tallies. True if every verdict is right."""
     outs = [folder / kind / "results" for kind in PLANTS]
-    same, slow, sign = (history.read(out) if (out / "latest.json").exists() else [] for out in outs)
+    same, slow, sign = (read_history(out) if (out / "latest.json").exists() else [] for out in outs)
     # A false alarm in either direction is a regression in one order of the pair.
     alike = [Comparison(*pair, raw) for results in (same, slow) for pair in itertools.combinations(results, 2)]
     alarms = [each for each in alike if each.new_failures or any(change.is_marked for change in each.changes)]

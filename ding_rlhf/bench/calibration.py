@@ -1,4 +1,4 @@
-"""How fast the machine is at this moment, from a fixed workload that uses nothing of this package."""
+"""Measures the machine's speed at the moment, on a fixed workload that uses nothing of this package."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _CALLS = 5
 
 
 def _seconds_queued() -> float:
-    """How long this thread has been ready to run while others had the processors. Only Linux says."""
+    """Return how long this thread has waited for a core so far. It is known only on Linux, and 0 elsewhere."""
     try:
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     except (OSError, ValueError, IndexError):
@@ -24,25 +24,25 @@ def _seconds_queued() -> float:
 
 
 class Calibration:
-    """Call `lap` after each stretch of timed work. A change to the workload needs a new format version of results."""
+    """Call `lap` after each interval of timed work. A change to the workload needs a new `FORMAT_VERSION`."""
 
     def __init__(self) -> None:
         self._matrix = torch.randn(128, 128, generator=torch.Generator().manual_seed(0))
-        with torch.random.fork_rng(devices=[]):  # the run's own draws stay as they are
+        with torch.random.fork_rng(devices=[]):  # so that the run's own random numbers do not change
             self._layer = torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0)
         self._time_workload()  # to warm up
         self._seconds = self._time_workload()
         self._began, self._queued = perf_counter(), _seconds_queued()
 
     def lap(self) -> float:
-        """How many calls of the workload a second the machine offered since the last lap."""
+        """Return the machine's speed since the last lap, in calls of the workload a second, less waits for a core."""
         queued, elapsed = _seconds_queued() - self._queued, perf_counter() - self._began
         before, self._seconds = self._seconds, self._time_workload()
         self._began, self._queued = perf_counter(), _seconds_queued()
         return max(1 - queued / elapsed, 1e-3) / math.sqrt(before * self._seconds)
 
     def _time_workload(self) -> float:
-        """The calls are so short that few are interrupted, and the median is of those that are not."""
+        """Return the median seconds of a call. Calls are so short that few are interrupted."""
         seconds = []
         for _ in range(_CALLS):
             began = perf_counter()
@@ -51,7 +51,7 @@ class Calibration:
         return statistics.median(seconds)
 
     def _workload(self) -> None:
-        """What training spends its time on: the interpreter, calls of small operators, and arithmetic."""
+        """Do some of what training spends its time on: Python, calls of small operators, and arithmetic."""
         sorted({number * 7919 % 1009: str(number) for number in range(1000)}.items())
         row = self._matrix[:4]
         for _ in range(10):
@@ -65,6 +65,6 @@ class Calibration:
 
 
 def typical_speed(rates: Sequence[float], laps: Sequence[float]) -> Speed:
-    """From the rate of each stretch of work, and its lap."""
+    """Return the median speed, from the rate of each interval of work and its `Calibration.lap`."""
     ratios = [rate / lap for rate, lap in zip(rates, laps, strict=True)]
     return Speed(rate=statistics.median(rates), calibrated=statistics.median(ratios))

@@ -1,4 +1,4 @@
-"""One run of an experiment: trained within its budget, measured, and held against its criteria."""
+"""One run of a suite's experiment: it trains within a budget, measures speed, and checks the criteria."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from pathlib import Path
 from time import monotonic
 
 from ding_rlhf.bench import random_models
+from ding_rlhf.bench.calibration import Calibration, typical_speed
 from ding_rlhf.bench.results import LEARNER, SAMPLER, Run, Speed
 from ding_rlhf.bench.suite_file import Cell, Experiment, is_speed
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.config.layers import merge
+from ding_rlhf.distributed.hardware import default_device
 from ding_rlhf.errors import suggestion
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.framework import Context, Task
@@ -24,25 +26,23 @@ Rows = Sequence[Mapping[str, float]]  # the metrics of each iteration
 
 
 class _Meter:
-    """Ends the run when its time is up, and keeps each iteration's metrics beside the machine's speed just then."""
+    """A middleware that ends the run when its time is up, and records each iteration's metrics and calibration."""
 
     __name__ = "suite_meter"
     reads = writes = ()
 
     def __init__(self, seconds: float | None) -> None:
-        from ding_rlhf.bench.calibration import Calibration
-
         self._seconds, self._deadline, self._calibration = seconds or math.inf, math.inf, Calibration()
         self.rows: list[dict[str, float]] = []
         self._laps: list[float] = []
 
     def attach(self, task: Task) -> None:
-        task.on("report", self._note)  # between iterations, so that the calibration is in no step's time
+        task.on("report", self._record)  # between iterations, so that the calibration is in no step's time
 
     def __call__(self, ctx: Context) -> None:
         ctx.is_last = ctx.is_last or monotonic() >= self._deadline
 
-    def _note(self, ctx: Context) -> None:
+    def _record(self, ctx: Context) -> None:
         lap = self._calibration.lap()
         if ctx.iteration == 0:
             self._deadline = monotonic() + self._seconds
@@ -51,19 +51,18 @@ class _Meter:
         self._laps.append(lap)
 
     def speeds(self) -> dict[str, Speed]:
-        from ding_rlhf.bench.calibration import typical_speed
-
+        """Return the sampler's and the learner's speed, leaving out the first iteration, which warms up."""
         speeds = {}
         for figure, key in _SPEEDS.items():
             timed = [(row[key], lap) for row, lap in zip(self.rows, self._laps, strict=True) if row.get(key, 0) > 0]
             if timed:
-                speeds[figure] = typical_speed(*zip(*(timed[1:] or timed), strict=True))
+                rates, laps = zip(*(timed[1:] or timed), strict=True)
+                speeds[figure] = typical_speed(rates, laps)
         return speeds
 
 
 def run_experiment(cell: Cell, seed: int, folder: Path) -> Run:
-    from ding_rlhf.distributed.hardware import default_device
-
+    """Train one cell of an experiment's matrix in `folder`, without saving weights, and return the outcome."""
     experiment, config = cell.experiment, cell.config()
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         if shape := experiment.random_model:
@@ -72,7 +71,7 @@ def run_experiment(cell: Cell, seed: int, folder: Path) -> Run:
         steps = agent.middleware
         if "CkptSaver" in steps.names:
             steps.remove("CkptSaver")
-        if "interaction_evaluator" in steps.names:  # it must see the last iteration coming
+        if "interaction_evaluator" in steps.names:  # which evaluates on the last iteration, so it must know of it
             steps.insert_before("interaction_evaluator", meter)
         else:
             steps.append(meter)
@@ -89,17 +88,22 @@ def run_experiment(cell: Cell, seed: int, folder: Path) -> Run:
 
 
 def final_value(metric: str, rows: Rows) -> float | None:
-    """Where a run ended up. None if it never logged the metric, or that is not finite."""
+    """Return the value by which a metric is judged, or None if it was never logged or is not finite.
+
+    That is a speed's median, an evaluation's last value, or any other metric's mean over the last tenth of the run.
+    """
     values = [row[metric] for row in rows if metric in row]
     if is_speed(metric):
-        values, summary = values[1:] or values, statistics.median  # the first iteration warms up
+        values = values[1:] or values  # the first iteration warms up
     else:
-        values = values[-1 if metric.startswith("eval/") else -math.ceil(len(values) / 10) :]
-        summary = statistics.mean
-    return summary(values) if values and all(map(math.isfinite, values)) else None
+        values = values[-1:] if metric.startswith("eval/") else values[-math.ceil(len(values) / 10) :]
+    if not values or not all(map(math.isfinite, values)):
+        return None
+    return statistics.median(values) if is_speed(metric) else statistics.mean(values)
 
 
 def missed_criteria(experiment: Experiment, rows: Rows) -> list[str]:
+    """Return a sentence for each criterion that the run has missed."""
     logged, problems = sorted({metric for row in rows for metric in row}), []
     for bounds, sign, side in ((experiment.at_least, 1, "below"), (experiment.at_most, -1, "above")):
         for metric, bound in bounds.items():
@@ -115,7 +119,7 @@ def missed_criteria(experiment: Experiment, rows: Rows) -> list[str]:
 
 
 def _advice(metric: str, logged: Sequence[str]) -> str:
-    """The name that is spelt most alike can be of quite another figure, which would pass or fail for no reason."""
+    """Suggest the metric that was meant. The nearest spelling comes last, since it can be of quite another figure."""
     if metric.startswith("eval/") and not any(name.startswith("eval/") for name in logged):
         return "The run made no evaluation: see eval.freq."
     mean = f"{metric}/mean"

@@ -1,4 +1,7 @@
-"""Microbenchmarks. Each makes its inputs, and returns the call to time."""
+"""Microbenchmarks. Each function makes its inputs, and returns the call to time.
+
+Imports are late, since the suite's own process reads the names here and must not load torch.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,11 @@ from typing import Any
 from ding_rlhf.bench import random_models
 from ding_rlhf.bench.results import CALLS, Run
 
-_STRETCHES, _STRETCH_SECONDS = 20, 0.012
+_INTERVALS, _INTERVAL_SECONDS = 20, 0.012
 Call = Callable[[], object]
 
 
-def _noise(*shape: int) -> Any:
+def _randn(*shape: int) -> Any:
     import torch
 
     from ding_rlhf.distributed.hardware import default_device
@@ -26,13 +29,13 @@ def _gae() -> Call:
     """32 answers of 512 tokens, with masked spans."""
     from ding_rlhf.rl_utils import gae
 
-    rewards, values, chance = _noise(3, 32, 512)
+    rewards, values, chance = _randn(3, 32, 512)
     mask = chance < 1
     return lambda: gae(rewards, values, mask, 0.99, 0.95)
 
 
 def _packing() -> Call:
-    """16 prompts with a shared start and 4 answers each, cut into micro-batches and packed."""
+    """16 prompts with a shared prefix and 4 answers each, cut into micro-batches and packed."""
     from ding_rlhf.model.kernels.packing import pack
     from ding_rlhf.model.micro_batches import plan_micro_batches
     from ding_rlhf.model.pairs import Pair
@@ -59,7 +62,7 @@ def _token_choice() -> Call:
     from ding_rlhf.generation.local.token_sampler import TokenSampler
     from ding_rlhf.generation.sequence import StopConditions, sequences_for
 
-    logits = _noise(4, 32_000)
+    logits = _randn(4, 32_000)
     choose = TokenSampler(sequences_for(Request([1], 4), StopConditions(1)), SamplingParams(), logits.device)
     return lambda: choose(logits)
 
@@ -72,7 +75,7 @@ def _losses() -> Call:
     from ding_rlhf.policy.objective import Objective
     from ding_rlhf.rl_utils import ppo_value_loss
 
-    new, entropy, values, old, reference, advantages, returns = (row.clone() for row in _noise(7, 8192) / 4)
+    new, entropy, values, old, reference, advantages, returns = (row.clone() for row in _randn(7, 8192) / 4)
     inputs, answers = [each.requires_grad_() for each in (new, entropy, values)], torch.arange(8192).to(new.device)
     tokens = Tokens(new, entropy, old, reference, advantages, answers // 64, answers % 64 < 60)
     objectives = [Objective(entropy_weight=0.01, kl_weight=0.04), Objective(sequence_clipped_loss())]
@@ -101,22 +104,22 @@ MICROBENCHMARKS = {make.__name__[1:]: make for make in (_gae, _packing, _samplin
 
 
 def time_microbenchmark(name: str) -> Run:
-    """Short stretches of calls take turns with the calibration workload, so that both meet the same machine."""
+    """Time one microbenchmark in short intervals, which alternate with the calibration to meet the same load."""
     from ding_rlhf.bench.calibration import Calibration, typical_speed
     from ding_rlhf.distributed.hardware import default_device, synchronize
 
     call, device = MICROBENCHMARKS[name](), default_device()
 
-    def stretch() -> float:
+    def measure_rate() -> float:
         began, calls = perf_counter(), 0
-        while not calls or perf_counter() - began < _STRETCH_SECONDS:
+        while not calls or perf_counter() - began < _INTERVAL_SECONDS:
             call()
             synchronize(device)
             calls += 1
         return calls / (perf_counter() - began)
 
     for _ in range(2):
-        stretch()  # to warm up
+        measure_rate()  # to warm up
     calibration = Calibration()
-    rates, laps = zip(*((stretch(), calibration.lap()) for _ in range(_STRETCHES)), strict=True)
+    rates, laps = zip(*((measure_rate(), calibration.lap()) for _ in range(_INTERVALS)), strict=True)
     return Run(speeds={CALLS: typical_speed(rates, laps)})

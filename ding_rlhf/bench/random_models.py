@@ -22,7 +22,7 @@ END, PAD = 0, 1
 
 
 def tokenizer(shape: str) -> Any:
-    """Token 7 is the word `w7`."""
+    """Return a word-level tokenizer for a shape, in which token 7 is the word `w7`."""
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -34,6 +34,7 @@ def tokenizer(shape: str) -> Any:
 
 
 def model(shape: str, device: torch.device, is_classifier: bool = False) -> Any:
+    """Return a causal language model, or a classifier with one output, with seeded fp32 weights."""
     import torch
     import transformers
 
@@ -48,6 +49,7 @@ def model(shape: str, device: torch.device, is_classifier: bool = False) -> Any:
 
 
 def save(shape: str, device: torch.device, folder: Path, is_classifier: bool = False) -> str:
+    """Write such a model in bf16, with its tokenizer, and return the folder."""
     model(shape, device, is_classifier).bfloat16().save_pretrained(folder)
     tokenizer(shape).save_pretrained(folder)
     return str(folder)

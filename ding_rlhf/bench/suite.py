@@ -1,21 +1,23 @@
-"""Runs a suite in rounds. Each round runs every benchmark once, so that a slow spell falls on all of them alike."""
+"""Runs a suite in rounds. Each round runs every benchmark once, so that a slow spell affects all of them alike."""
 
 from __future__ import annotations
 
 import datetime
 import functools
-import itertools
+import importlib.metadata
 import logging
+import os
+import platform
 import re
+import subprocess
 from pathlib import Path
 
+import ding_rlhf
 from ding_rlhf.atomic_files import lock_folder
-from ding_rlhf.bench import history, stamp
-from ding_rlhf.bench.experiment import run_experiment
 from ding_rlhf.bench.isolation import Fault, Interpreter
 from ding_rlhf.bench.markdown import printable
 from ding_rlhf.bench.micro import time_microbenchmark
-from ding_rlhf.bench.results import Benchmark, Result, Run
+from ding_rlhf.bench.results import Benchmark, Result, Run, append_to_history
 from ding_rlhf.bench.suite_file import Case, Suite
 from ding_rlhf.errors import InputError
 
@@ -23,82 +25,105 @@ log = logging.getLogger(__name__)
 
 
 def run_suite(suite: Suite, out: Path) -> tuple[Result, Path]:
-    """The result, and its file. That is written after every run, so a suite that is stopped keeps what it had."""
+    """Run a suite, and return its result and that result's file, which is rewritten after every run."""
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {out} (--out): {error.strerror}.") from error
     with lock_folder(out):
-        result = _unfinished(suite)
-        folder = _new_folder(out.absolute(), result.date)
-        file, rounds = folder / "result.json", max(case.rounds for case in suite.cases)
+        result = _empty_result(suite)
+        folder = out.absolute() / result.date[:19].replace(":", "-")
+        while folder.exists():
+            folder = folder.with_name(f"{folder.name}+")
+        folder.mkdir()
+        file = folder / "result.json"
         log.info("The results go to %s.", file)
-        for number in range(rounds):
+        for number in range(max(case.rounds for case in suite.cases)):
             with Interpreter(suite.threads) as interpreter:
                 if not result.machine:
-                    found, _ = interpreter.call(stamp.machine, 300, folder / "machine.log")
-                    result.machine = {} if isinstance(found, Fault) else found
+                    machine, _ = interpreter.call(_describe_machine, 300, folder / "machine.log")
+                    result.machine = {} if isinstance(machine, Fault) else machine
                 for place, (case, benchmark) in enumerate(zip(suite.cases, result.benchmarks, strict=True), 1):
-                    stem = folder / f"{place}-{re.sub(r'[^A-Za-z0-9=._]+', '-', case.name)[:80].rstrip('-')}"
+                    name = re.sub(r"[^A-Za-z0-9=._]+", "-", case.name)[:80].rstrip("-")
                     while benchmark.status == "unfinished" and len(benchmark.runs) - benchmark.retries == number:
-                        _settle(case, benchmark, _run(interpreter, case, stem, len(benchmark.runs)))
-                        _log_run(benchmark, f"round {number + 1}/{case.rounds}")
+                        run = _run_isolated(interpreter, case, folder / f"{place}-{name}", len(benchmark.runs))
+                        _record(case, benchmark, run, number)
                         result.write(file)
         result.write(out / "latest.json")
-        history.append(out, result)
+        append_to_history(out, result)
     return result, file
 
 
-def _unfinished(suite: Suite) -> Result:
-    commit, dirty = stamp.commit(suite.file)
+def _run_isolated(interpreter: Interpreter, case: Case, parent: Path, earlier_runs: int) -> Run:
+    """Run a case in a new process. Each run takes the next seed, or a retry on a CPU would repeat the failure."""
+    folder = parent / str(earlier_runs + 1)
+    folder.mkdir(parents=True)
+    seed, output = (case.seed + earlier_runs) % 2**63, folder / "output.log"
+    answer, seconds = interpreter.call(functools.partial(_run_case, case, seed, folder), case.timeout, output)
+    run = Run(outcome=answer.kind, problem=answer.message) if isinstance(answer, Fault) else answer
+    run.seed, run.seconds = seed if case.cell else None, round(seconds, 2)
+    run.log = output.relative_to(parent.parent).as_posix()
+    return run
+
+
+def _run_case(case: Case, seed: int, folder: Path) -> Run:
+    """This runs in the case's own process. The suite's process never imports torch."""
+    if case.cell is None:
+        return time_microbenchmark(case.name)
+    from ding_rlhf.bench.experiment import run_experiment
+
+    return run_experiment(case.cell, seed, folder)
+
+
+def _record(case: Case, benchmark: Benchmark, run: Run, round_index: int) -> None:
+    """Add a run to its benchmark, decide whether that has passed, failed or is retried, and log it."""
+    benchmark.runs.append(run)
+    trouble = f" {run.problem}" if run.problem else ""
+    if run.outcome == "passed":
+        benchmark.status = "passed" if round_index + 1 == case.rounds else "unfinished"
+    elif case.cell and benchmark.retries < case.cell.experiment.retries:
+        benchmark.retries += 1
+        trouble += f" Retry {benchmark.retries} follows."
+    else:
+        benchmark.status = run.outcome
+    place = f"round {round_index + 1}/{case.rounds}"
+    log.info("%s", printable(f"{place}: {benchmark.name} {run.outcome} in {run.seconds:.1f} s.{trouble}"))
+
+
+def _empty_result(suite: Suite) -> Result:
+    """Return a result without runs. Its commit is of this package's checkout, or else of the suite file's."""
+    package = Path(ding_rlhf.__file__).parent
+    checkout = package if _git(package, "ls-files", "__init__.py") else suite.file.resolve().parent
+    libraries = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
     return Result(
         suite=suite.file.stem,
         mode="smoke" if suite.smoke else "full",
         date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        commit=commit,
-        dirty=dirty,
+        commit=_git(checkout, "rev-parse", "HEAD"),
+        dirty=bool(_git(checkout, "status", "--porcelain", "--untracked-files=no")),
         machine={},
-        versions=stamp.versions(),
+        versions={"ding_rlhf": ding_rlhf.__version__, "python": platform.python_version(), **libraries},
         benchmarks=[Benchmark(name=case.name, definition=case.definition) for case in suite.cases],
         skipped=suite.skipped,
     )
 
 
-def _new_folder(out: Path, date: str) -> Path:
-    names = (out / (date[:19].replace(":", "-") + "+" * more) for more in itertools.count())
-    folder = next(name for name in names if not name.exists())
-    folder.mkdir()
-    return folder
+def _git(folder: Path, *arguments: str) -> str | None:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace").strip()
 
 
-def _run(interpreter: Interpreter, case: Case, stem: Path, earlier: int) -> Run:
-    """Each run of an experiment has the next seed: with the same one, a retry on a CPU would repeat the failure."""
-    folder, seed = stem / str(earlier + 1), None
-    folder.mkdir(parents=True)
-    if case.cell:
-        seed = (case.seed + earlier) % 2**63
-        job = functools.partial(run_experiment, case.cell, seed, folder)
-    else:
-        job = functools.partial(time_microbenchmark, case.name)
-    output = folder / "output.log"
-    found, seconds = interpreter.call(job, case.timeout, output)
-    run = Run(outcome=found.kind, problem=found.message) if isinstance(found, Fault) else found
-    place = output.relative_to(stem.parent).as_posix()
-    return run.model_copy(update={"seed": seed, "seconds": round(seconds, 2), "log": place})
+def _describe_machine() -> dict[str, str | int]:
+    """The host name is left out: two machines of one make are comparable, and a CI job's name changes every time."""
+    import torch
 
-
-def _settle(case: Case, benchmark: Benchmark, run: Run) -> None:
-    benchmark.runs.append(run)
-    if run.outcome == "passed":
-        benchmark.status = "passed" if len(benchmark.runs) - benchmark.retries == case.rounds else "unfinished"
-    elif case.cell and benchmark.retries < case.cell.experiment.retries:
-        benchmark.retries += 1
-    else:
-        benchmark.status = run.outcome
-
-
-def _log_run(benchmark: Benchmark, place: str) -> None:
-    run = benchmark.runs[-1]
-    again = f" Retry {benchmark.retries} follows." if benchmark.status == "unfinished" else ""
-    trouble = f" {run.problem}{again}" if run.problem else ""
-    log.info("%s", printable(f"{place}: {benchmark.name} {run.outcome} in {run.seconds:.1f} s.{trouble}"))
+    return {
+        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.processor(),
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
+        "system": f"{platform.system()} {platform.machine()}",
+    }

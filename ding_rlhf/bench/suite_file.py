@@ -1,4 +1,4 @@
-"""A suite's file, checked, and its matrices written out. docs/guides/benchmarks.md explains the keys."""
+"""Reads and checks a suite's file, and expands its matrices into cases. docs/guides/benchmarks.md has the keys."""
 
 from __future__ import annotations
 
@@ -32,25 +32,29 @@ _ENDLESS = 10**9  # iterations, where only the clock is to end a run
 _ALL_MICRO = "microbenchmarks"
 
 
-def _as_name(text: str) -> str:
+def _check_name(text: str) -> str:
     if not re.fullmatch(r"[\w.-]{1,80}", text):
         raise ValueError("a name is up to 80 letters, digits, `_`, `-` and `.`, with no spaces")
     return text
 
 
 class Budget(Section):
+    """When an experiment's run ends: at whichever limit comes first."""
+
     iterations: Count | None = None
     seconds: Positive | None = None
 
     @model_validator(mode="after")
-    def _has_a_limit(self) -> Self:
+    def _check_has_limit(self) -> Self:
         if self.iterations is None and self.seconds is None:
             raise ValueError("it needs `iterations`, `seconds` or both")
         return self
 
 
 class Experiment(Section):
-    name: Annotated[str, AfterValidator(_as_name)]
+    """A training run to make for each combination in `matrix`, and the criteria that each must meet."""
+
+    name: Annotated[str, AfterValidator(_check_name)]
     task: Text | None = None
     config: Text | None = None
     random_model: Text | None = None
@@ -65,7 +69,7 @@ class Experiment(Section):
     smoke: Literal["short", "whole", "skip"] = "short"
 
     @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
+    def _check_keys_agree(self) -> Self:
         if (self.task is None) == (self.config is None):
             raise ValueError("it needs either `task` or `config`")
         if self.timeout and self.timeout <= (self.budget.seconds or 0):
@@ -73,12 +77,14 @@ class Experiment(Section):
         for key, owner in (("exp_name", "--out"), ("max_iter", "budget"), ("max_epochs", "budget")):
             if key in self.settings or key in self.matrix:
                 raise ValueError(f"`{key}` cannot be set here, since {owner} decides it")
-        if twice := self.settings.keys() & self.matrix.keys():
-            raise ValueError(f"`{twice.pop()}` is in both `settings` and `matrix`")
+        if both := self.settings.keys() & self.matrix.keys():
+            raise ValueError(f"`{both.pop()}` is in both `settings` and `matrix`")
         return self
 
 
 class SuiteFile(Section):
+    """The top level of a suite's file."""
+
     experiments: Annotated[list[Experiment], BeforeValidator(as_list)] = Field(default_factory=list)
     microbenchmarks: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list)
     rounds: Count = 8  # of the microbenchmarks
@@ -87,23 +93,23 @@ class SuiteFile(Section):
 
 @dataclass(frozen=True)
 class Cell:
-    """An experiment with one choice from its matrix."""
+    """An experiment with one combination from its matrix."""
 
     experiment: Experiment  # with the budget and criteria of the suite's mode
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # the experiment's, and that combination
     base: Path  # the suite file's folder
 
     def config(self) -> dict[str, Any]:
-        """Each process reads it for itself, since a Python config may hold what cannot be pickled."""
+        """Return the training config. Each process builds its own, since a Python config may not be picklable."""
         task, file, budget = self.experiment.task, Path(self.experiment.config or ""), self.experiment.budget
         given = load_layer(task_config(task) if task else self.base / file.expanduser(), RLConfig)
         config = apply_settings(given, list(self.settings.items()), RLConfig, self.base)
-        # As overrides do, the settings leave behind what they make unused, and so does the cell's choice.
+        # As with overrides, keys that the settings make unused are reset, and then those that the combination does.
         common = apply_settings(given, list(self.experiment.settings.items()), RLConfig, self.base)
         config = reset_superseded_settings(reset_superseded_settings(config, given), common)
         if budget.iterations or not (config.get("max_iter") or config.get("max_epochs")):
             config = merge(config, {"max_iter": budget.iterations or _ENDLESS})
-        shape = self.experiment.random_model  # a run makes that model, and puts its folder here
+        shape = self.experiment.random_model  # the run makes that model, and replaces this with its folder
         return merge(config, {"model": {"actor": shape}} if shape else {})
 
 
@@ -121,6 +127,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Suite:
+    """The cases that are to run, from one file and the command's options."""
+
     file: Path
     smoke: bool
     threads: int | None
@@ -129,28 +137,29 @@ class Suite:
 
 
 def is_speed(metric: str) -> bool:
+    """Return whether a metric is a time or a throughput, and so depends on the machine."""
     return metric.startswith(("time/", "tokens/per_second"))
 
 
 def load_suite(file: Path, only: Sequence[str] = (), smoke: bool = False, rounds: int | None = None) -> Suite:
-    """Checks every chosen experiment's config, as `train` does before it loads a model."""
+    """Read a suite, and check each chosen experiment's config and data, as `train` does before it loads a model."""
     given = read_mapping(file)
     if "model" in given and not given.keys() & SuiteFile.model_fields.keys():
         example = f"experiments: [{{name: mine, config: {file.name}, budget: {{iterations: 10}}}}]"
         raise InputError(f"{file} is a training config, not a suite. A suite beside it could be:\n  {example}")
     with blaming(str(file)):
         spec = validate(given, SuiteFile)
-        cells = [(each, *cell) for each in spec.experiments for cell in _cells(each)]
+        cells = [(each, name, settings) for each in spec.experiments for name, settings in _expand_matrix(each)]
         _check_names(spec, [name for _, name, _ in cells], only)
         micro_rounds = rounds or (min(spec.rounds, SMOKE_ROUNDS) if smoke else spec.rounds)
-        micro = [name for name in spec.microbenchmarks if not only or {name, _ALL_MICRO} & {*only}]
+        micro = [name for name in spec.microbenchmarks if not only or name in only or _ALL_MICRO in only]
         cases, skipped = [Case(name, micro_rounds, 300.0, {}) for name in micro], []
         for experiment, name, settings in cells:
-            if only and not {name, experiment.name} & {*only}:
+            if only and name not in only and experiment.name not in only:
                 continue
             cell = Cell(_for_smoke(experiment) if smoke else experiment, settings, file.resolve().parent)
             with blaming(f"experiment '{name}'"):
-                case = _case(name, cell, rounds)
+                case = _checked_case(name, cell, rounds)
             if smoke and experiment.smoke == "skip":
                 skipped.append(name)
             else:
@@ -160,7 +169,8 @@ def load_suite(file: Path, only: Sequence[str] = (), smoke: bool = False, rounds
     return Suite(file, smoke, spec.threads, cases, skipped)
 
 
-def _cells(experiment: Experiment) -> Iterator[tuple[str, dict[str, Any]]]:
+def _expand_matrix(experiment: Experiment) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the name and the settings of each combination."""
     for values in itertools.product(*experiment.matrix.values()):
         cell = dict(zip(experiment.matrix, values, strict=True))
         shown = ((key, storable(value, key)) for key, value in cell.items())
@@ -169,6 +179,7 @@ def _cells(experiment: Experiment) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _check_names(spec: SuiteFile, cells: list[str], only: Sequence[str]) -> None:
+    """Refuse unknown and repeated names."""
     for name in spec.microbenchmarks:
         if name not in MICROBENCHMARKS:
             raise InputError(f"There is no microbenchmark named '{name}'. {suggestion(name, MICROBENCHMARKS)}")
@@ -186,7 +197,7 @@ def _check_names(spec: SuiteFile, cells: list[str], only: Sequence[str]) -> None
 
 
 def _for_smoke(experiment: Experiment) -> Experiment:
-    """Once, and never judged on speed: a smoke test must hold on a busy machine."""
+    """Return an experiment that runs once and has no criterion on speed, so that it passes on a busy machine."""
     changes: dict[str, Any] = {"rounds": 1}
     for key in ("at_least", "at_most"):
         bounds = getattr(experiment, key).items() if experiment.smoke == "whole" else ()
@@ -197,9 +208,9 @@ def _for_smoke(experiment: Experiment) -> Experiment:
     return experiment.model_copy(update=changes)
 
 
-def _case(name: str, cell: Cell, rounds: int | None) -> Case:
+def _checked_case(name: str, cell: Cell, rounds: int | None) -> Case:
     experiment = cell.experiment
-    with _without_notes():
+    with _without_info_logs():
         checked = PPOF(cfg=cell.config()).cfg
     if checked.max_iter == _ENDLESS and checked.learn.lr_schedule != "constant":
         raise InputError(f"A {checked.learn.lr_schedule} schedule must know where the run ends: set budget.iterations.")
@@ -210,8 +221,8 @@ def _case(name: str, cell: Cell, rounds: int | None) -> Case:
 
 
 @contextlib.contextmanager
-def _without_notes() -> Iterator[None]:
-    """Each cell would describe the same data again. A run's own log has that."""
+def _without_info_logs() -> Iterator[None]:
+    """Keep each cell from describing the same data again. A run's own log still does."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.INFO))
     try:

@@ -7,10 +7,9 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ding_rlhf.bench import history
-from ding_rlhf.bench.compare import Comparison
-from ding_rlhf.bench.noise import FALSE_ALARMS, noise, trimmed_mean
-from ding_rlhf.bench.results import CALLS, Benchmark, Result, Run, Speed
+from ding_rlhf.bench.compare import FALSE_ALARMS, Comparison, noise, trimmed_mean
+from ding_rlhf.bench.markdown import trend
+from ding_rlhf.bench.results import CALLS, Benchmark, Result, Run, Speed, append_to_history, read_history
 from ding_rlhf.cli import main
 from ding_rlhf.evaluation.statistics import t_quantile
 
@@ -173,13 +172,13 @@ def test_what_is_not_a_comparable_result_is_refused(head, message, compare):
 
 
 def test_the_trend_keeps_to_like_results_and_outlives_a_torn_line(tmp_path, caplog):
-    history.append(tmp_path, result(timed("gae", [111])))
-    history.append(tmp_path, result(timed("gae", [222]), machine={"cpu": "two"}))
-    history.append(tmp_path, result(crashed("gae")))
+    append_to_history(tmp_path, result(timed("gae", [111])))
+    append_to_history(tmp_path, result(timed("gae", [222]), machine={"cpu": "two"}))
+    append_to_history(tmp_path, result(crashed("gae")))
     with (tmp_path / "history.jsonl").open("a") as file:
         file.write('{"format_ver')
-    history.append(tmp_path, result(timed("gae", [333], retries=1)))
-    row = history.trend(history.read(tmp_path)).splitlines()[-1]
+    append_to_history(tmp_path, result(timed("gae", [333], retries=1)))
+    row = trend(read_history(tmp_path)).splitlines()[-1]
     assert [cell.strip() for cell in row.split("|")[3:-1]] == ["111", "(crashed)", "333 (passed after 1 retry)"]
     assert "row 4" in caplog.text
     assert json.loads((tmp_path / "history.jsonl").read_text().splitlines()[-1])["passed"]
@@ -187,12 +186,12 @@ def test_the_trend_keeps_to_like_results_and_outlives_a_torn_line(tmp_path, capl
 
 def test_the_trend_marks_figures_of_other_settings_and_needs_two_results():
     old, new = (result(timed("a", [rate], definition={"budget": rate})) for rate in (1, 2))
-    assert [cell.strip() for cell in history.trend([old, new]).split("|")[-3:-1]] == ["1 (other settings)", "2"]
-    assert "|" not in history.trend([new])
+    assert [cell.strip() for cell in trend([old, new]).split("|")[-3:-1]] == ["1 (other settings)", "2"]
+    assert "|" not in trend([new])
 
 
 def test_a_history_is_not_taken_for_a_broken_result(tmp_path):
     for rate in (1, 2):
-        history.append(tmp_path, result(timed("gae", [rate])))
+        append_to_history(tmp_path, result(timed("gae", [rate])))
     done = CliRunner().invoke(main, ["bench", "compare", *[str(tmp_path / "history.jsonl")] * 2])
     assert (done.exit_code, "is a history of several results" in done.output) == (2, True)

@@ -1,116 +1,118 @@
-"""A batch sampled under the clock: in this process, from servers, or as episodes of several turns."""
+"""Samples one batch and times it: in process, on servers, or as multi-turn episodes."""
 
 from __future__ import annotations
 
-import contextlib
-import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from time import perf_counter
 
-from ding_rlhf.bench.rollout.batch import Batch, Measurement
-from ding_rlhf.bench.rollout.job import Job
+import torch
+
+from ding_rlhf.bench.rollout.results import Batch, Measurement
+from ding_rlhf.bonus.policy import server_sampler
+from ding_rlhf.config.files import chat_options
+from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.data.messages import Messages
 from ding_rlhf.distributed.randomness import stable_key
-from ding_rlhf.envs.chat import Draw
-from ding_rlhf.generation import Completion, LocalSampler, Request, SamplingParams
-from ding_rlhf.generation.protocol import MultiTurnSampler, MultiTurnSession, Token
-
-if TYPE_CHECKING:
-    from ding_rlhf.generation.servers import ServerSampler
-
-
-def sample_batch(job: Job, draws: Sequence[Draw], measured: Measurement) -> Batch:
-    sampler, n = job.sampler, job.cfg.collect.answers_per_question
-    requests = [Request(draw.ids, n, stable_key(job.cfg.seed, "train", draw.number)) for draw in draws]
-    if job.cfg.env is not None:
-        responses = _in_episodes(job, draws, measured)
-    elif isinstance(sampler, LocalSampler):
-        responses = [
-            [answer.text(sampler.chat, draw.ids if sampler.chat.is_plain(draw.row.prompt) else ()) for answer in group]
-            for draw, group in zip(draws, _in_process(sampler, requests, job.params, measured), strict=True)
-        ]
-    else:
-        responses = _from_servers(sampler, requests, job.params, measured)
-    if not isinstance(sampler, LocalSampler):
-        measured.retries = int(sampler.metrics()["sampler/retries"])
-    return Batch(measured, [_question(draw.row.prompt) for draw in draws], responses)
+from ding_rlhf.envs.chat import ChatEnv, Draw, answer_text, room_for_prompt
+from ding_rlhf.envs.episodes import EpisodeEnv
+from ding_rlhf.errors import blaming
+from ding_rlhf.generation.local.sampler import LocalSampler
+from ding_rlhf.generation.protocol import Request, SamplingParams, Token
+from ding_rlhf.generation.servers import ServerSampler, TimedAnswer
 
 
-def _question(prompt: str | Messages) -> str:
+def load_sampler(cfg: RLConfig) -> LocalSampler | ServerSampler:
+    """Load the actor alone, or connect to the config's servers."""
+    if cfg.sampler is not None:
+        sampler = server_sampler(cfg)
+        sampler.connect()
+        return sampler
+    with blaming("model.actor"):
+        options = {"trust_remote_code": cfg.model.trust_remote_code, **chat_options(cfg)}
+        return LocalSampler(cfg.model.actor, precision=cfg.precision, path=cfg.model.path, **options)
+
+
+class BatchTimer:
+    """Samples the answers that a first training iteration under `cfg` would, and measures them."""
+
+    def __init__(self, cfg: RLConfig, env: ChatEnv) -> None:
+        self._cfg, self.env, self._n = cfg, env, cfg.collect.answers_per_question
+        self.sampler, self.params = load_sampler(cfg), SamplingParams(**cfg.collect.sampling())
+        with blaming("collect.max_new_tokens"):
+            room_for_prompt(self.sampler.context, self.params.max_new_tokens)
+
+    def hardware(self) -> str:
+        """Describe what samples. A benchmark may be resumed only on the same."""
+        if not isinstance(self.sampler, LocalSampler):
+            return f"{self._cfg.sampler and self._cfg.sampler.server} servers"
+        model = self.sampler.model
+        precision = "fp32" if model.hf.dtype == torch.float32 else "bf16"
+        if model.device.type == "cuda":
+            return f"{torch.cuda.get_device_name(model.device)} ({precision})"
+        cpu = torch.cpu.get_capabilities().get("cpu_name", "a CPU")
+        return f"{cpu} ({precision}, threads: {torch.get_num_threads()})"
+
+    def sample_batch(self, draws: Sequence[Draw], measured: Measurement) -> Batch:
+        """Sample a batch, and fill in `measured`."""
+        requests = [Request(draw.ids, self._n, stable_key(self._cfg.seed, "train", draw.number)) for draw in draws]
+        if isinstance(self.env, EpisodeEnv):
+            groups, end = self._play_episodes(self.env, draws)
+        elif isinstance(self.sampler, LocalSampler):
+            groups, end = self._sample_in_process(self.sampler, requests, draws)
+        else:
+            groups = self.sampler.stream(requests, self.params)
+            end = max(answer.ended for group in groups for answer in group)
+        if not isinstance(self.sampler, LocalSampler):
+            measured.retries = int(self.sampler.metrics()["sampler/retries"])
+
+        start = min((answer.started for group in groups for answer in group), default=end)  # after the servers' checks
+        measured.seconds = max(end - start, 1e-9)  # it is 0 if nothing was sampled
+        measured.errors.update(answer.error for group in groups for answer in group if answer.error is not None)
+        groups = [[answer for answer in group if answer.error is None] for group in groups]
+        answers = [answer for group in groups for answer in group]
+        measured.lengths = [[answer.tokens for answer in group] for group in groups]
+        measured.first_token = [each.first_token - each.started for each in answers if each.first_token is not None]
+        measured.latency = [answer.ended - answer.started for answer in answers]
+        measured.ended = [answer.ended - start for answer in answers]
+        measured.finish_reasons.update(str(answer.finish_reason) for answer in answers)
+        measured.answers_by_url.update(answer.url for answer in answers if answer.url)
+        prompts = [_last_user_text(draw.row.prompt) for draw in draws]
+        return Batch(measured, prompts, [[answer.text for answer in group] for group in groups])
+
+    def _sample_in_process(
+        self, sampler: LocalSampler, requests: Sequence[Request], draws: Sequence[Draw]
+    ) -> tuple[list[list[TimedAnswer]], float]:
+        """Return the answers by prompt, and the time at which the batch ended."""
+        first: dict[tuple[int, int], float] = {}
+        last: dict[tuple[int, int], float] = {}
+
+        def watch(token: Token) -> None:
+            now = last[token.prompt, token.answer] = perf_counter()
+            first.setdefault((token.prompt, token.answer), now)
+
+        start = perf_counter()
+        completions = sampler.complete(requests, self.params, watch)
+        end = perf_counter()
+        groups: list[list[TimedAnswer]] = [[] for _ in draws]
+        for prompt, number in sorted(last):
+            answer, times = completions[prompt][number], (start, first[prompt, number], last[prompt, number])
+            text = answer_text(answer, draws[prompt], sampler.chat)
+            groups[prompt].append(TimedAnswer(text, len(answer.ids), answer.finish_reason, *times))
+        return groups, end
+
+    def _play_episodes(self, env: EpisodeEnv, draws: Sequence[Draw]) -> tuple[list[list[TimedAnswer]], float]:
+        """Return the episodes by prompt, and the time at which the batch ended, after the env's last steps."""
+        start = perf_counter()
+        batch = env.play(self.sampler, draws, self._n, self.params, "train")
+        end = perf_counter()
+        groups: dict[int, list[TimedAnswer]] = {draw.number: [] for draw in draws}  # a skipped group stays empty
+        for row, ended in enumerate(env.last_token_times):
+            text, tokens, reason = batch.responses[row], int(batch.mask[row].sum()), batch.finish_reasons[row]
+            groups[int(batch.group_ids[row])].append(TimedAnswer(text, tokens, reason, start, None, ended))
+        return list(groups.values()), end
+
+
+def _last_user_text(prompt: str | Messages) -> str:
     if isinstance(prompt, str):
         return prompt
     return next((turn for turn in reversed(prompt) if turn["role"] == "user"), prompt[-1]).get("content") or ""
-
-
-def _in_process(
-    sampler: LocalSampler, requests: Sequence[Request], params: SamplingParams, measured: Measurement
-) -> list[list[Completion]]:
-    first: dict[tuple[int, int], float] = {}
-
-    def watch(token: Token) -> None:
-        now = time.perf_counter() - began
-        first.setdefault((token.prompt, token.answer), now)
-        if token.finish_reason:
-            measured.ended.append(now)
-
-    began = time.perf_counter()
-    groups = sampler.complete(requests, params, watch)
-    measured.seconds = time.perf_counter() - began
-    measured.first_token, measured.latency = list(first.values()), measured.ended
-    measured.lengths = [[len(answer.ids) for answer in group] for group in groups]
-    measured.finish_reasons.update(answer.finish_reason for group in groups for answer in group)
-    return groups
-
-
-def _from_servers(
-    sampler: ServerSampler, requests: Sequence[Request], params: SamplingParams, measured: Measurement
-) -> list[list[str]]:
-    began = time.perf_counter()
-    groups = sampler.stream(requests, params)
-    waited, tried = time.perf_counter() - began, [answer for group in groups for answer in group]
-    start = min(answer.started for answer in tried)  # the servers are checked before each batch, which is not timed
-    measured.seconds = max(answer.ended for answer in tried) - start or waited
-    measured.errors.update(answer.error for answer in tried if answer.error is not None)
-    groups = [[answer for answer in group if answer.error is None] for group in groups]
-    answers = [answer for group in groups for answer in group]
-    measured.lengths = [[answer.tokens for answer in group] for group in groups]
-    measured.first_token = [each.first_token - each.started for each in answers if each.first_token is not None]
-    measured.latency = [answer.ended - answer.started for answer in answers]
-    measured.ended = [answer.ended - start for answer in answers]
-    measured.finish_reasons.update(str(answer.finish_reason) for answer in answers)
-    measured.answers_by_url.update(answer.url for answer in answers)
-    return [[answer.text for answer in group] for group in groups]
-
-
-def _in_episodes(job: Job, draws: Sequence[Draw], measured: Measurement) -> list[list[str]]:
-    n, began = job.cfg.collect.answers_per_question, time.perf_counter()
-    clock: Any = _TurnClock(job.sampler)
-    played = job.env.play(clock, draws, n, job.params, "train")
-    measured.seconds = time.perf_counter() - began
-    measured.latency = measured.ended = [moment - began for moment in clock.last_turns.values()]
-    measured.lengths = played.mask.sum(1).view(-1, n).tolist()
-    measured.finish_reasons.update(played.finish_reasons)
-    return [played.responses[start : start + n] for start in range(0, len(played), n)]
-
-
-class _TurnClock:
-    """Stands for a sampler and for its dialogues, and notes when each one's latest turn ended."""
-
-    _inner: MultiTurnSession
-
-    def __init__(self, sampler: MultiTurnSampler) -> None:
-        self._sampler, self.chat, self.context = sampler, sampler.chat, sampler.context
-        self.last_turns: dict[int, float] = {}
-
-    @contextlib.contextmanager
-    def multi_turn(self, params: SamplingParams) -> Iterator[_TurnClock]:
-        with self._sampler.multi_turn(params) as self._inner:
-            yield self
-
-    def advance(self) -> list[tuple[int, Completion]]:
-        turns = self._inner.advance()
-        self.last_turns |= dict.fromkeys((number for number, _ in turns), time.perf_counter())
-        return turns
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_inner"), name)

@@ -13,9 +13,7 @@ import runs
 import tiny
 from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bench.rollout import timing
-from ding_rlhf.bench.rollout.batch import Measurement
-from ding_rlhf.bench.rollout.job import Job
-from ding_rlhf.bench.rollout.summary import summarise
+from ding_rlhf.bench.rollout.results import Measurement, summarise
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.generation import LocalSampler
 from ding_rlhf.tasks import finding as tasks
@@ -91,8 +89,17 @@ def test_the_answers_are_those_of_a_first_training_iteration(extra, config):
     assert (summary()["time_to_first_token"] is None) == bool(extra)
 
 
+def test_a_group_whose_reset_gives_an_overlong_prompt_has_no_answers(config):
+    Path("game.py").write_text(
+        GAME.replace("return None", f"return 'a' * 200 if row['prompt'] in {PROMPTS[1:4]} else None")
+    )
+    config |= {"chat_template": tiny.TEMPLATE, "env": {"use": "game.py:Game", "max_turns": 1}}
+    bench("collect.n_prompts=2", "--max-rows=5", source=launching.write(config))
+    assert [[len(group) for _, group in batch] for batch in answers()] == [[3, 0], [0, 0], [3]]
+
+
 def test_the_manuals_example_runs(config, models):
-    page = (Path(__file__).parents[2] / "docs/guides/rollout-benchmark.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/rollout-benchmark.md").read_text()
     Path("config.yaml").write_text(page.split("```yaml")[1].split("```")[0])
     bench(f"model.actor={models['actor']}")
     assert [row["min_response_tokens"] > 16 for row in table(FILES[0], "runs/speed")] == [True, True]
@@ -130,18 +137,19 @@ def test_the_figures_of_known_times():
 def interrupt(monkeypatch, *arguments):
     """A benchmark that is stopped by Ctrl-C in its second batch."""
 
-    def sample_batch(job, draws, measured, stock=timing.sample_batch):
+    def sample_batch(timer, draws, measured, stock=timing.BatchTimer.sample_batch):
         if measured.batch_index == 1:
             raise KeyboardInterrupt
-        return stock(job, draws, measured)
+        return stock(timer, draws, measured)
 
     with monkeypatch.context() as patch:
-        patch.setattr(timing, "sample_batch", sample_batch)
+        patch.setattr(timing.BatchTimer, "sample_batch", sample_batch)
         bench(*arguments, code=130)
 
 
 def test_a_stop_at_any_write_and_a_resume_give_each_batch_once(config, models, monkeypatch):
-    monkeypatch.setattr(Job, "sampler", LocalSampler(models["actor"], precision="fp32"))
+    sampler = LocalSampler(models["actor"], precision="fp32")
+    monkeypatch.setattr(timing, "load_sampler", lambda cfg: sampler)
     states = []
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", lambda _: states.append(contents()))
