@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import json
 import logging
@@ -209,23 +208,16 @@ def _for_smoke(experiment: Experiment) -> Experiment:
 
 
 def _checked_case(name: str, cell: Cell, rounds: int | None) -> Case:
-    experiment = cell.experiment
-    with _without_info_logs():
+    """Check a cell's config and data. Info logs are off, or every cell would describe the same data again."""
+    experiment, disabled = cell.experiment, logging.root.manager.disable
+    logging.disable(max(disabled, logging.INFO))
+    try:
         checked = PPOF(cfg=cell.config()).cfg
+    finally:
+        logging.disable(disabled)
     if checked.max_iter == _ENDLESS and checked.learn.lr_schedule != "constant":
         raise InputError(f"A {checked.learn.lr_schedule} schedule must know where the run ends: set budget.iterations.")
     definition = experiment.model_dump(include={"task", "config", "random_model", "budget"}, exclude_none=True)
     definition["settings"] = {key: storable(value, key) for key, value in cell.settings.items()}
     timeout = experiment.timeout or 3600 + (experiment.budget.seconds or 0)
     return Case(name, rounds or experiment.rounds, timeout, definition, cell, checked.seed)
-
-
-@contextlib.contextmanager
-def _without_info_logs() -> Iterator[None]:
-    """Keep each cell from describing the same data again. A run's own log still does."""
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.INFO))
-    try:
-        yield
-    finally:
-        logging.disable(before)
