@@ -256,12 +256,21 @@ def hide_secrets(text: str) -> str:
     Those are the secrets of the configs read so far, the values of environment variables with a secret's name, and
     whatever has a secret's shape or place, such as the password in a URL.
     """
+    return _hide(text, _secret_patterns())
+
+
+def _secret_patterns() -> list[re.Pattern[str]]:
+    """Return a pattern for each known secret and each one in the environment, longest secret first."""
     patterns = dict(_known)
     for name in os.environ:
         if _risk(name) == _Risk.SECRET and _is_secret(value := os.environ.get(name, "").strip(), _Risk.SECRET):
             patterns[value] = _pattern_for(value)
-    for secret in sorted(patterns, key=len, reverse=True):
-        text = patterns[secret].sub(rf"\g<1>{HIDDEN}", text)
+    return [patterns[secret] for secret in sorted(patterns, key=len, reverse=True)]
+
+
+def _hide(text: str, patterns: list[re.Pattern[str]]) -> str:
+    for pattern in patterns:
+        text = pattern.sub(rf"\g<1>{HIDDEN}", text)
     for span in reversed(_secret_spans(text)):
         text = text[: span.start] + HIDDEN + text[span.end :]
     return text
@@ -397,25 +406,26 @@ def redacted(value: Any) -> Any:
     Besides secrets, it leaves out what may be private: URLs, all but the last part of an absolute path, and any text
     that a name or place puts in doubt. Objects are only named.
     """
-    return _publishable(with_secrets_hidden(value), hides_text=False)
+    value = with_secrets_hidden(value)  # first, since it adds to the known secrets
+    return _publishable(value, _secret_patterns(), hides_text=False)
 
 
-def _publishable(value: Any, hides_text: bool) -> Any:
+def _publishable(value: Any, patterns: list[re.Pattern[str]], hides_text: bool) -> Any:
     if isinstance(value, Mapping):
         copy = {}
         for name, item in value.items():
             is_in_doubt = _risk(str(name)) != _Risk.NONE and isinstance(item, str | list | Mapping)
-            shown = HIDDEN if is_in_doubt else _publishable(item, hides_text or name in _FORWARDED)
-            copy[_publishable(str(name), hides_text=False)] = shown
+            shown = HIDDEN if is_in_doubt else _publishable(item, patterns, hides_text or name in _FORWARDED)
+            copy[_publishable(str(name), patterns, hides_text=False)] = shown
         return copy
     if isinstance(value, list | tuple):
-        return [_publishable(item, hides_text) for item in value]
+        return [_publishable(item, patterns, hides_text) for item in value]
     if isinstance(value, str | os.PathLike):
-        return HIDDEN if hides_text else hide_secrets(_without_paths_and_urls(os.fsdecode(value)))
+        return HIDDEN if hides_text else _hide(_without_paths_and_urls(os.fsdecode(value)), patterns)
     if value is None or type(value) in (int, float, bool):
         return value
     is_scalar = getattr(value, "shape", None) == ()
-    return _publishable(value.item(), hides_text) if is_scalar else f"<{type(value).__name__}>"
+    return _publishable(value.item(), patterns, hides_text) if is_scalar else f"<{type(value).__name__}>"
 
 
 def _without_paths_and_urls(text: str) -> str:
