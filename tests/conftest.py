@@ -21,6 +21,7 @@ import hypothesis
 import pytest
 
 import tiny
+from ding_rlhf import redaction
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
@@ -28,6 +29,22 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_collection_finish():
     gc.freeze()  # the imported libraries stay, so no later collection need walk them
+
+
+@pytest.hookimpl(trylast=True)  # after -m has chosen
+def pytest_collection_modifyitems(items):
+    """Run first the files with tests on ranks, then those with slow tests, so that the workers finish together."""
+    on_ranks = {item.path for item in items if item.get_closest_marker("ranks")}
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path not in on_ranks, item.path not in slow))
+
+
+@pytest.fixture(autouse=True)
+def _forget_secrets():
+    """The process remembers every secret that it meets. One test's must not be hidden for it in the next."""
+    before = dict(redaction._known)
+    yield
+    redaction._known = before
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +60,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def config(models, tmp_path, monkeypatch):
-    """A small, whole config, with the working directory in a fresh folder."""
+    """A small, complete PPO config, with the working directory in a fresh folder."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny.ROWS))
     (tmp_path / "rewards.py").write_text("def vowels(response):\n    return sum(map(response.count, 'aeiou')) / 4\n")

@@ -36,7 +36,7 @@ def test_the_commands_install_what_the_extras_do():
     assert {
         name: [package for entry in extras[name] for package in packages(entry)] for name in features
     } == REQUIREMENTS
-    page = (ROOT / "docs" / "install.md").read_text()
+    page = (ROOT / "docs/start/install.md").read_text()
     assert set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == extras.keys()
 
 
