@@ -32,7 +32,7 @@ def test_each_stage_holds_what_the_formula_says_and_less_than_the_one_before(con
     Path("configs.json").write_text(json.dumps(configs))
     command = [*launching.torchrun(), str(Path(launching.WORKER).with_name("weigh.py")), "configs.json"]
     # Freed blocks go back to the system at once, so that the peak is the program's and not the allocator's.
-    launching.finish(launching.start(command, env={"MALLOC_MMAP_THRESHOLD_": "16384"}))
+    launching.finish(launching.start(command, cold=True, env={"MALLOC_MMAP_THRESHOLD_": "16384"}))
     found = json.loads(Path("weighed.json").read_text())
     for case, weighed in zip(cases[1:], found, strict=True):
         print(*case, {name: round(size / 2**20) for name, size in weighed.items()})
