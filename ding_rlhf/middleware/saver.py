@@ -56,7 +56,7 @@ class CkptSaver:
             raise InputError("CkptSaver's train_freq must be 0 or more, and keep 1 or more.")
         self.train_freq, self._keep, self._resume, self._allow_changes = train_freq, keep, resume, allow_changes
         self._policy, self._run = policy, RunFolder(save_dir)
-        self._card = ModelCard(policy.model.get_submodule(policy.exported).name, policy.model.chat)
+        self._card = ModelCard(policy.network.name, policy.model.chat)
         self._best = BestModel(policy, self._run, self._describe_model)
         self._has_started = self._is_new_scale = False
         self._resumed_from: Checkpoint | None = None  # until best/ has been checked against it

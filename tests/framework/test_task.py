@@ -57,7 +57,7 @@ def test_only_kept_fields_reach_the_next_iteration():
     assert seen == [(0, None, None, False), (1, "set", None, True)]
 
 
-def test_finish_stops_once_the_iteration_is_whole():
+def test_finish_stops_after_the_running_iteration():
     seen = []
     with Task().start() as task:
         task.use(lambda ctx: setattr(task, "finish", ctx.total_step == 1)).use(lambda ctx: seen.append(ctx.iteration))
@@ -161,7 +161,7 @@ def test_a_sub_list_runs_on_a_scratch_context():
     assert seen == ["a in", "scratch", "a out"]
 
 
-def test_steps_that_could_not_run_whole_are_refused():
+def test_steps_that_could_not_run_to_their_end_are_refused():
     def twice(ctx):
         yield
         yield

@@ -148,7 +148,7 @@ def test_a_server_is_refused_since_it_gives_no_masks(server, name):
         ServerPool(server, "http://127.0.0.1:1").check_supported(SamplingParams(**SETTINGS[name], for_training=True))
 
 
-def test_so_is_a_sampler_of_ones_own_that_gives_none(monkeypatch):
+def test_a_custom_sampler_that_gives_no_masks_is_refused(monkeypatch):
     _, policy = small_policy()
     complete = policy.sampler.complete
     monkeypatch.setattr(

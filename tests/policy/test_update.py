@@ -54,15 +54,15 @@ def test_the_gradient_is_plain_ppos_for_any_micro_batch_size(token_budget, path)
 
 def test_steps_equal_torchs_adamw_with_one_clip_over_all_gradients():
     policy = runs.make_policy(learning_rate=1e-2, grad_norm=0.1)
-    twins = {name: policy.engine.read(name, "weight").clone() for name in policy.engine.names}
-    optimizer, batch = torch.optim.AdamW(twins.values(), lr=1e-2, weight_decay=0), moved_batch(policy)
+    copies = {name: policy.engine.read(name, "weight").clone() for name in policy.engine.names}
+    optimizer, batch = torch.optim.AdamW(copies.values(), lr=1e-2, weight_decay=0), moved_batch(policy)
     for _ in range(3):
         runs.backward(policy, batch, Objective())
         for name, gradient in runs.gradients(policy).items():
-            twins[name].grad = gradient
-        assert policy.step() == pytest.approx(torch.nn.utils.clip_grad_norm_(twins.values(), 0.1).item(), rel=1e-5)
+            copies[name].grad = gradient
+        assert policy.step() == pytest.approx(torch.nn.utils.clip_grad_norm_(copies.values(), 0.1).item(), rel=1e-5)
         optimizer.step()
-    torch.testing.assert_close(dict(policy.model.named_parameters()), twins)
+    torch.testing.assert_close(dict(policy.model.named_parameters()), copies)
 
 
 def test_bf16_moves_as_many_weights_as_fp32_at_a_tiny_rate():

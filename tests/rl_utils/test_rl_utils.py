@@ -74,7 +74,7 @@ def test_the_clip_holds_only_moves_in_the_advantages_direction():
     assert held.tolist() == (log_probs.grad == 0).tolist() == [True, False, False, True]
 
 
-def test_the_value_loss_takes_the_worse_of_clipped_and_free():
+def test_the_value_loss_takes_the_worse_of_clipped_and_unclipped():
     values, old, returns = torch.tensor([[1.0, 1.0], [0.0, 0.0], [1.0, -1.0]])
     assert rl.ppo_value_loss(values, old, returns, 0.2).tolist() == pytest.approx([0.8**2 / 2, 2.0])
     assert rl.ppo_value_loss(values, old, returns, None).tolist() == [0.0, 2.0]

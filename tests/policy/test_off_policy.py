@@ -64,7 +64,7 @@ def test_the_clip_is_around_the_learners_old_policy_unless_the_weights_are_off(c
     assert ("policy/importance_weight" in ctx.metrics) == bool(cap)
 
 
-def test_a_batch_that_was_stored_without_the_mark_loads_as_the_learners_own(monkeypatch):
+def test_a_batch_that_was_stored_without_sampled_apart_loads_as_on_policy(monkeypatch):
     batch = served_batch(runs.make_policy())
     fields = {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if f.name != "sampled_apart"}
     assert pickle.loads(pickle.dumps(batch)).sampled_apart

@@ -63,7 +63,7 @@ def test_scoring_backs_off_too_and_one_example_that_does_not_fit_is_named():
         policy.score([Pair([3], [6] * 30)])
 
 
-def test_so_does_a_reward_model():
+def test_a_reward_model_backs_off_from_out_of_memory():
     def fail(layer, inputs):
         if inputs[0].numel() > 20:
             raise torch.OutOfMemoryError
@@ -74,7 +74,7 @@ def test_so_does_a_reward_model():
     assert reward.estimate(texts, ["yes"] * len(texts)) == pytest.approx(expected, abs=1e-4)
 
 
-def test_pairs_that_belong_together_are_not_cut_apart_and_zero_is_told_what_to_set():
+def test_groups_are_never_split_and_under_zero_the_error_advises_a_budget():
     def run(can_retry):
         queue, done = MicroBatchQueue(MicroBatcher(100, packed=True), can_retry), []
         queue.add([Pair([row], [1] * 10) for row in range(7)], groups=[[0, 1, 2], [3, 4], [5, 6]])
