@@ -18,8 +18,6 @@ import trl
 from datasets import Dataset
 
 from ding_rlhf.bonus import DPO, PPOF, RewardTrainer
-from ding_rlhf.bonus.rl_middleware import objective
-from ding_rlhf.config.presets import load_parts
 from ding_rlhf.framework import OnlineRLContext
 from ding_rlhf.policy.update import update
 
@@ -56,16 +54,21 @@ def compare_pairs(name: str, agent: Any, trainer: Any) -> None:
 
 
 def compare_grpo(actor: str, reference: Any, arguments: dict[str, Any]) -> None:
-    config = {"algorithm": "grpo", "precision": "fp32", "model": {"actor": actor}, "data": {"train": PAIRS}}
+    config: dict[str, Any] = {
+        "algorithm": "grpo",
+        "precision": "fp32",
+        "model": {"actor": actor},
+        "data": {"train": PAIRS},
+    }
     sizes = {"n_prompts": 2, "answers_per_question": 4, "max_new_tokens": 8, "stop_ids": list(range(5000))}
-    agent, ctx = PPOF(cfg=config | {"collect": sizes, "reward": [lambda response: len(response)]}), OnlineRLContext()
-    vars(agent)["folder"] = arguments["output_dir"]
+    config |= {"collect": sizes, "reward": [lambda response: len(response)], "exp_name": arguments["output_dir"]}
+    agent, ctx = PPOF(cfg=config), OnlineRLContext()
     agent.policy.reference.hf.load_state_dict(reference.state_dict())  # type: ignore[union-attr]
     for name in ("ChatCollector", "reward_estimator", "reference_scorer", "group_estimator"):
         agent.middleware[name](ctx)
     batch = ctx.train_data
     batch = dataclasses.replace(batch, old_log_probs=batch.log_probs + 0.3 * torch.randn(batch.mask.shape))
-    terms = objective(agent.cfg, load_parts(agent.cfg)).loss_terms(agent.policy.model, batch)
+    terms = agent.objective.loss_terms(agent.policy.model, batch)
     metrics = update(agent.policy, terms, step=False).metrics
     options = trl.GRPOConfig(loss_type="grpo", beta=0.04, use_bias_correction_kl=False, **arguments)
     trainer = trl.GRPOTrainer(actor, lambda completions, **_: [], options, train_dataset=Dataset.from_list(PAIRS))

@@ -20,7 +20,7 @@ from ding_rlhf.redaction import hide_secrets
 
 _SLOW_IMPORTS = (
     *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
-    *("ding_rlhf.bonus.rl_middleware", "ding_rlhf.bonus.policy", "ding_rlhf.middleware.trainer"),
+    *("ding_rlhf.preflight.models", "ding_rlhf.bonus.policy", "ding_rlhf.middleware.trainer"),
 )
 _EXIT_SECONDS = 5  # for a benchmark's process to exit, once its work is done
 

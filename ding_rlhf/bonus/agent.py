@@ -1,184 +1,190 @@
+"""The base class of `PPOF`, `SFT`, `DPO` and `RewardTrainer`: a validated config and its middleware list."""
+
 from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ding_rlhf.bonus.edits import prepare_edits
+from ding_rlhf.bonus.edits import Edit, Outline, check_edited_order, check_targets
 from ding_rlhf.config.files import chat_options
-from ding_rlhf.config.schema import ModelOptions, RunConfig
+from ding_rlhf.config.presets import apply_lora_rate
+from ding_rlhf.config.schema import RunConfig
 from ding_rlhf.config.sharding import resolve_sharding
+from ding_rlhf.config.validation import validate
 from ding_rlhf.console import show_log
+from ding_rlhf.data.layouts.row_set import RowSet
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline, Task
 from ding_rlhf.framework import task as default_task
 from ding_rlhf.framework.step import flatten
+from ding_rlhf.run.evaluation import read_summary
+from ding_rlhf.run.logs import read_metrics
+from ding_rlhf.run.resume import resolve_run_config
 from ding_rlhf.run.session import RunSession
 
 if TYPE_CHECKING:
-    import torch
-
-    from ding_rlhf.data.layouts.row_set import RowSet
-    from ding_rlhf.policy.learner import Learner
-    from ding_rlhf.preflight.memory import Job, MemoryEstimate
-
-log = logging.getLogger(__name__)
+    from ding_rlhf.preflight.memory import MemoryEstimate
 
 
 @dataclass(frozen=True)
 class TrainingReturn:
-    wandb_url: str | None
-    folder: Path
+    """What `train` returns. It is the same on every rank."""
+
+    wandb_url: str | None  # None without `log.wandb`, or offline
+    folder: Path  # the run folder
+    # The rows of metrics.jsonl: a dict for each iteration since the run began, resumes included. "iter" numbers them,
+    # and a row with "iter" 0 is the evaluation before training.
+    metrics: list[dict[str, Any]] = field(repr=False)
+    evaluation: dict[str, Any] | None = field(repr=False)  # eval/summary.json of the last evaluation, if there was one
 
 
 class Agent(ABC):
-    """A config, its run folder and its middleware list. Making one checks the config; models load on first use."""
+    """A config and the middleware list that it describes. Making one checks the config; models load on first use."""
 
     stage: ClassVar[str]
-    step_names: Sequence[str]  # of the built-in middleware
-    part_names: ClassVar[tuple[str, ...]]  # attributes that a config's middleware may ask for
-    policy: Learner
+    cfg: Any  # an instance of `schema`
+    schema: ClassVar[type[RunConfig]]
+    part_names: ClassVar[tuple[str, ...]]  # the attributes that a config's middleware may take as parameters
+    _list: ClassVar[Callable[[Any, Any, Any], Iterable[Middleware]]]  # a function of `middleware_lists`
 
-    def __init__(self, cfg: RunConfig, stem: str, resume: bool, batch_size: int, allow_changes: bool = False) -> None:
+    def __init__(self, settings: dict[str, Any], name: str, resume: bool, allow_changes: bool) -> None:
+        """`settings` is the unvalidated config. Without an `exp_name` in it, the run folder is runs/<name>-<n>."""
         show_log()
-        self.cfg: Any = cfg
+        self.cfg = resolve_run_config(settings, self._validate, name, resume, allow_changes)
         self.resume = resume
-        self._session = RunSession(
-            cfg, self.stage, stem, resume, allow_changes, self._data_sets, self._added_steps, self._trained_rows
-        )
-        self._edits = prepare_edits(cfg.middleware, self.step_names, self.part_names)
-        self._sharding, precision = resolve_sharding(cfg, batch_size)
-        # What every model of the run is loaded with.
-        self._options: dict[str, Any] = {"precision": precision, "sharding": self._sharding, **chat_options(cfg)}
-        self._ctx: Any = OnlineRLContext()
-        self._steps_of_config: list[Middleware] = []  # once the list is built
-        self._is_mid_iteration = False
         self.resume_advice: Callable[[Agent], str] = _resume_advice  # the command line puts its own here
+        self._edits = [Edit(entry, self.part_names) for entry in self.cfg.middleware]
+        check_targets(self._edits, self.outline())
+        self._sharding, precision = resolve_sharding(self.cfg)
+        self._loading_options = {"precision": precision, "sharding": self._sharding, **chat_options(self.cfg)}
+        self._session = RunSession(
+            self.cfg, self.stage, name, resume, allow_changes, self._data_sets, self._added_steps, self._count_rows
+        )
+        self._ctx: Any = OnlineRLContext()  # carries the counters from one call of `train` to the next
+        self._is_mid_iteration = False
+
+    def _validate(self, settings: dict[str, Any]) -> Any:
+        return validate(apply_lora_rate(settings, self.schema), self.schema)
 
     @property
     def folder(self) -> Path:
+        """The run folder. Without an `exp_name`, the first use creates it."""
         return self._session.folder.path
-
-    def _ranks(self) -> Any:
-        return self._session.ranks()
 
     @property
     def exp_name(self) -> str:
+        """The config's `exp_name`, or else the numbered folder that the run was given."""
         return self.cfg.exp_name or str(self.folder)
 
     @functools.cached_property
     def middleware(self) -> Pipeline:
-        """The list that `train` runs. Edit it by name."""
-        pipeline = Pipeline(self._built_in_middleware())
+        """The list that `train` runs, which a script may edit by name. The first use loads the models."""
+        from ding_rlhf import middleware
+
+        pipeline = Pipeline(type(self)._list(self.cfg, self, middleware))
         for edit in self._edits:
             edit.apply(pipeline, {name: getattr(self, name) for name in self.part_names})
-        self._steps_of_config = list(flatten(pipeline))
+        self._configured_steps = list(flatten(pipeline))
         return pipeline
 
-    @abstractmethod
-    def train(self) -> TrainingReturn: ...
+    def outline(self) -> Pipeline:
+        """Return the built-in list, before any edit, as steps that do nothing. It loads no model."""
+        return Pipeline(type(self)._list(self.cfg, Outline(), Outline()))
 
     @abstractmethod
-    def _built_in_middleware(self) -> Iterable[Middleware]: ...
-
-    @abstractmethod
-    def _job(self, dtype: torch.dtype, token_budget: int) -> Job: ...
-
-    def needs(self, ranks: int = 1) -> MemoryEstimate:
-        """The memory and disk that the run would take on `ranks` ranks, from its models' configs alone."""
-        import torch
-
-        from ding_rlhf.distributed.hardware import compute_dtype, tuning
-        from ding_rlhf.preflight.memory import estimate
-
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        dtype = compute_dtype(self._options["precision"], device)
-        job = self._job(dtype, self.cfg.model.token_budget or tuning(device).token_budget)
-        return estimate(job, self._sharding, ranks, device)
-
-    @abstractmethod
-    def _check_models(self) -> None:
-        """Refuse what can be known to be wrong without loading any weights."""
-
-    @abstractmethod
-    def _data_sets(self) -> dict[str, RowSet[Any]]:
-        """The data that the run reads, whole and before any split, by config key."""
+    def train(self) -> TrainingReturn:
+        """Run the middleware list for as long as the config says."""
 
     def check(self) -> None:
-        """Refuse all that a start would refuse without loading weights. It writes nothing."""
+        """Refuse all that a start would refuse before it loads weights. It writes nothing."""
         self._session.check_folder()
         self._sharding.check_installed()
         self.cfg.log.check_installed()
-        self._ranks()
+        ranks = self._session.ranks()
         self._check_models()
-        digests = self._ranks().gather({key: rows.digest() for key, rows in self._data_sets().items()})
-        if differing := [key for key in digests[0] if any(other[key] != digests[0][key] for other in digests)]:
-            raise InputError(f"The ranks have read different rows for {differing[0]}. Each must see the same data.")
+        first, *others = ranks.gather({key: rows.digest() for key, rows in self._data_sets().items()})
+        for key, digest in first.items():
+            if any(other[key] != digest for other in others):
+                raise InputError(f"The ranks have read different rows for {key}. Each must see the same data.")
         self._session.check_resume()
 
-    def rehearse(self) -> None:
-        """A dry run: `check`, start and stop what the run needs beside its models, and say what a resume would do."""
+    def dry_run(self) -> None:
+        """Run `check`, start and stop the envs, log what a resume would do, and check the order of the edited list."""
         self.check()
         with contextlib.ExitStack() as stack:
-            self._open(stack)
+            self._open_envs(stack)
         if self.resume:
-            self._ranks().on_main(self._session.log_dry_run)
+            self._session.ranks().on_main(self._session.log_dry_run)
+        check_edited_order(self._edits, self.outline(), self.part_names)
+
+    def needs(self, ranks: int = 1) -> MemoryEstimate:
+        """Return the memory and disk that the run would take on `ranks` ranks, from its models' configs alone."""
+        from ding_rlhf.preflight.memory import estimate_config
+
+        return estimate_config(self.cfg, ranks)
+
+    def check_fits(self, ranks: int) -> None:
+        """Refuse a run that cannot fit this machine's memory on `ranks` ranks."""
+        from ding_rlhf.preflight.memory import refuse_large_models
+
+        refuse_large_models(self.needs(ranks), self.cfg, ranks)
+
+    def _run(self, iterations: int) -> TrainingReturn:
+        """Check the run, take its folder, and run the list."""
+        if self._is_mid_iteration:
+            raise InputError("Training was cut off inside an iteration. Make the agent again, with resume=True.")
+        self.check()
+        ranks = self._session.ranks()
+        self.check_fits(ranks.world_size())
+        task = default_task if default_task.is_idle else Task()
+        with contextlib.ExitStack() as stack, task.start(self._ctx):
+            self._open_envs(stack)
+            stack.enter_context(self._session.open(task, lambda: self.middleware))
+            task.resume_advice = self.resume_advice(self)
+            try:
+                task.run(iterations)
+            finally:
+                self._is_mid_iteration = task.ctx.iteration > task.ctx.total_step
+                self._ctx = task.ctx.renew()
+        url, run = self._ctx.wandb_url, self._session.folder
+        return ranks.on_main(lambda: TrainingReturn(url, run.path, list(read_metrics(run)), read_summary(run.eval)))
+
+    def _count_iterations(self, rows: int, rows_per_iteration: int, default: int) -> int:
+        """Return the run's length: the lesser of `max_iter` and `max_epochs`, or `default` if neither is set."""
+        by_epochs = self.cfg.max_epochs and math.ceil(self.cfg.max_epochs * rows / rows_per_iteration)
+        return min((limit for limit in (self.cfg.max_iter, by_epochs) if limit), default=default)
+
+    def _has_checkpoint_to_resume(self) -> bool:
+        """Return whether a checkpoint is resumed. Such a run keeps its settings, even those without effect."""
+        return bool(self.resume and self.cfg.exp_name and self._session.folder.checkpoint_paths())
 
     def _added_steps(self) -> list[Middleware]:
         """Return the steps that a script has put into `middleware`, which no config key names."""
         if "middleware" not in vars(self):
             return []
-        known = set(map(id, self._steps_of_config))
-        return [step for step in flatten(self.middleware) if id(step) not in known]
+        configured = set(map(id, self._configured_steps))
+        return [step for step in flatten(self.middleware) if id(step) not in configured]
 
-    def _trained_rows(self) -> int:
-        """The training rows, counted as release 0.2.0 did: only its supervised stages held any out."""
-        return len(getattr(self, "train_rows", None) or self._data_sets()["data.train"])
+    def _open_envs(self, stack: contextlib.ExitStack) -> None:  # noqa: B027 - only RL has envs
+        """Start the envs' tool servers, before any weights load, and have `stack` stop them."""
 
-    def check_fits(self, ranks: int) -> None:
-        """Refuse a run that cannot fit this machine's memory on so many ranks."""
-        from ding_rlhf.preflight.memory import refuse_if_too_large
+    @abstractmethod
+    def _check_models(self) -> None:
+        """Refuse what the models' configs and tokenizers show to be wrong."""
 
-        refuse_if_too_large(self, ranks)
+    @abstractmethod
+    def _data_sets(self) -> dict[str, RowSet[Any]]:
+        """Return the data that the run reads, before any split, by config key."""
 
-    def _run(self, iterations: int | None) -> TrainingReturn:
-        if self._is_mid_iteration:
-            raise InputError("Training was cut off inside an iteration. Make the agent again, with resume=True.")
-        self.check()
-        ranks = self._ranks()
-        self.check_fits(ranks.world_size())
-        with (
-            contextlib.ExitStack() as stack,
-            (default_task if default_task.is_idle else Task()).start(self._ctx) as task,
-        ):
-            self._open(stack)
-            task.resume_advice = self.resume_advice(self)
-            with self._session.open(task, lambda: self.middleware):
-                try:
-                    task.run(iterations)
-                finally:
-                    self._ctx, self._is_mid_iteration = task.ctx.renew(), task.ctx.iteration > task.ctx.total_step
-        return TrainingReturn(self._ctx.wandb_url, self.folder)
-
-    def _open(self, stack: contextlib.ExitStack) -> None:  # noqa: B027 - only RL has anything to start
-        """Start what the run needs beside its models, before any weights load."""
-
-    def _model_options(self) -> dict[str, Any]:
-        from ding_rlhf.model import LoRA
-
-        section = self.cfg.model
-        own = section.model_dump(include=set(ModelOptions.model_fields))
-        return own | {"lora": section.lora and LoRA(**dict(section.lora))} | self._options
-
-    def _iterations(self, rows: int, rows_per_iteration: int, default: int) -> int:
-        by_epochs = self.cfg.max_epochs and math.ceil(self.cfg.max_epochs * rows / rows_per_iteration)
-        return min((limit for limit in (self.cfg.max_iter, by_epochs) if limit), default=default)
+    @abstractmethod
+    def _count_rows(self) -> int:
+        """Return the number of training rows as release 0.2.0 counted it, to check a resume of its runs."""
 
 
 def _resume_advice(agent: Agent) -> str:

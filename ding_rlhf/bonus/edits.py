@@ -1,4 +1,4 @@
-"""A config's `middleware` entries, applied to the built-in list."""
+"""A config's `middleware` entries: applying them to the built-in list, and checking them before any model loads."""
 
 from __future__ import annotations
 
@@ -7,110 +7,139 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from ding_rlhf.bonus.middleware_lists import placeholder
 from ding_rlhf.config.schema import MiddlewareEdit
 from ding_rlhf.config.user_middleware import load_middleware, words_in_code
 from ding_rlhf.errors import InputError, describe
-from ding_rlhf.framework import Middleware, Pipeline, declare
+from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline
+from ding_rlhf.framework.order import check_order
+from ding_rlhf.framework.step import Serial, by_name, flatten
 from ding_rlhf.user_code import name_of, raised_at
+
+_REWARDS, _ADVANTAGES, _REFERENCE = "train_data.rewards", "train_data.advantages", "train_data.ref_log_probs"
+# What each built-in step declares that it reads and writes. A test holds these to the steps' own declarations.
+_DECLARATIONS: dict[str, tuple[list[str], list[str]]] = {
+    "ChatCollector": ([], ["train_data"]),
+    "reward_estimator": (["train_data"], ["train_data.scores", _REWARDS]),
+    "overlong_penalty": ([_REWARDS], [_REWARDS]),
+    "kl_penalty": ([_REWARDS], [_REWARDS, _REFERENCE]),
+    "reference_scorer": (["train_data"], [_REFERENCE]),
+    "gae_estimator": ([_REWARDS], ["train_data.values", _ADVANTAGES, "train_data.returns"]),
+    "return_estimator": ([_REWARDS], [_ADVANTAGES]),
+    "group_estimator": ([_REWARDS], [_ADVANTAGES]),
+    "advantage_estimator": ([_REWARDS], [_ADVANTAGES]),
+    "multistep_trainer": ([_ADVANTAGES], ["train_output"]),
+    "interaction_evaluator": ([], ["eval_data"]),
+    "example_fetcher": ([], ["train_data"]),
+    "supervised_trainer": (["train_data"], ["train_output"]),
+    "supervised_evaluator": ([], ["eval_data"]),
+}
+
+
+class Outline:
+    """A stand-in for `ding_rlhf.middleware`, whose steps have the real names and declarations but do nothing.
+
+    It has every attribute and its steps ignore their arguments, so it can stand in for the agent too.
+    """
+
+    def __getattr__(self, name: str) -> Callable[..., Middleware]:
+        reads, writes = _DECLARATIONS.get(name, ([], []))
+        return lambda *args, **kwargs: placeholder(name, reads=reads, writes=writes)
+
+    def overlapped(self, collector: Middleware, max_lag: int) -> Middleware:
+        return collector
+
+    def dynamic_sampling(self, *steps: Middleware, **options: Any) -> Middleware:
+        group = Serial(steps)
+        group.__name__ = "dynamic_sampling"
+        return group
 
 
 class Edit:
-    """`use` is a middleware, if its first parameter is left for the context, or else something that makes one.
+    """One entry of `middleware`, with the user's code loaded and its signature checked.
 
-    Its other parameters are filled by name, from `args` and from the run's parts.
+    `use` is the step itself if its first parameter is left for the context. Otherwise it is a factory: a class or a
+    function that makes the step. Its other parameters are filled by name, from `args` and from the agent's parts.
     """
 
     def __init__(self, entry: MiddlewareEdit, part_names: Collection[str]) -> None:
-        self._entry = entry
-        self.target = entry.replace or entry.before or entry.after or entry.remove
+        self.entry, self.use = entry, load_middleware(entry)
+        self.name, self.is_factory = name_of(self.use), False
         if entry.remove:
             return
-        self._use: Callable[..., Any] = load_middleware(entry)
-        if not callable(self._use):
+        if not callable(self.use):
             raise InputError(f"The middleware {entry.use!r} is not a function or a class.")
-        signature, known = inspect.signature(self._use), [*part_names, *entry.args]
+        signature, known = inspect.signature(self.use), [*part_names, *entry.args]
         named = [p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         takes_context = named and named[0].name not in known and named[0].default is named[0].empty
-        self._is_step = bool(takes_context) and not inspect.isclass(self._use)
-        self._wanted = [p.name for p in named if p.name in part_names and p.name not in entry.args]
+        self.is_factory = inspect.isclass(self.use) or not takes_context
+        self._parts_wanted = [p.name for p in named if p.name in part_names and p.name not in entry.args]
+        context = [] if self.is_factory else [None]
         try:
-            signature.bind(*[None] * self._is_step, **dict.fromkeys(self._wanted), **entry.args)
+            signature.bind(*context, **dict.fromkeys(self._parts_wanted), **entry.args)
         except TypeError as error:
             raise InputError(
-                f"The middleware '{name_of(self._use)}' cannot be called: {error}. Besides the context and its `args`, "
+                f"The middleware '{self.name}' cannot be called: {error}. Besides the context and its `args`, "
                 f"it can ask for: {', '.join(part_names)}."
             ) from error
 
-    @property
-    def name(self) -> str:
-        """The step's name in the list, unless the code that makes it gives it another."""
-        return "" if self._entry.remove else name_of(self._use)
-
-    @property
-    def makes_its_step(self) -> bool:
-        """Whether `use` is a class or function that makes the step, and not the step itself."""
-        return not (self._entry.remove or self._is_step)
-
-    def possible_names(self) -> set[str]:
-        """Where `use` makes the step: the words that it could name the step by."""
-        if not self.makes_its_step:
-            return set()
-        return words_in_code(self._use) | {value for value in self._entry.args.values() if isinstance(value, str)}
-
-    def apply(self, pipeline: Pipeline, parts: Mapping[str, Any]) -> None:
-        self.put(pipeline, lambda: self.step(parts))
-
-    def put(self, pipeline: Pipeline, make_step: Callable[[], Middleware]) -> None:
-        """Make this edit to `pipeline`, with the step that `make_step` gives."""
-        entry = self._entry
+    def apply(self, pipeline: Pipeline, parts: Mapping[str, Any] | None) -> None:
+        """Make this edit to `pipeline`, given the agent's parts by name. With None, it adds only a placeholder."""
+        entry = self.entry
         if entry.remove:
             pipeline.remove(entry.remove)
-        elif entry.replace:
-            pipeline.replace(entry.replace, make_step())
+            return
+        step = placeholder(self.name) if parts is None else self._make_step(parts)
+        if entry.replace:
+            pipeline.replace(entry.replace, step)
         elif entry.before:
-            pipeline.insert_before(entry.before, make_step())
+            pipeline.insert_before(entry.before, step)
         elif entry.after:
-            pipeline.insert_after(entry.after, make_step())
+            pipeline.insert_after(entry.after, step)
         else:
-            pipeline.append(make_step())
+            pipeline.append(step)
 
-    def step(self, parts: Mapping[str, Any]) -> Middleware:
-        """The middleware that this edit adds, given the run's parts by name."""
-        arguments = {**{name: parts[name] for name in self._wanted}, **self._entry.args}
-        if self._is_step:
-            return functools.partial(self._use, **arguments) if arguments else self._use
-        name = name_of(self._use)
+    def _make_step(self, parts: Mapping[str, Any]) -> Middleware:
+        arguments = {name: parts[name] for name in self._parts_wanted} | self.entry.args
+        if not self.is_factory:
+            return functools.partial(self.use, **arguments) if arguments else self.use
+        name = self.name
         try:
-            made = self._use(**arguments)
+            step = self.use(**arguments)
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"Making the middleware '{name}' failed: {describe(error)}{raised_at(error)}.") from error
-        if not callable(made):
+        if not callable(step):
             raise InputError(
-                f"'{name}' must take the context first, or return a middleware, but returned {made!r:.60}."
+                f"'{name}' must take the context first, or return a middleware, but returned {step!r:.60}."
             )
-        if inspect.isfunction(made) and "<locals>" in made.__qualname__ and made.__name__ == made.__code__.co_name:
-            made.__name__ = name  # a closure's own name, often `step`, says little in a log
-        return made
+        if inspect.isfunction(step) and "<locals>" in step.__qualname__ and step.__name__ == step.__code__.co_name:
+            step.__name__ = name  # a closure's own name, often `step`, says little in a log
+        return step
 
 
-def prepare_edits(entries: Sequence[MiddlewareEdit], names: Collection[str], part_names: Collection[str]) -> list[Edit]:
-    """Load the user's code, and check each edit's place against the steps that will be there. It needs no models."""
-    edits = [Edit(entry, part_names) for entry in entries]
-    pipeline = Pipeline(map(placeholder, names))
-    unbuilt: set[str] = set()  # the words in the code of steps whose names are not known until they are made
+def check_targets(edits: Sequence[Edit], outline: Pipeline) -> None:
+    """Refuse an edit that names a step which the list will not have. It runs none of the user's steps or factories."""
+    # A factory may give its step any name, so every word in its code and arguments counts as a possible one.
+    possible_names: set[str] = set()
     for edit in edits:
+        entry = edit.entry
         try:
-            edit.put(pipeline, functools.partial(placeholder, edit.name))
+            edit.apply(outline, None)
         except InputError:
-            if not any(len(word) > 2 and word in str(edit.target) for word in unbuilt):
+            target = str(entry.replace or entry.before or entry.after or entry.remove)
+            if not any(len(word) > 2 and word in target for word in possible_names):
                 raise
-            pipeline.append(placeholder(edit.name))
-        unbuilt |= edit.possible_names()
-    return edits
+            outline.append(placeholder(edit.name))
+        if edit.is_factory:
+            possible_names |= words_in_code(edit.use) | {arg for arg in entry.args.values() if isinstance(arg, str)}
 
 
-def placeholder(name: str) -> Middleware:
-    """A step that does nothing, and holds a place in the list for edits to name."""
-    return declare(name=name)(lambda ctx: None)
+def check_edited_order(edits: Sequence[Edit], outline: Pipeline, part_names: Collection[str]) -> None:
+    """Refuse edits that put a step before what it reads is written, or remove a step that another needs."""
+    if any(edit.is_factory for edit in edits):
+        return  # such a step's declarations are known only once it is made, which may need the models
+    for edit in edits:
+        edit.apply(outline, dict.fromkeys(part_names))
+    check_order(by_name(flatten(outline)), OnlineRLContext().kept())

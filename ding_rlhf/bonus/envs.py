@@ -1,16 +1,19 @@
-"""The envs that a config describes. The user's code and files are checked at once, without torch."""
+"""The prompts and envs that a config describes. The user's data and code are checked at once, without torch."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
+import logging
 import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from ding_rlhf import defaults
 from ding_rlhf.config.schema import EnvSection, RLConfig
 from ding_rlhf.data import PromptSet
+from ding_rlhf.data.splits import FEWEST_PROMPTS, hold_out
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.tools import Toolbox
 from ding_rlhf.tools.parsers import resolve_parser
@@ -19,32 +22,110 @@ from ding_rlhf.user_code import load_object
 if TYPE_CHECKING:
     from ding_rlhf.envs import ChatEnv
 
+log = logging.getLogger(__name__)
+
 
 class EnvFactory:
-    """Makes a run's envs, which share one set of servers. `given` is an env that the user built."""
+    """Makes envs of the kind that a config describes, which share one set of tool servers.
+
+    `given` is an env that the user built. The new envs are then copies of it.
+    """
 
     def __init__(self, cfg: RLConfig, given: ChatEnv | None) -> None:
         if given is not None and cfg.env is not None:
             raise InputError("The config's `env` section cannot apply to an env that is already built. Drop one.")
         self._cfg, self._given = cfg, given
-        self._parts = _load_parts(cfg.env) if cfg.env else {}
+        self._arguments = _load_env_arguments(cfg.env) if cfg.env else {}
 
     def make(self, prompts: PromptSet, max_epochs: int | None = None) -> ChatEnv:
+        """Return a new env that serves `prompts`."""
         from ding_rlhf.envs import ChatEnv, MultiTurnEnv, ToolEnv
 
         if self._given is not None:
             return self._given.with_prompts(prompts, max_epochs)
         cfg = self._cfg
-        rules = cfg.data.model_dump(include={"shuffle", "max_prompt_tokens", "overlong"})
-        rules |= {"seed": cfg.seed, "max_epochs": max_epochs}
+        options = cfg.data.model_dump(include={"shuffle", "max_prompt_tokens", "overlong"})
+        options |= {"seed": cfg.seed, "max_epochs": max_epochs}
         if cfg.env is None:
-            return ChatEnv(prompts, **rules)
-        rules |= cfg.env.model_dump(include={"max_turns", "max_observation_tokens", "concurrency"})
-        return (ToolEnv if cfg.env.use is None else MultiTurnEnv)(prompts, **self._parts, **rules)
+            return ChatEnv(prompts, **options)
+        options |= cfg.env.model_dump(include={"max_turns", "max_observation_tokens", "concurrency"})
+        env_class = ToolEnv if cfg.env.use is None else MultiTurnEnv
+        return env_class(prompts, **self._arguments, **options)
+
+
+class RunEnvs:
+    """The prompts of an RL config, split for training and evaluation, and the envs that serve them.
+
+    Making one reads and checks the data without torch. `given` is an env that the user built, in place of
+    `data.train`. With `only_eval`, training data is not read if there is `data.eval`.
+    """
+
+    def __init__(self, cfg: RLConfig, given: ChatEnv | None, only_eval: bool = False) -> None:
+        self._cfg, self.given, data = cfg, given, cfg.data
+        if given is not None:
+            _apply_config(given, cfg)
+        self.factory = EnvFactory(cfg, given)
+        first = "eval" if only_eval and data.eval is not None else "train"
+        self.prompts = given.prompts if given else read_prompts(cfg, first)
+        rows_are_tasks = given.rows_are_tasks if given else cfg.env is not None and cfg.env.use is not None
+        with blaming("data.train"):
+            self.split = hold_out(self.prompts, data.held_out if data.eval is None else 0, rows_are_tasks)
+        self.eval_prompts, name = self.split.held_out or self.prompts, self.prompts.name
+        if self.split.held_out is not None:
+            log.info("%d prompts of %s are held out for evaluation, and never trained on.", len(self.split.keys), name)
+        elif data.eval is None and data.held_out is None:
+            reason = f"{name} has fewer than {FEWEST_PROMPTS} different prompts, too few to hold some out"
+            log.info("%s, so evaluation is on training prompts.", reason)
+        elif data.eval is not None and (given or not only_eval):
+            self.eval_prompts = read_prompts(cfg, "eval")
+
+    @functools.cached_property
+    def train(self) -> ChatEnv:
+        """The env that serves the training prompts."""
+        env = self.given or self.factory.make(self.prompts)
+        env.train_on(self.split, self._cfg.max_epochs)
+        return env
+
+    @functools.cached_property
+    def eval(self) -> ChatEnv:
+        """The env that serves the evaluation prompts, which is `train` itself if there are no others."""
+        if self._cfg.data.eval is None and self.split.held_out is None:
+            return self.train
+        return self.factory.make(self.eval_prompts)
+
+
+def read_prompts(cfg: RLConfig, name: str) -> PromptSet:
+    """Read the rows of `data.<name>`: "train", "eval" or "ptx"."""
+    data = cfg.data
+    column, layout = ("text", None) if name == "ptx" else (data.prompt_key, data.layout)
+    with blaming(f"data.{name}"):
+        text_options = data.model_dump(include={"encoding", "quoting"})
+        return PromptSet(getattr(data, name), column, layout, held_out=name == "eval", **text_options)
+
+
+def _apply_config(env: ChatEnv, cfg: RLConfig) -> None:
+    """Give an env that the user built the config's seed and `data.overlong`, and refuse keys that cannot reach it.
+
+    Evaluation follows the env's own rules too. The keys for reading files apply only to `data.eval` and `data.ptx`.
+    """
+    data = cfg.data
+    changed = data.model_dump(exclude_defaults=True, exclude={"train", "eval", "ptx", "held_out"})
+    if "overlong" in changed and env.overlong == defaults.OVERLONG:
+        env.overlong = data.overlong
+    applied = {key for key in ("shuffle", "max_prompt_tokens", "overlong") if getattr(env, key) == getattr(data, key)}
+    if data.eval is not None:
+        applied |= {"layout", "prompt_key", "encoding", "quoting"}
+    if data.ptx is not None:
+        applied |= {"encoding", "quoting"}
+    if unused := sorted(changed.keys() - applied):
+        raise InputError(f"data.{unused[0]} cannot apply to an env that is already built. Pass it to the env.")
+    if env.seed is None:
+        env.seed = cfg.seed
 
 
 @contextlib.contextmanager
-def open_env(env: ChatEnv, concurrency: int | None) -> Iterator[None]:
+def open_env(env: ChatEnv, concurrency: int | None = None) -> Iterator[None]:
+    """Start an env's tool servers for this block. `concurrency` bounds its episodes at a time."""
     if concurrency and hasattr(env, "concurrency"):
         env.concurrency = concurrency
     env.open()
@@ -52,9 +133,10 @@ def open_env(env: ChatEnv, concurrency: int | None) -> Iterator[None]:
         yield
 
 
-def _load_parts(section: EnvSection) -> dict[str, Any]:
+def _load_env_arguments(section: EnvSection) -> dict[str, Any]:
+    """Load the user's env or tools, and return them as arguments of `MultiTurnEnv` or `ToolEnv`."""
     if section.use is not None:
-        return {"env": _callable("env.use", section.use, **section.args), "timeout": section.timeout}
+        return {"env": _load_callable("env.use", section.use, **section.args), "timeout": section.timeout}
     for name, path in section.paths.items():
         if not os.path.exists(path):
             raise InputError(f"env.paths.{name}: {path} does not exist.")
@@ -63,13 +145,13 @@ def _load_parts(section: EnvSection) -> dict[str, Any]:
         toolbox = Toolbox(section.tools, section.mcp, variables=section.paths, **limits)
     with blaming("env.parser"):
         parser = resolve_parser(section.parser) or "auto"
-    reward = section.call_reward and _callable("env.call_reward", section.call_reward, None, None)
+    reward = section.call_reward and _load_callable("env.call_reward", section.call_reward, None, None)
     shown = section.model_dump(include={"describe_tools", "inline_results"})
     return {"tools": toolbox, "parser": parser, "call_reward": reward, **shown}
 
 
-def _callable(key: str, given: Any, /, *positional: Any, **fixed: Any) -> Callable[..., Any]:
-    """Loaded, with the `fixed` arguments in place, and known to take `positional` as well."""
+def _load_callable(key: str, given: Any, /, *positional: Any, **fixed: Any) -> Callable[..., Any]:
+    """Load a class or function, check that it accepts these arguments, and return it with `fixed` bound."""
     with blaming(key):
         found = load_object(given) if isinstance(given, str) else given
         if not callable(found):
@@ -78,7 +160,6 @@ def _callable(key: str, given: Any, /, *positional: Any, **fixed: Any) -> Callab
             with contextlib.suppress(ValueError):  # a class written in C may have no signature
                 inspect.signature(found).bind(*positional, **fixed)
         except TypeError as error:
-            raise InputError(
-                f"it cannot be called with {'a call and its result' if positional else 'env.args'}: {error}."
-            ) from error
+            arguments = "a call and its result" if positional else "env.args"
+            raise InputError(f"it cannot be called with {arguments}: {error}.") from error
     return functools.partial(found, **fixed)

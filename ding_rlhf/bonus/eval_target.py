@@ -1,4 +1,4 @@
-"""What is to be evaluated: from a run, a checkpoint, a model of a run, a task or a config."""
+"""Resolving what to evaluate, from a run, a checkpoint, a model of a run, a task or a config."""
 
 from __future__ import annotations
 
@@ -31,59 +31,64 @@ _ONLY_FOR_TRAINING = (
     *("collect.answers_per_question", "eval.freq", "eval.stop_value"),
     *(f"distributed.{key}" for key in DistributedSection.model_fields if key != "timeout"),
 )
-_ONLY_ROWS = (None, "list", "tuple", "dict", "Dataset", "DatasetDict", "PromptSet", "ChatEnv")  # as data.train
-_NO_EFFECT = ("exp_name", "distributed", "eval.n_prompts", "eval.pass_score", "eval.max_rows", "eval.freq")
+# What a stored `data.train` may name if it is only rows, and not an env with behaviour of its own.
+_PLAIN_DATA_TYPES = (None, "list", "tuple", "dict", "Dataset", "DatasetDict", "PromptSet", "ChatEnv")
+_NOT_IN_FINGERPRINT = ("exp_name", "distributed", "eval.n_prompts", "eval.pass_score", "eval.max_rows", "eval.freq")
 _TRANSPORT = tuple(f"sampler.{key}" for key in ("concurrency", "retries", "timeout", "patience", "api_key_env"))
 
 
 @dataclass(frozen=True)
-class Subject:
-    config: dict[str, Any]  # with nothing that only training needs
-    run: Path | None  # that the config came from
-    checkpoint: Path | None  # `model.actor` is then its description, which has no weights
-    env: Any = None  # built in Python
+class EvalTarget:
+    """A model to evaluate, with the config to evaluate it under."""
+
+    config: dict[str, Any]  # an RL config without the keys that only training reads
+    run: Path | None  # the run that the config came from
+    checkpoint: Path | None  # where the weights are, if `model.actor` is only a checkpoint's description
+    env: Any = None  # an env built in Python, in place of `data.train`
 
     @property
     def name(self) -> str:
+        """The path or hub id of the weights."""
         return str(self.checkpoint or self.config["model"]["actor"])
 
     def fingerprint(self) -> str:
-        """Changes with whatever decides an answer or its score, but for the rows: settings, weights and code."""
+        """Return a digest of all that decides an answer or its score, except the rows: settings, weights and code."""
         weights = self.checkpoint or Path(self.config["model"]["actor"])
-        settings = [leaf for leaf in _leaves(storable(self.config)) if not leaf[0].startswith(_NO_EFFECT + _TRANSPORT)]
+        settings = [
+            leaf for leaf in _leaves(storable(self.config)) if not leaf[0].startswith(_NOT_IN_FINGERPRINT + _TRANSPORT)
+        ]
         content = {key: part.meaning for key, part in fingerprint_config(validate(self.config, RLConfig), {}).items()}
         traits = [_PROGRESS_VERSION, ding_rlhf.__version__, settings, content]
         return fingerprints.digest([*traits, fingerprints.of_model(weights).meaning if weights.is_dir() else None])
 
 
-def find_subject(source: Any, changes: Any, env: Any = None) -> Subject:
-    run = checkpoint = None
-    if isinstance(source, str | os.PathLike) and (run := run_of(Path(source).expanduser())):
-        config, weights = _config_of(run), weights_in(Path(source).expanduser(), run)
+def find_target(source: Any, changes: Any, env: Any = None) -> EvalTarget:
+    """Return the target that `source` names, with `changes` applied. The arguments are those of `evaluate`."""
+    is_path, checkpoint = isinstance(source, str | os.PathLike), None
+    run = run_of(Path(source).expanduser()) if is_path else None
+    if run is not None:
+        config, weights = _stored_config(run), weights_in(Path(source).expanduser(), run)
         checkpoint = weights if is_checkpoint(weights) else None
         actor = str(weights / "description" if checkpoint else weights)
         config.pop("sampler", None)  # those servers may be gone, or busy with the run itself
         config = merge(config, {"exp_name": str(run), "model": {"actor": actor}})
     else:
-        config = load_layer(_config_file(source) if isinstance(source, str | os.PathLike) else source, RLConfig)
-    changed = with_changes(config, changes)
-    if _has_other_rows(config, changed):
-        changed = with_changes(merge(config, {"eval": {"max_rows": None}}), changes)  # the limit was for other rows
-    prepared = _for_evaluation(changed, env)
+        config = load_layer(_config_file(source) if is_path else source, RLConfig)
+    changed = apply_changes(config, changes)
+    if section_of(storable(config), "data").get("eval") != section_of(storable(changed), "data").get("eval"):
+        changed = apply_changes(merge(config, {"eval": {"max_rows": None}}), changes)  # the limit was for other rows
+    prepared = _evaluation_config(changed, env)
     _refuse_ignored_keys(config, changed)
-    return Subject(prepared, run, checkpoint if checkpoint and prepared["model"]["actor"] == actor else None, env)
-
-
-def _has_other_rows(base: Mapping[str, Any], changed: Mapping[str, Any]) -> bool:
-    before, after = (section_of(storable(config), "data").get("eval") for config in (base, changed))
-    return bool(before != after)
+    if checkpoint and prepared["model"]["actor"] != actor:  # a change names another model
+        checkpoint = None
+    return EvalTarget(prepared, run, checkpoint, env)
 
 
 def _refuse_ignored_keys(base: Mapping[str, Any], changed: Mapping[str, Any]) -> None:
-    """A config may hold what only training reads, but a key that is given to this evaluation must act."""
-    whole, before = apply_preset(changed), dict(_leaves(storable(base)))
+    """Refuse a change that evaluation would ignore. The base config may hold keys that only training reads."""
+    full, before = apply_preset(changed), dict(_leaves(storable(base)))
     given = [key for key, value in _leaves(storable(changed)) if key not in before or before[key] != value]
-    evaluation = section_of(whole, "eval")
+    evaluation = section_of(full, "eval")
     for key in given:
         if is_under(key, *_ONLY_FOR_TRAINING):
             advice = " Use eval.n_samples." if key == "collect.answers_per_question" else ""
@@ -91,40 +96,51 @@ def _refuse_ignored_keys(base: Mapping[str, Any], changed: Mapping[str, Any]) ->
         name = "reward" if is_under(key, "reward") else key.removeprefix("collect.")
         if is_under(key, "reward", "collect") and evaluation.get(name) is not None:
             raise InputError(f"{key} would have no effect: evaluation has its own. Set eval.{name}.")
-        if key in ("data.train", "data.held_out") and section_of(whole, "data").get("eval") is not None:
+        if key in ("data.train", "data.held_out") and section_of(full, "data").get("eval") is not None:
             raise InputError(f"{key} would have no effect: the prompts come from data.eval. Set that, or make it null.")
 
 
-def with_changes(config: Mapping[str, Any], changes: Any) -> dict[str, Any]:
-    """`changes` is a config to go on top, or a list of `key=value`."""
+def apply_changes(config: Mapping[str, Any], changes: Any) -> dict[str, Any]:
+    """Return `config` with `changes` on top: another config, or a list of "key=value"."""
     if isinstance(changes, Sequence) and not isinstance(changes, str):
         return apply_overrides(config, changes, RLConfig)
     return merge(config, load_layer(changes, RLConfig))
 
 
-def _config_of(run: Path) -> dict[str, Any]:
-    if (stage := RunFolder(run).stage()) != "rl":
+def _stored_config(run: Path) -> dict[str, Any]:
+    """Return an RL run's stored config, migrated if an earlier release wrote it."""
+    folder = RunFolder(run)
+    stage = folder.stage()
+    if stage != "rl":
         raise InputError(
             f"{run} is a run of another stage ({stage}), so it names no reward. Evaluate a config that does, with "
-            f"model.actor={run / 'model'}"
+            f"model.actor={folder.model}"
         )
     with migration.mute_migration_log():
-        return migrate_config(restore_preset_objects(load_layer(run / "config.yaml", RLConfig)), run)
+        return migrate_config(restore_preset_objects(load_layer(folder.config, RLConfig)), run)
 
 
 def _config_file(source: str | os.PathLike[str]) -> Path:
+    """Return the config file of a task, of a folder that is not a run, or the file itself."""
     path = task_config(os.fspath(source)) if is_task(os.fspath(source)) else Path(source).expanduser()
-    if path.is_dir() and not (path / "config.yaml").is_file():
-        model = path / "model" if (path / "model").is_dir() else path  # as a hand-written list leaves it
-        hint = "model.actor=" + ("FOLDER, after `ding-rlhf export`" if is_checkpoint(path) else str(model))
-        raise InputError(f"{path} is not part of a run, so it names no data or reward. Evaluate a config, with {hint}")
-    return path / "config.yaml" if path.is_dir() else path
+    if not path.is_dir():
+        return path
+    folder = RunFolder(path)
+    if folder.config.is_file():
+        return folder.config
+    actor = str(folder.model if folder.model.is_dir() else path)  # a hand-written list leaves model/ but no config
+    if is_checkpoint(path):
+        actor = "FOLDER, after the shell command `ding-rlhf export`"
+    raise InputError(
+        f"{path} is not part of a run, so it names no data or reward. Evaluate a config, with model.actor={actor}"
+    )
 
 
-def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
-    """The evaluation's data and reward stand in for training's, which need not be there."""
-    data, section = (found if isinstance(found := given.get(key), dict) else {} for key in ("data", "eval"))
-    if env is None and (name := python_name(data.get("train"))) not in _ONLY_ROWS:
+def _evaluation_config(given: dict[str, Any], env: Any) -> dict[str, Any]:
+    """Return a validated config for evaluation alone, whose data and reward stand in for training's."""
+    data, section = section_of(given, "data"), section_of(given, "eval")
+    name = python_name(data.get("train"))
+    if env is None and name not in _PLAIN_DATA_TYPES:
         raise InputError(
             f"The run was trained on a {name} given from Python, which is not stored. Pass it to `evaluate` as env, or "
             "name data.train and the `env` section."
@@ -132,12 +148,12 @@ def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
     rows = data.get("eval") if env is None else env
     stand_ins = {"data": {"train": rows}} if rows is not None else {}
     stand_ins |= {"reward": section["reward"]} if section.get("reward") else {}
-    whole = apply_preset(merge(given, stand_ins))
-    if section_of(whole, "collect").get("top_k") == 1:  # only training refuses greedy decoding
-        whole["collect"] = {key: value for key, value in whole["collect"].items() if key != "top_k"}
-        if section_of(whole, "eval").get("top_k") is None:
-            whole = merge(whole, {"eval": {"top_k": 1}})
-    config = as_dict(validate(waive_secrets(whole, "middleware"), RLConfig))
+    full = apply_preset(merge(given, stand_ins))
+    if section_of(full, "collect").get("top_k") == 1:  # only training refuses greedy decoding
+        full["collect"] = {key: value for key, value in full["collect"].items() if key != "top_k"}
+        if section_of(full, "eval").get("top_k") is None:
+            full = merge(full, {"eval": {"top_k": 1}})
+    config = as_dict(validate(waive_secrets(full, "middleware"), RLConfig))
     config["distributed"] = {"timeout": config["distributed"]["timeout"]}
     for key in ("algorithm", "learn", "middleware", "checkpoint", "log", "max_iter", "max_epochs"):
         del config[key]
@@ -150,6 +166,7 @@ def _for_evaluation(given: dict[str, Any], env: Any) -> dict[str, Any]:
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dotted key of a config with its value. It does not descend into rows of data."""
     if isinstance(value, Mapping | list) and not key.startswith("data."):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, f"{key}.{name}".lstrip("."))

@@ -1,116 +1,117 @@
-"""The policy that an RL config describes: its checks, its models and its size."""
+"""The policy, objective, supervised loss and sampler that a config describes. It imports torch, so import it late.
+
+`loading_options` are what every model of a run is loaded with: the precision, the sharding and the chat settings.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
-from ding_rlhf.bonus.model_checks import (
-    check_model_options,
-    refuse_unused_lora_settings,
-    refuse_unused_template_settings,
-)
-from ding_rlhf.bonus.rewards import local_models
+from ding_rlhf import policy as losses
 from ding_rlhf.config.files import chat_options
-from ding_rlhf.config.schema import RLConfig, SamplerSection
-from ding_rlhf.config.user_middleware import uses_critic
-from ding_rlhf.data import ChatFormat
-from ding_rlhf.data.messages import Rendered
+from ding_rlhf.config.presets import load_parts
+from ding_rlhf.config.schema import DPOConfig, ModelOptions, RewardConfig, RLConfig, SamplerSection, SFTConfig
+from ding_rlhf.config.user_middleware import critic_of
 from ding_rlhf.distributed import Sharding, ranks
+from ding_rlhf.distributed.hardware import cast_parameters
 from ding_rlhf.distributed.randomness import seed_everything
-from ding_rlhf.envs.chat import room_for_prompt
-from ding_rlhf.envs.episodes import EpisodeEnv
 from ding_rlhf.errors import InputError, blaming, describe
-from ding_rlhf.generation import Completion, Request, SamplingParams
+from ding_rlhf.generation import Completion, Request, Sampler, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
-from ding_rlhf.generation.sync.push import check_can_push
-from ding_rlhf.model import LanguageVAC
-from ding_rlhf.model.loading import ModelSource, context_length
-from ding_rlhf.model.scalar import ScalarHead, saved_head
-from ding_rlhf.model.shape import Shape
-from ding_rlhf.model.vac import check_same_vocabulary
-from ding_rlhf.policy import LanguagePolicy
-from ding_rlhf.preflight.memory import Job
+from ding_rlhf.generation.sync.push import PushingSampler, check_can_push
+from ding_rlhf.model import LanguageScorer, LanguageVAC, LoRA
+from ding_rlhf.model.loading import ModelSource
+from ding_rlhf.model.scalar import ScalarHead
+from ding_rlhf.policy import DPOLoss, LanguagePolicy, Objective, RewardLearner, RewardLoss, SFTLoss
+from ding_rlhf.policy.sampler import PolicySampler
+from ding_rlhf.policy.supervised import SupervisedLoss
 
 log = logging.getLogger(__name__)
-CHAT_KEYS = ("chat_template", "chat_template_kwargs", "system_prompt")
-TYPICAL_PROMPT = 512  # tokens, for an estimate where the config sets no limit
+_OPTIMIZER_KEYS = {"learning_rate", "weight_decay", "betas", "grad_norm"}
 
 
-def check_actor_critic(cfg: RLConfig, first_prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
-    with blaming("model.actor"):
-        sources = [ModelSource(cfg.model.actor, cfg.model.trust_remote_code)]
-        tokenizer = sources[0].tokenizer()
-        check_model_options(cfg.model.actor, sources[0].skeleton(AutoModelForCausalLM), cfg.model)
-    if critic_of(cfg) not in (None, "shared"):
-        with blaming("model.critic"):
-            sources.append(ModelSource(str(cfg.model.critic), cfg.model.trust_remote_code))
-            check_same_vocabulary(sources[1], tokenizer)
-            if saved_head(sources[1], ["score"]) and sources[1].config.num_labels != 1:
-                raise InputError(f"A critic's head must give one number, but '{sources[1].name}' has several labels.")
-    for section in ("collect", "eval"):
-        with blaming(f"{section}.max_new_tokens"):
-            limit = getattr(cfg, section).max_new_tokens or 1
-            room_for_prompt(min(context_length(source.config) for source in sources), limit)
-    if outside := [token for token in cfg.collect.stop_ids if token >= len(tokenizer)]:
-        raise InputError(f"collect.stop_ids: {outside[0]} is outside the vocabulary of {len(tokenizer)} tokens.")
-    chat = ChatFormat(tokenizer, *(options[key] for key in CHAT_KEYS))
-    has_template = bool(chat.template or tokenizer.chat_template)
-    for row in first_prompts:
-        with blaming(row.origin):
-            chat.encode(row.prompt, limit=0)
-    is_bare = any(chat.is_plain(row.prompt) and not isinstance(row.prompt, Rendered) for row in first_prompts)
-    if has_template and is_bare and cfg.env is None and not isinstance(cfg.data.train, EpisodeEnv):
-        log.info(
-            "The prompts are plain text, so the model continues them without its chat template. For a chat, write "
-            "them as messages, name their column 'instruction', or set system_prompt."
-        )
+def model_options(cfg: RLConfig | SFTConfig, loading_options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keyword arguments of `LanguageVAC` or `LanguageScorer` for the model that `cfg` trains."""
+    options = cfg.model.model_dump(include=set(ModelOptions.model_fields))
+    return {**options, "lora": cfg.model.lora and LoRA(**dict(cfg.model.lora)), **loading_options}
 
 
-def check_actor_files(cfg: RLConfig) -> None:
-    with blaming("model.actor"):
-        ModelSource(cfg.model.actor, cfg.model.trust_remote_code).check_weight_files()
+def build_policy(
+    cfg: RLConfig, given: Any, weights: Mapping[str, Tensor] | None, loading_options: Mapping[str, Any]
+) -> LanguagePolicy:
+    """Load the actor and critic, and return the policy. `given` and `weights` are `PPOF`'s model and state dict."""
+    seed_everything(cfg.seed)
+    options, critic = model_options(cfg, loading_options), critic_of(cfg)
+    if critic != cfg.model.critic:
+        log.info("model.critic is not built, since this algorithm uses none.")
+    if isinstance(given, LanguageVAC):
+        model = _apply_options(given, options)
+    elif isinstance(given, nn.Module):
+        tokenizer = ModelSource(cfg.model.actor, cfg.model.trust_remote_code).tokenizer()
+        model = LanguageVAC(given, critic, tokenizer=tokenizer, **options)
+    else:
+        model = LanguageVAC(cfg.model.actor, critic, **options)
+    if weights is not None:
+        _load_weights(model, weights)
+    optimizer = cfg.learn.model_dump(include={*_OPTIMIZER_KEYS, "critic_learning_rate"})
+    policy = LanguagePolicy(model, reference=cfg.learn.kl_penalty_weight > 0, **optimizer)
+    policy.sampling = SamplingParams(**cfg.collect.sampling())
+    if cfg.sampler is not None:
+        assert cfg.sampler.weights is not None
+        policy.sample_on(_server_pool(cfg.sampler), cfg.sampler.weights)
+    return policy
 
 
-def refuse_unused_model_settings(cfg: RLConfig, prompts: Iterable[Any], options: Mapping[str, Any]) -> None:
-    """Refuse LoRA and template settings that would do nothing with this actor and these prompts."""
-    if not (cfg.model.lora or cfg.chat_template or cfg.chat_template_kwargs):
-        return
-    source = ModelSource(cfg.model.actor, cfg.model.trust_remote_code)
-    refuse_unused_lora_settings(cfg.model.actor, source.skeleton(AutoModelForCausalLM), cfg.model.lora)
-    chat = ChatFormat(source.tokenizer(), *(options[key] for key in CHAT_KEYS))
-    has_turns = cfg.env is not None or isinstance(cfg.data.train, EpisodeEnv)
-    of_rewards = (
-        ModelSource(name, part.trust_remote_code).tokenizer() for name, part in local_models(cfg) if part.model
-    )
-    refuse_unused_template_settings(cfg, chat, None if has_turns else prompts, of_rewards)
-
-
-def critic_of(cfg: RLConfig) -> str | None:
-    """None where no step asks for values."""
-    return cfg.model.critic if uses_critic(cfg) else None
-
-
-def _adopt(model: LanguageVAC, options: Mapping[str, Any]) -> LanguageVAC:
-    """A model that the user built takes the config's chat settings. The rest was fixed when it was loaded."""
-    usual = {"precision": "auto", "sharding": Sharding(), "lora": None}
-    for key, default in usual.items():
-        if options[key] not in (default, getattr(model, key)):
-            raise InputError(
-                f"The config's {key} cannot apply to a LanguageVAC that is already built. Pass it to that."
-            )
-    is_unmet = {
-        "gradient_checkpointing": options["gradient_checkpointing"] and not model.actor.checkpointing,
-        "path": options["path"] == "plain" and model.packed,
+def build_objective(cfg: RLConfig) -> Objective:
+    """Return what the RL trainer minimises."""
+    learn, parts = cfg.learn, load_parts(cfg)
+    built_in: dict[str, Any] = {
+        "clipped": losses.clipped_loss(learn.clip_ratio, learn.clip_ratio_high),
+        "sequence_clipped": losses.sequence_clipped_loss(learn.clip_ratio, learn.clip_ratio_high),
+        "reinforce": losses.reinforce_loss,
+        "token_mean": losses.token_mean,
+        "sequence_mean": losses.sequence_mean,
+        "sequence_sum": losses.sequence_sum,
+        "fixed_length_mean": losses.fixed_length_mean(cfg.collect.max_new_tokens * cfg.max_turns),
     }
-    for key in filter(is_unmet.get, is_unmet):
-        raise InputError(f"model.{key} cannot apply to a LanguageVAC that is already built. Pass it to that.")
+    loss, aggregation = (part if callable(part) else built_in[part] for part in (parts["loss"], parts["aggregation"]))
+    kl_weight = learn.kl_penalty_weight if learn.kl_in == "loss" else 0.0
+    terms = learn.model_dump(include={"entropy_weight", "kl_estimator", "value_weight", "value_clip", "importance_cap"})
+    return Objective(policy_loss=loss, aggregation=aggregation, kl_weight=kl_weight, **terms)
+
+
+def build_supervised_loss(cfg: SFTConfig, first_row: Any, loading_options: Mapping[str, Any]) -> SupervisedLoss:
+    """Load `model.base`, and return the stage's loss, which holds the learner."""
+    seed_everything(cfg.seed)
+    options, optimizer = model_options(cfg, loading_options), cfg.learn.model_dump(include=_OPTIMIZER_KEYS)
+    if isinstance(cfg, RewardConfig):
+        scorer = LanguageScorer(cfg.model.base, **options)
+        if not scorer.chat.is_plain(first_row.prompt):
+            scorer.chat.adopt_template()
+        return RewardLoss(RewardLearner(scorer, **optimizer), cfg.data.max_tokens, cfg.learn.centring_weight)
+    model = LanguageVAC(cfg.model.base, None, **options)
+    policy = LanguagePolicy(model, reference=isinstance(cfg, DPOConfig), check_sampler=False, **optimizer)
+    if isinstance(cfg, DPOConfig):
+        return DPOLoss(policy, cfg.data.max_tokens, cfg.learn.beta)
+    return SFTLoss(policy, cfg.data.max_tokens)
+
+
+def _apply_options(model: LanguageVAC, options: Mapping[str, Any]) -> LanguageVAC:
+    """Give a model that the user built the config's chat settings, and refuse options that loading has fixed."""
+    conflicts = {
+        "The config's precision": options["precision"] not in ("auto", model.precision),
+        "The config's sharding": options["sharding"] not in (Sharding(), model.sharding),
+        "The config's lora": options["lora"] not in (None, model.lora),
+        "model.gradient_checkpointing": options["gradient_checkpointing"] and not model.actor.checkpointing,
+        "model.path": options["path"] == "plain" and model.packed,
+    }
+    for setting, is_conflict in conflicts.items():
+        if is_conflict:
+            raise InputError(f"{setting} cannot apply to a LanguageVAC that is already built. Pass it to that.")
     if options["token_budget"] is not None:
         model.token_budget, model.has_set_budget = options["token_budget"], True
     chat = model.chat
@@ -121,56 +122,8 @@ def _adopt(model: LanguageVAC, options: Mapping[str, Any]) -> LanguageVAC:
     return model
 
 
-def build_policy(
-    cfg: RLConfig, given: Any, weights: Mapping[str, Tensor] | None, options: Mapping[str, Any]
-) -> LanguagePolicy:
-    seed_everything(cfg.seed)
-    if critic_of(cfg) != cfg.model.critic:
-        log.info("model.critic is not built, since this algorithm uses none.")
-    if isinstance(given, LanguageVAC):
-        model = _adopt(given, options)
-    elif isinstance(given, nn.Module):
-        tokenizer = ModelSource(cfg.model.actor, cfg.model.trust_remote_code).tokenizer()
-        model = LanguageVAC(given, critic_of(cfg), tokenizer=tokenizer, **options)
-    else:
-        model = LanguageVAC(cfg.model.actor, critic_of(cfg), **options)
-    if weights is not None:
-        _load_weights(model, weights)
-    learn = cfg.learn
-    policy = LanguagePolicy(
-        model,
-        learn.learning_rate,
-        critic_learning_rate=learn.critic_learning_rate,
-        weight_decay=learn.weight_decay,
-        betas=learn.betas,
-        grad_norm=learn.grad_norm,
-        reference=learn.kl_penalty_weight > 0,
-    )
-    policy.sampling = _collect_sampling(cfg)
-    if cfg.sampler is not None:
-        assert cfg.sampler.weights is not None
-        policy.sample_on(server_pool(cfg.sampler), cfg.sampler.weights)
-    return policy
-
-
-def check_sampler(cfg: RLConfig, given: Any, trains: bool) -> None:
-    if cfg.sampler is not None:
-        loaded = given.actor.hf if isinstance(given, LanguageVAC) else given
-        config = getattr(loaded, "config", None) or ModelSource(cfg.model.actor, cfg.model.trust_remote_code).config
-        samplings = [
-            SamplingParams(**cfg.eval_sampling()),
-        ]
-        if trains:
-            samplings.append(dataclasses.replace(_collect_sampling(cfg), for_training=True))
-        check_servers(cfg.sampler, config, samplings, trains)
-
-
-def _collect_sampling(cfg: RLConfig) -> SamplingParams:
-    return SamplingParams(**cfg.collect.model_dump(exclude={"n_prompts", "answers_per_question"}))
-
-
 def _load_weights(model: LanguageVAC, weights: Mapping[str, Any]) -> None:
-    """The state dict of a `LanguageVAC` or of its stock actor, bare or under "model" as DI-engine saves it."""
+    """Load the state dict of a `LanguageVAC` or of its Hugging Face actor, bare or under DI-engine's key "model"."""
     if model.lora:
         raise InputError("policy_state_dict cannot start a LoRA run. Give an adapter's folder as model.actor.")
     if not isinstance(weights, Mapping):
@@ -188,36 +141,15 @@ def _load_weights(model: LanguageVAC, weights: Mapping[str, Any]) -> None:
         model.critic = ScalarHead(model.actor)  # it was scaled to the old weights' features
 
 
-def describe_job(cfg: RLConfig, dtype: torch.dtype, token_budget: int) -> Job:
-    model, collect = cfg.model, cfg.collect
-    actor = Shape.read(model.actor, model, "AutoModelForCausalLM")
-    critic = [Shape.read(name, model) for name in [critic_of(cfg)] if name and name != "shared"]
-    frozen = [Shape.read(name, part, trained=False) for name, part in local_models(cfg)]
-    frozen += [actor] * (cfg.learn.kl_penalty_weight > 0 and not actor.lora_parameters)
-    turns, observation = cfg.max_turns, cfg.env.max_observation_tokens if cfg.env else 0
-    answer = turns * collect.max_new_tokens + (turns - 1) * observation
-    group = (cfg.data.max_prompt_tokens or TYPICAL_PROMPT) + collect.answers_per_question * answer
-    return Job(
-        (actor, *critic),
-        tuple(frozen),
-        dtype,
-        token_budget,
-        model.gradient_checkpointing,
-        sampled_tokens=collect.n_prompts * group,
-        overlap=cfg.overlap,
-        on_servers=cfg.sampler is not None,
-    )
-
-
 class _DividedSampler(ServerSampler):
-    """Each rank sends a share of the requests, and all get every answer."""
+    """A sampler on servers in which each rank sends a share of the requests, and every rank gets all answers."""
 
     def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
         complete = super().complete
         return ranks.divide(requests, [one.n for one in requests], lambda mine: complete(mine, params), "sampling")
 
 
-def server_pool(section: SamplerSection) -> ServerPool:
+def _server_pool(section: SamplerSection) -> ServerPool:
     options = section.model_dump(exclude={"weights"})
     if len(section.api_key_env or ()) == 1:
         options["api_key_env"] *= len(section.urls)
@@ -226,23 +158,38 @@ def server_pool(section: SamplerSection) -> ServerPool:
 
 
 def server_sampler(cfg: RLConfig) -> ServerSampler:
-    """It loads no weights and pushes none."""
+    """Return a sampler that answers with whatever weights the servers hold. It loads and pushes none."""
     assert cfg.sampler is not None
-    pool, model = server_pool(cfg.sampler), cfg.model
+    pool, model = _server_pool(cfg.sampler), cfg.model
     with blaming("model.actor"):
         return _DividedSampler(pool, model.actor, trust_remote_code=model.trust_remote_code, **chat_options(cfg))
 
 
-def check_servers(section: SamplerSection, config: Any, samplings: Sequence[SamplingParams], trains: bool) -> None:
-    """What can be refused before any weights are loaded. `config` is the actor's."""
-    pool = server_pool(section)
+def build_eval_sampler(cfg: RLConfig, actor: str, loading_options: Mapping[str, Any]) -> Sampler:
+    """Load the model `actor` for sampling alone: in this process, or on servers that its weights are pushed to."""
+    model = LanguageVAC(actor, None, **model_options(cfg, loading_options))
+    sampler = PolicySampler(model)
+    cast_parameters(model, model.compute_dtype)
+    if cfg.sampler is None or cfg.sampler.weights is None:
+        return sampler
+    return PushingSampler(model, sampler, _server_pool(cfg.sampler), cfg.sampler.weights)
+
+
+def check_sampler(cfg: RLConfig, given: Any, trains: bool) -> None:
+    """Refuse servers that could not take the actor's weights or honour the sampling settings. It sends nothing."""
+    if cfg.sampler is None:
+        return
+    loaded = given.actor.hf if isinstance(given, LanguageVAC) else given
+    config = getattr(loaded, "config", None) or ModelSource(cfg.model.actor, cfg.model.trust_remote_code).config
+    pool = _server_pool(cfg.sampler)
     with blaming("sampler"):
-        if trains or section.weights is not None:
+        if trains or cfg.sampler.weights is not None:
             check_can_push(pool, config)
-        if trains and section.weights is None:
+        if trains and cfg.sampler.weights is None:
             raise InputError(
                 "Training needs sampler.weights: a folder that the servers see at the same path. For llama_cpp it is "
                 "the server's --models-dir."
             )
-        for params in samplings:
-            pool.check_supported(params)
+        pool.check_supported(SamplingParams(**cfg.eval_sampling()))
+        if trains:
+            pool.check_supported(SamplingParams(**cfg.collect.sampling(), for_training=True))

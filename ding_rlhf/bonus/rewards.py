@@ -1,4 +1,4 @@
-"""The rewards that a config describes. Parts that need no model load at once, without torch."""
+"""The rewards that a config describes."""
 
 from __future__ import annotations
 
@@ -9,37 +9,66 @@ from typing import Any
 from ding_rlhf import reward_model
 from ding_rlhf.config.files import is_rubric_file
 from ding_rlhf.config.schema import CONNECTION_KEYS, RewardPart, RLConfig
+from ding_rlhf.data import PromptSet
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.reward_model import FunctionReward, Reward, WeightedReward
 
 
-def load_functions(cfg: RLConfig, parts: Sequence[RewardPart], key: str) -> list[Reward | None]:
-    """None stands for a part that is a reward model."""
-    if parts and not any(part.weight for part in parts) and not _env_gives_rewards(cfg):
-        raise InputError(f"{key}: every part has `weight` 0, so no answer would get a score.")
-    functions: list[Reward | None] = []
-    for number, part in enumerate(parts):
-        if part.judge or part.url:
-            with blaming(f"{key}.{number}"):
-                functions.append(_judge(cfg, part) if part.judge else _served(cfg, part))
-            continue
-        if part.function is None or isinstance(part.function, Reward):
-            functions.append(part.function)
-            continue
-        with blaming(f"{key}.{number}.function"):
-            limits = part.model_dump(include={"workers", "timeout", "timeout_score"})
-            functions.append(
-                FunctionReward(part.function, part.name, part.args, system_prompt=cfg.system_prompt, **limits)
-            )
-    return functions
+class RewardBuilder:
+    """The config's `reward` or `eval.reward`, named by `key`, checked against the columns of the prompts it scores.
+
+    Functions, judges and served rewards are set up at once, without torch. Reward models wait for `build`.
+    """
+
+    def __init__(self, cfg: RLConfig, key: str, parts: Sequence[RewardPart], *prompt_sets: PromptSet) -> None:
+        env_gives_rewards = getattr(cfg.env or cfg.data.train, "gives_rewards", False)
+        if parts and not any(part.weight for part in parts) and not env_gives_rewards:
+            raise InputError(f"{key}: every part has `weight` 0, so no answer would get a score.")
+        self._cfg, self._parts = cfg, parts
+        self._ready = [_load_part(cfg, part, f"{key}.{index}") for index, part in enumerate(parts)]
+        for prompts in prompt_sets:
+            for reward in filter(None, self._ready):
+                reward.check_columns(prompts.column_names, prompts.name)
+
+    def build(self, loading_options: Mapping[str, Any]) -> WeightedReward:
+        """Load the reward models, and return the weighted sum of all parts. With no parts, the env's rewards count."""
+        from ding_rlhf.middleware.reward import EnvReward
+
+        if not self._parts:
+            return EnvReward()
+        weighted = []
+        for part, reward in zip(self._parts, self._ready, strict=True):
+            if reward is None:
+                options = part.model_dump(include={"model", "label", "name", "max_tokens", "trust_remote_code"})
+                options |= self._cfg.model.model_dump(include={"token_budget", "path"})
+                reward = reward_model.LanguageRewardModel(**options, **loading_options)
+            weighted.append((reward, part.weight))
+        return WeightedReward(weighted)
+
+    def limit_concurrency(self, concurrency: int | None) -> None:
+        """Bound the calls that each async reward function has in flight. None changes nothing."""
+        for reward in self._ready:
+            if concurrency and isinstance(reward, FunctionReward):
+                reward.concurrency = concurrency
 
 
-def _env_gives_rewards(cfg: RLConfig) -> bool:
-    return bool(getattr(cfg.env or cfg.data.train, "gives_rewards", False))
+def _load_part(cfg: RLConfig, part: RewardPart, key: str) -> Reward | None:
+    """Return the reward that a part describes, or None for a reward model."""
+    with blaming(key):
+        if part.judge:
+            return _load_judge(cfg, part)
+        if part.url:
+            options = part.model_dump(include={"url", "name", *CONNECTION_KEYS}, exclude_none=True)
+            return reward_model.ServedReward(system_prompt=cfg.system_prompt, **options)
+    if part.function is None or isinstance(part.function, Reward):
+        return part.function
+    with blaming(f"{key}.function"):
+        limits = part.model_dump(include={"workers", "timeout", "timeout_score"})
+        return FunctionReward(part.function, part.name, part.args, system_prompt=cfg.system_prompt, **limits)
 
 
-def _judge(cfg: RLConfig, part: RewardPart) -> Reward:
+def _load_judge(cfg: RLConfig, part: RewardPart) -> Reward:
     rubric = str(part.rubric)
     if is_rubric_file(rubric):
         if not Path(rubric).is_file():
@@ -51,51 +80,3 @@ def _judge(cfg: RLConfig, part: RewardPart) -> Reward:
     else:
         options |= {"precision": cfg.precision, "path": cfg.model.path, "trust_remote_code": part.trust_remote_code}
     return reward_model.JudgeReward(str(part.judge), rubric, system_prompt=cfg.system_prompt, **options)
-
-
-def _served(cfg: RLConfig, part: RewardPart) -> Reward:
-    options = part.model_dump(include={"url", "name", *CONNECTION_KEYS}, exclude_none=True)
-    return reward_model.ServedReward(system_prompt=cfg.system_prompt, **options)
-
-
-def check_reward_models(parts: Sequence[RewardPart], key: str) -> None:
-    from ding_rlhf.model.loading import ModelSource
-    from ding_rlhf.reward_model.judge import VERDICT_TOKENS
-    from ding_rlhf.reward_model.language import check_reward_model
-    from ding_rlhf.reward_model.local_judge import check_judge
-
-    for number, part in enumerate(parts):
-        if part.model:
-            with blaming(f"{key}.{number}.model"):
-                source = ModelSource(part.model, part.trust_remote_code)
-                check_reward_model(source, part.label)
-                source.tokenizer()
-        elif part.judge and not part.url:
-            with blaming(f"{key}.{number}.judge"):
-                check_judge(ModelSource(part.judge, part.trust_remote_code), part.max_new_tokens or VERDICT_TOKENS)
-
-
-def build_reward(
-    cfg: RLConfig, parts: Sequence[RewardPart], functions: Sequence[Reward | None], options: Mapping[str, Any]
-) -> WeightedReward:
-    """`functions` holds those parts that are not models, already loaded."""
-    from ding_rlhf.reward_model.language import LanguageRewardModel
-
-    def load(part: RewardPart) -> Reward:
-        own = part.model_dump(include={"model", "label", "name", "max_tokens", "trust_remote_code"})
-        shared = cfg.model.model_dump(include={"token_budget", "path"})
-        return LanguageRewardModel(**own, **shared, **options)
-
-    return WeightedReward([(ready or load(part), part.weight) for part, ready in zip(parts, functions, strict=True)])
-
-
-def bound_concurrency(functions: Sequence[Reward | None], concurrency: int | None) -> None:
-    for function in functions:
-        if concurrency and isinstance(function, FunctionReward):
-            function.concurrency = concurrency
-
-
-def local_models(cfg: RLConfig) -> list[tuple[str, RewardPart]]:
-    """The name of each model that the rewards load, with its part."""
-    parts = [*cfg.reward, *(cfg.eval.reward or [])]
-    return [(name, part) for part in parts if (name := part.model or part.judge) and not part.url]

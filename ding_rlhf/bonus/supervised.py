@@ -1,4 +1,4 @@
-"""The stages that learn from fixed data: SFT, a reward model, and DPO."""
+"""The agents that learn from fixed data: `SFT`, `RewardTrainer` and `DPO`."""
 
 from __future__ import annotations
 
@@ -6,43 +6,38 @@ import functools
 import logging
 import math
 import os
-from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
-from ding_rlhf.bonus.publishing import loggers
-from ding_rlhf.bonus.step_names import supervised_step_names
+from ding_rlhf.bonus.middleware_lists import supervised_middleware
 from ding_rlhf.config.layers import load_layer, merge
-from ding_rlhf.config.presets import apply_lora_rate
 from ding_rlhf.config.schema import DPOConfig, RewardConfig, SFTConfig
-from ding_rlhf.config.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, split_by_prompt
 from ding_rlhf.data.chat.overlong import keep_filter, refuse_if_none_fits
 from ding_rlhf.data.chat.training_ids import demonstration_fits, exchanges_fit, preference_fits
 from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply
 from ding_rlhf.errors import blaming
-from ding_rlhf.framework import Middleware
-from ding_rlhf.run.resume import resolve_run_config
 
 if TYPE_CHECKING:
-    import torch
-
+    from ding_rlhf.policy.learner import Learner
     from ding_rlhf.policy.supervised import SupervisedLoss
-    from ding_rlhf.preflight.memory import Job
 
 log = logging.getLogger(__name__)
 
 
 class SupervisedAgent(Agent):
-    """`cfg` is a dict or a config file. With no length given, training makes one pass over the data."""
+    """Trains on fixed rows. `middleware_lists.supervised_middleware` is the list that it runs.
+
+    `cfg` is a dict or a config file, and the other arguments are as for `PPOF`. `train_rows` and `eval_rows` hold the
+    data after any split.
+    """
 
     part_names = ("policy", "loss", "cfg", "folder")
-    schema: ClassVar[type[SFTConfig]]
-    _rows: ClassVar[Any] = PreferenceSet
-    _auto_class: ClassVar[str] = "AutoModelForCausalLM"
+    _list = supervised_middleware
+    _row_set: ClassVar[Any]  # the class that reads the stage's data
     _fits: ClassVar[Callable[[ChatFormat, Any, int], bool]]  # whether a row is within so many tokens
-    _needs_reference = False
+    cfg: SFTConfig
 
     def __init__(
         self,
@@ -54,32 +49,39 @@ class SupervisedAgent(Agent):
         allow_changes: bool = False,
     ) -> None:
         arguments = {key: value for key, value in (("seed", seed), ("exp_name", exp_name)) if value is not None}
-
-        def check(settings: dict[str, Any]) -> SFTConfig:
-            return validate(apply_lora_rate(settings, self.schema), self.schema)
-
-        checked = resolve_run_config(
-            merge(load_layer(cfg, self.schema), arguments), check, self.stage, resume, allow_changes
-        )
-        super().__init__(checked, self.stage, resume, checked.learn.batch_size, allow_changes=allow_changes)
-        data, self.eval_rows = checked.data, None
+        super().__init__(merge(load_layer(cfg, self.schema), arguments), self.stage, resume, allow_changes)
+        data, self.eval_rows = self.cfg.data, None
         reading = {"encoding": data.encoding, "quoting": data.quoting}
         with blaming("data.train"):
-            self._all_rows = self.train_rows = self._rows(data.train, data.layout, **reading)
+            self._all_rows = self.train_rows = self._row_set(data.train, data.layout, **reading)
             if data.held_out:
-                split = split_by_prompt(self._all_rows, data.held_out, checked.seed, data.split_by)
+                split = split_by_prompt(self._all_rows, data.held_out, self.cfg.seed, data.split_by)
                 self.train_rows, self.eval_rows = split
                 log.info(
                     "%d rows are held out, by prompt, and %d trained on.", len(self.eval_rows), len(self.train_rows)
                 )
         if data.eval is not None:
             with blaming("data.eval"):
-                self.eval_rows = self._rows(data.eval, data.layout, held_out=True, **reading)
+                self.eval_rows = self._row_set(data.eval, data.layout, held_out=True, **reading)
         check_text_options_apply(self._data_sets().values())
 
+    @functools.cached_property
+    def loss(self) -> SupervisedLoss:
+        """The stage's loss, which holds the model and its optimizer. The first use loads them."""
+        from ding_rlhf.bonus.policy import build_supervised_loss
+
+        self._session.ranks()
+        return build_supervised_loss(self.cfg, self.train_rows[0], self._loading_options)
+
     @property
-    def step_names(self) -> list[str]:  # type: ignore[override]
-        return supervised_step_names(self.cfg)
+    def policy(self) -> Learner:
+        """The model that is trained, with its optimizer."""
+        return self.loss.learner
+
+    def train(self) -> TrainingReturn:
+        """Train for as long as the config says: by default, one pass over the data."""
+        steps_per_epoch = math.ceil(len(self.train_rows) / self.cfg.learn.batch_size)
+        return self._run(self._count_iterations(steps_per_epoch, 1, default=steps_per_epoch))
 
     def _data_sets(self) -> dict[str, RowSet[Any]]:
         sets = {"data.train": self._all_rows}
@@ -87,132 +89,47 @@ class SupervisedAgent(Agent):
             sets["data.eval"] = self.eval_rows
         return sets
 
-    def train(self) -> TrainingReturn:
-        epoch = math.ceil(len(self.train_rows) / self.cfg.learn.batch_size)
-        return self._run(self._iterations(epoch, 1, default=epoch))
-
-    def _built_in_middleware(self) -> Iterator[Middleware]:
-        from ding_rlhf import middleware as mw
-
-        cfg, data, learn = self.cfg, self.cfg.data, self.cfg.learn
-        yield mw.epoch_timer()
-        yield mw.example_fetcher(self.loss, self.train_rows, learn.batch_size, data.shuffle, data.overlong, cfg.seed)
-        yield mw.supervised_trainer(self.loss, learn.lr_schedule, learn.warmup_iters)
-        if self.eval_rows is not None:
-            yield mw.supervised_evaluator(
-                self.loss,
-                self.eval_rows,
-                cfg.eval.freq,
-                cfg.eval.max_rows,
-                data.overlong,
-                cfg.eval.shuffle,
-                check_overlap=data.eval is not None,
-            )
-        yield mw.metrics_logger(self.folder)
-        yield mw.eval_logger(self.folder)
-        yield from loggers(self)
-        yield mw.progress_bar(cfg.log.every)
-        yield mw.CkptSaver(self.policy, self.folder, cfg.checkpoint.freq, cfg.checkpoint.keep, self.resume)
-
-    @functools.cached_property
-    def loss(self) -> SupervisedLoss:
-        from ding_rlhf.distributed.randomness import seed_everything
-
-        self._ranks()
-        seed_everything(self.cfg.seed)
-        return self._build(self.cfg.learn.model_dump(include={"learning_rate", "weight_decay", "betas", "grad_norm"}))
-
-    @property
-    def policy(self) -> Any:  # type: ignore[override]
-        return self.loss.learner
-
-    @abstractmethod
-    def _build(self, optimizer: dict[str, Any]) -> SupervisedLoss: ...
-
-    def _language_policy(self, optimizer: dict[str, Any]) -> Any:
-        from ding_rlhf.model import LanguageVAC
-        from ding_rlhf.policy import LanguagePolicy
-
-        model = LanguageVAC(self.cfg.model.base, None, **self._model_options())
-        return LanguagePolicy(model, reference=self._needs_reference, check_sampler=False, **optimizer)
+    def _count_rows(self) -> int:
+        return len(self.train_rows)
 
     def _check_models(self) -> None:
-        import transformers
-
-        from ding_rlhf.bonus import model_checks
-        from ding_rlhf.bonus.policy import CHAT_KEYS
-        from ding_rlhf.model.loading import ModelSource, context_length
-
-        cfg = self.cfg
-        with blaming("model.base"):
-            source = ModelSource(cfg.model.base, cfg.model.trust_remote_code)
-            tokenizer = source.tokenizer()
-            source.check_weight_files()
-            skeleton = source.skeleton(getattr(transformers, self._auto_class))
-            model_checks.check_model_options(cfg.model.base, skeleton, cfg.model)
-        chat = ChatFormat(tokenizer, **{key: self._options[key] for key in CHAT_KEYS})
-        self._check_room(chat, context_length(source.config))
-        if not model_checks.is_under_way(self):
-            model_checks.refuse_unused_lora_settings(cfg.model.base, skeleton, cfg.model.lora)
-            model_checks.refuse_unused_template_settings(cfg, chat, self._all_rows)
-
-    def _check_room(self, chat: ChatFormat, context: int) -> None:
-        """Refuse rows that would all be skipped as overlong."""
         from ding_rlhf.middleware.supervised import MORE_ROOM
+        from ding_rlhf.preflight.models import ModelPreview
 
+        base = ModelPreview(self.cfg)
         data = self.cfg.data
-        limit = min(context, data.max_tokens or context)
-        is_kept = keep_filter(data.overlong, lambda row: type(self)._fits(chat, row, limit))
+        limit = min(base.context, data.max_tokens or base.context)
+        is_kept = keep_filter(data.overlong, lambda row: type(self)._fits(base.chat, row, limit))
         refuse_if_none_fits(self.train_rows, is_kept, limit, MORE_ROOM)
         if self.eval_rows is not None and self.cfg.eval.freq:
             with blaming("The rows for evaluation"):
                 refuse_if_none_fits(self.eval_rows, is_kept, limit, MORE_ROOM)
-
-    def _job(self, dtype: torch.dtype, token_budget: int) -> Job:
-        from ding_rlhf.model.shape import Shape
-        from ding_rlhf.preflight.memory import Job
-
-        shape, model = Shape.read(self.cfg.model.base, self.cfg.model, self._auto_class), self.cfg.model
-        frozen = (shape,) * (self._needs_reference and not shape.lora_parameters)
-        return Job((shape,), frozen, dtype, token_budget, model.gradient_checkpointing, sampled_tokens=0)
+        if not self._has_checkpoint_to_resume():
+            base.refuse_unused_settings(self._all_rows)
 
 
 class SFT(SupervisedAgent):
     """Fine-tunes `model.base` on demonstrations."""
 
-    schema, stage, _rows = SFTConfig, "sft", DemonstrationSet
+    stage = "sft"
+    schema = SFTConfig
+    _row_set = DemonstrationSet
     _fits = demonstration_fits
-
-    def _build(self, optimizer: dict[str, Any]) -> SupervisedLoss:
-        from ding_rlhf.policy import SFTLoss
-
-        return SFTLoss(self._language_policy(optimizer), self.cfg.data.max_tokens)
 
 
 class DPO(SupervisedAgent):
-    """Tunes `model.base` on preferences, with no reward model."""
+    """Tunes `model.base` on preferences by direct preference optimization, with no reward model."""
 
-    schema, stage, _needs_reference = DPOConfig, "dpo", True
+    stage = "dpo"
+    schema = DPOConfig
+    _row_set = PreferenceSet
     _fits = preference_fits
-
-    def _build(self, optimizer: dict[str, Any]) -> SupervisedLoss:
-        from ding_rlhf.policy import DPOLoss
-
-        return DPOLoss(self._language_policy(optimizer), self.cfg.data.max_tokens, self.cfg.learn.beta)
 
 
 class RewardTrainer(SupervisedAgent):
     """Trains a reward model from `model.base` on preferences."""
 
-    schema, stage, _auto_class = RewardConfig, "reward", "AutoModelForSequenceClassification"
+    stage = "reward"
+    schema = RewardConfig
+    _row_set = PreferenceSet
     _fits = exchanges_fit
-
-    def _build(self, optimizer: dict[str, Any]) -> SupervisedLoss:
-        from ding_rlhf.model import LanguageScorer
-        from ding_rlhf.policy import RewardLearner, RewardLoss
-
-        model = LanguageScorer(self.cfg.model.base, **self._model_options())
-        for row in self.train_rows.take([0]):
-            if not model.chat.is_plain(row.prompt):
-                model.chat.adopt_template()
-        return RewardLoss(RewardLearner(model, **optimizer), self.cfg.data.max_tokens, self.cfg.learn.centring_weight)

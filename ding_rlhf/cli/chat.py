@@ -11,7 +11,7 @@ import click
 
 from ding_rlhf.chat.target import ChatSubject, find_chat_subject
 from ding_rlhf.cli.quiet import quietly
-from ding_rlhf.cli.results import inert
+from ding_rlhf.cli.results import escape_controls
 from ding_rlhf.data.messages import check_text
 from ding_rlhf.errors import InputError
 
@@ -65,7 +65,7 @@ def _introduce(subject: ChatSubject, talk: Conversation) -> None:
 
 
 def _note(text: str) -> None:
-    click.secho(inert(text), dim=True, err=True)
+    click.secho(escape_controls(text), dim=True, err=True)
 
 
 def _piped() -> Iterator[str]:
@@ -96,7 +96,7 @@ def _typed() -> Iterator[str]:
 def _answer(talk: Conversation, text: str, label: str) -> None:
     def write(piece: str) -> None:
         # Later lines are indented, so that one model's answer cannot pass for the other's.
-        click.echo(inert(piece).replace("\n", "\n" + " " * len(label)), nl=False)
+        click.echo(escape_controls(piece).replace("\n", "\n" + " " * len(label)), nl=False)
 
     try:
         ids = talk.pose(text)
@@ -106,7 +106,7 @@ def _answer(talk: Conversation, text: str, label: str) -> None:
         if label:
             click.secho(label, bold=True, nl=False)
         if talk.is_text and sys.stdout.isatty():
-            click.secho(inert(text), dim=True, nl=False)
+            click.secho(escape_controls(text), dim=True, nl=False)
         is_cut = talk.answer(text, ids, write) == "length"
     except KeyboardInterrupt:
         if not sys.stdin.isatty():

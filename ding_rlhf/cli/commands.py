@@ -1,16 +1,19 @@
+"""The `ding-rlhf` command group, with the training commands and `export`."""
+
 from __future__ import annotations
 
+import functools
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 import ding_rlhf
-from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer, rehearsal
+from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.bonus.agent import Agent
+from ding_rlhf.bonus.supervised import SupervisedAgent
 from ding_rlhf.cli.bench import bench
 from ding_rlhf.cli.chat import chat
 from ding_rlhf.cli.data import data
@@ -18,14 +21,16 @@ from ding_rlhf.cli.evaluate import evaluate
 from ding_rlhf.cli.exit_codes import Commands
 from ding_rlhf.cli.launch import launch, nproc_option
 from ding_rlhf.cli.report import report
-from ding_rlhf.cli.results import print_needs, print_outcome
+from ding_rlhf.cli.results import print_memory_estimate, print_outcome
 from ding_rlhf.cli.serve import serve_reward
-from ding_rlhf.cli.stopping import exiting_on_signals, refuse_run_of_another_command, train_resumably
+from ding_rlhf.cli.stopping import exit_on_signals, refuse_run_of_another_command, resume_advice
 from ding_rlhf.cli.tasks import init, tasks
 from ding_rlhf.config.layers import apply_overrides, load_layer, section_of
 from ding_rlhf.config.schema import RLConfig, RunConfig
 from ding_rlhf.config.unused_settings import reset_superseded_settings
 from ding_rlhf.errors import InputError
+from ding_rlhf.preflight.dry_run import check_folders, check_servers
+from ding_rlhf.run.folder import RunFolder
 from ding_rlhf.tasks.finding import is_task, task_config
 
 _TRAINING_HELP = (
@@ -45,68 +50,61 @@ def main() -> None:
     """
 
 
-def _training_command(name: str, metavar: str) -> Callable[[Callable[..., Agent]], click.Command]:
-    """Makes a command of a function that gives the agent for a source, overrides and the options of a resume."""
+def _add_training_command(name: str, agent_class: type[PPOF | SupervisedAgent], summary: str) -> None:
+    """Add the command that trains with `agent_class` to `main`."""
 
-    def decorate(agent_for: Callable[..., Agent]) -> click.Command:
-        @main.command(name, help=f"{agent_for.__doc__}\n\n{_TRAINING_HELP}")
-        @click.argument("source", metavar=metavar)
-        @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-        @click.option("--resume", is_flag=True, help="Go on from the run folder's latest checkpoint.")
-        @click.option("--allow-changes", is_flag=True, help="Resume though the data, reward or evaluation has changed.")
-        @nproc_option
-        @click.option("--dry-run", is_flag=True, help="Check the run, and print the memory needed on --nproc ranks.")
-        @exiting_on_signals()
-        def command(
-            source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool, nproc: int | None, dry_run: bool
-        ) -> None:
-            refuse_run_of_another_command(name, source)
-            if (nproc or 1) > 1 and not dry_run:
-                arguments = [
-                    name,
-                    *["--resume"] * resume,
-                    *["--allow-changes"] * allow_changes,
-                    "--",
-                    source,
-                    *overrides,
-                ]
-                sys.exit(launch(arguments, nproc or 1, saves_at_signal=True))
-            agent, is_main = agent_for(source, overrides, resume, allow_changes), os.environ.get("RANK", "0") == "0"
-            if dry_run:
-                _dry_run(agent, nproc or int(os.environ.get("WORLD_SIZE", "1")), is_main)
-                return
-            folder = train_resumably(agent, name, source, overrides).folder
-            if is_main:
-                print_outcome(folder, getattr(agent.cfg.log, "examples", 0))
-
-        return command
-
-    return decorate
+    @main.command(name, help=f"{summary}\n\n{_TRAINING_HELP}")
+    @click.argument("source", metavar="TASK_OR_CONFIG" if agent_class is PPOF else "CONFIG")
+    @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+    @click.option("--resume", is_flag=True, help="Go on from the run folder's latest checkpoint.")
+    @click.option("--allow-changes", is_flag=True, help="Resume though the data, reward or evaluation has changed.")
+    @nproc_option
+    @click.option("--dry-run", is_flag=True, help="Check the run, and print the memory needed on --nproc ranks.")
+    @exit_on_signals()
+    def command(
+        source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool, nproc: int | None, dry_run: bool
+    ) -> None:
+        refuse_run_of_another_command(name, source)
+        if nproc and nproc > 1 and not dry_run:
+            flags = [flag for flag, is_set in (("--resume", resume), ("--allow-changes", allow_changes)) if is_set]
+            sys.exit(launch([name, *flags, "--", source, *overrides], nproc, saves_at_signal=True))
+        task = source if agent_class is PPOF and is_task(source) else None
+        cfg = _load_config(str(task_config(task)) if task else source, overrides, agent_class.schema, resume)
+        options: dict[str, Any] = {"cfg": cfg, "resume": resume, "allow_changes": allow_changes}
+        agent = PPOF(task, **options) if task else agent_class(**options)
+        is_main = os.environ.get("RANK", "0") == "0"
+        if dry_run:
+            _dry_run(agent, nproc or int(os.environ.get("WORLD_SIZE", "1")), is_main)
+            return
+        agent.resume_advice = functools.partial(resume_advice, name, source, overrides)
+        result = agent.train()
+        if is_main:
+            print_outcome(result, getattr(agent.cfg.log, "examples", 0))
 
 
 def _dry_run(agent: Agent, ranks: int, is_main: bool) -> None:
-    agent.rehearse()
-    rehearsal.check_edited_order(agent)
+    agent.dry_run()
     if is_main:
-        print_needs(agent.needs(ranks), ranks)
-    # These follow the table, which is of use also where the run is meant for another machine.
+        print_memory_estimate(agent.needs(ranks), ranks)
+    # These come after the table, which is of use also where the run is meant for another machine.
     agent.check_fits(ranks)
-    rehearsal.check_folders(agent)
-    rehearsal.reach_servers(agent)
+    check_folders(agent.cfg)
+    check_servers(agent.cfg)
 
 
-def _config(source: str, overrides: tuple[str, ...], schema: type[RunConfig], resume: bool) -> dict[str, Any]:
-    """From a config file, or from a run folder that is to be resumed."""
+def _load_config(source: str, overrides: tuple[str, ...], schema: type[RunConfig], resume: bool) -> dict[str, Any]:
+    """Return the config of a file, a task's folder or a run to resume, with the overrides applied."""
     path = Path(source)
-    if (path / "versions.json").exists():
-        if not resume:
-            raise InputError(f"{source} is a run folder. Go on with it by --resume.")
-        config = {**load_layer(path / "config.yaml", schema), "exp_name": source}
-    elif path.suffix.lower() in _DATA_SUFFIXES and not path.is_dir():
+    folder = RunFolder(path)
+    is_run = folder.versions.exists()
+    if is_run and not resume:
+        raise InputError(f"{source} is a run folder. Go on with it by --resume.")
+    if path.suffix.lower() in _DATA_SUFFIXES and not path.is_dir():
         raise InputError(f"{source} is data, not a config. Give a YAML file that names it as data.train.")
-    else:
-        config = load_layer(path / "config.yaml" if path.is_dir() else path, schema)
-    base, config = config, apply_overrides(config, overrides, schema)
+    base = load_layer(folder.config if path.is_dir() else path, schema)
+    if is_run:
+        base["exp_name"] = source
+    config = apply_overrides(base, overrides, schema)
     if schema is RLConfig:
         config = reset_superseded_settings(config, base)
     _refuse_config_of_another_stage(config, schema)
@@ -114,41 +112,14 @@ def _config(source: str, overrides: tuple[str, ...], schema: type[RunConfig], re
 
 
 def _refuse_config_of_another_stage(config: dict[str, Any], schema: type[RunConfig]) -> None:
-    """It would be refused key by key, which hides the cause."""
+    """Refuse a config meant for another command. Validation would refuse it key by key, which hides the cause."""
     own, other = ("actor", "base") if schema is RLConfig else ("base", "actor")
-    if other in (model := section_of(config, "model")) and own not in model:
+    model = section_of(config, "model")
+    if other in model and own not in model:
         raise InputError(
             f"The config sets model.{other}, so it may be for another command: `train` takes model.actor, and `sft`, "
             "`train-reward` and `dpo` take model.base."
         )
-
-
-@_training_command("train", "TASK_OR_CONFIG")
-def train(source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool) -> Agent:
-    """Train by RL, on a ready task or a config."""
-    task = source if is_task(source) else None
-    config = _config(str(task_config(task)) if task else source, overrides, RLConfig, resume)
-    return PPOF(task, cfg=config, resume=resume, allow_changes=allow_changes)
-
-
-@_training_command("sft", "CONFIG")
-def sft(source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool) -> Agent:
-    """Fine-tune a model on demonstrations."""
-    return SFT(_config(source, overrides, SFT.schema, resume), resume=resume, allow_changes=allow_changes)
-
-
-@_training_command("train-reward", "CONFIG")
-def train_reward(source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool) -> Agent:
-    """Train a reward model on preferences."""
-    return RewardTrainer(
-        _config(source, overrides, RewardTrainer.schema, resume), resume=resume, allow_changes=allow_changes
-    )
-
-
-@_training_command("dpo", "CONFIG")
-def dpo(source: str, overrides: tuple[str, ...], resume: bool, allow_changes: bool) -> Agent:
-    """Tune a model on preferences, by DPO."""
-    return DPO(_config(source, overrides, DPO.schema, resume), resume=resume, allow_changes=allow_changes)
 
 
 @click.command()
@@ -167,5 +138,9 @@ def export(source: Path, folder: Path, trust_remote_code: bool) -> None:
     click.echo(f"Exported {checkpoint.path} to {folder}")
 
 
+_add_training_command("train", PPOF, "Train by RL, on a ready task or a config.")
+_add_training_command("sft", SFT, "Fine-tune a model on demonstrations.")
+_add_training_command("train-reward", RewardTrainer, "Train a reward model on preferences.")
+_add_training_command("dpo", DPO, "Tune a model on preferences, by DPO.")
 for _command in (report, chat, evaluate, export, data, tasks, init, serve_reward, bench):
     main.add_command(_command)

@@ -1,3 +1,5 @@
+"""The command `evaluate`, and the tables that it prints."""
+
 from __future__ import annotations
 
 import math
@@ -25,8 +27,8 @@ def evaluate(source: str, rest: tuple[str, ...], resume: bool, nproc: int | None
     It answers the evaluation prompts of a run, checkpoint, task or config. For another model on the same prompts, give
     a task or config with model.actor=NAME.
     """
-    if (nproc or 1) > 1:
-        sys.exit(launch(["evaluate", *["--restart"] * (not resume), "--", source, *rest], nproc or 1))
+    if nproc and nproc > 1:
+        sys.exit(launch(["evaluate", "--resume" if resume else "--restart", "--", source, *rest], nproc))
     is_main = os.environ.get("RANK", "0") == "0"
     if rest and ("=" not in rest[0] or os.path.exists(rest[0])):
         comparison = bonus.compare(source, rest[0], rest[1:], resume=resume)
@@ -44,13 +46,14 @@ def evaluate(source: str, rest: tuple[str, ...], resume: bool, nproc: int | None
 
 
 def _print_limit(summary: Mapping[str, Any]) -> None:
+    """Say so if `eval.max_rows` left prompts out."""
     scored, available = summary.get("data/rows", 0), summary.get("data/available", 0)
     if scored + summary.get("data/skipped", 0) < available:
         click.echo(f"\nThese are {scored:.0f} of {available:.0f} prompts. For all of them, add eval.max_rows=null")
 
 
 def _print_cautions(summary: Mapping[str, Any]) -> None:
-    """What lowers a score, or leaves rows out of it, through no fault in the model's knowledge."""
+    """Print the counts of what lowers a score or leaves rows out through no fault of the model's."""
     counts = {
         "Answers cut off by eval.max_new_tokens": round(summary["length/truncated"] * summary["overall"]["answers"]),
         "Turns cut off by eval.max_new_tokens": round(summary.get("env/cut_turns", 0)),
@@ -71,7 +74,8 @@ def _print_comparison(comparison: Mapping[str, Any]) -> None:
     first, second = comparison["prompts"]["first"], comparison["prompts"]["second"]
     _print_tables(comparison, line, training_note(second) or training_note(first))
     _print_limit(min(first, second, key=lambda summary: summary.get("data/rows", math.inf)))
-    if any((left := comparison["unpaired"]).values()):
+    left = comparison["unpaired"]
+    if any(left.values()):
         click.echo(
             f"\nLeft out, with no partner: {left['first']} prompts of the first, {left['second']} of the second."
         )
@@ -84,15 +88,18 @@ def _pass_mark(report: Mapping[str, Any]) -> str:
 
 
 def _print_tables(report: Mapping[str, Any], line: Callable[[Mapping[str, Any]], str], note: str) -> None:
-    """`note` goes on every line with a score."""
+    """Print a table for each data source. `line` formats an estimate, and `note` ends every line with a score."""
     tables = list(report["data_sources"].items())
-    for source, found in [*tables, *[("overall", report["overall"])] * (len(tables) > 1)]:
+    if len(tables) > 1:
+        tables.append(("overall", report["overall"]))
+    suffix = f"  ({note})" if note else ""
+    for source, found in tables:
         counts = ", ".join(f"{count} {name}" for name, count in found.items() if isinstance(count, int) and count)
         click.echo(f"\n{printable(source)}: {counts}")
         for name, estimate in found.items():
             if isinstance(estimate, dict) and name != "best@1":  # which is the mean
-                fewer = f"  on {estimate['prompts']} prompts" * (estimate["prompts"] != found["prompts"])
-                click.echo(f"  {name:<9}{line(estimate)}{fewer}" + (f"  ({note})" if note else ""))
+                fewer = f"  on {estimate['prompts']} prompts" if estimate["prompts"] != found["prompts"] else ""
+                click.echo(f"  {name:<9}{line(estimate)}{fewer}{suffix}")
 
 
 def _number(value: float | None, sign: str = "") -> str:

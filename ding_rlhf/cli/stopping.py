@@ -1,4 +1,4 @@
-"""A training command that is stopped: its exit code, and the command that goes on."""
+"""What a training command does when it is stopped: its exit code, and the command that resumes it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ding_rlhf.bonus.agent import Agent, TrainingReturn
+import psutil
+
+from ding_rlhf.bonus.agent import Agent
 from ding_rlhf.config.layers import as_dict
 from ding_rlhf.config.stored import redact_overrides, secrets_notice
 from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE, end_every_rank
@@ -22,15 +24,15 @@ from ding_rlhf.run.folder import RunFolder
 
 
 @contextlib.contextmanager
-def exiting_on_signals() -> Iterator[None]:
+def exit_on_signals() -> Iterator[None]:
     """Exit with 130 for Ctrl-C and 143 for SIGTERM, also while models load and after a second signal."""
     received: list[signal.Signals] = []
 
-    def cut_short(number: signal.Signals) -> None:
+    def interrupt(number: signal.Signals) -> None:
         received.append(number)
         raise KeyboardInterrupt
 
-    with handle_signals(cut_short):
+    with handle_signals(interrupt):
         try:
             yield
         except Interrupted as stop:
@@ -43,46 +45,46 @@ def exiting_on_signals() -> Iterator[None]:
 
 
 def refuse_run_of_another_command(command: str, source: str) -> None:
-    """Its config.yaml would be refused key by key, which hides the cause."""
-    if os.path.exists(Path(source, "versions.json")):
-        stage = RunFolder(Path(source)).stage()
-        if (its := {"rl": "train", "reward": "train-reward"}.get(stage, stage)) != command:
-            advised = shlex.join([*_program(), its, source, "--resume"])
-            raise InputError(f"{source} is a run of `{its}`, not of `{command}`. To go on, run:\n  {advised}")
+    """Refuse a run folder of another stage, and name the right command."""
+    run = RunFolder(source)
+    if os.path.exists(run.versions):
+        own = {"rl": "train", "reward": "train-reward"}.get(run.stage(), run.stage())
+        if own != command:
+            advised = shlex.join([*_program_words(), own, source, "--resume"])
+            raise InputError(f"{source} is a run of `{own}`, not of `{command}`. To go on, run:\n  {advised}")
 
 
-def train_resumably(agent: Agent, command: str, source: str, overrides: Sequence[str]) -> TrainingReturn:
-    agent.resume_advice = lambda agent: _resume_advice(agent, command, source, overrides)
-    return agent.train()
+def resume_advice(command: str, source: str, overrides: Sequence[str], agent: Agent) -> str:
+    """Return the command that resumes the run, with references in place of secrets.
 
-
-def _resume_advice(agent: Agent, command: str, source: str, overrides: Sequence[str]) -> str:
-    """The command as it was given, since the run's config.yaml lacks Python objects. Secrets become references."""
+    It repeats the command as it was given, since the run's stored config lacks any Python objects.
+    """
     config = as_dict(agent.cfg)
     shown = redact_overrides(overrides, config)
     notice = f"{secrets_notice(config)} " if list(shown) != list(overrides) else ""
-    given = [source, *shown, *([] if agent.cfg.exp_name else [f"exp_name={os.path.relpath(agent.folder)}"])]
+    given = [source, *shown]
+    if not agent.cfg.exp_name:
+        given.append(f"exp_name={os.path.relpath(agent.folder)}")
     is_own_launch, size = LAUNCHER_VARIABLE in os.environ, os.environ.get("WORLD_SIZE", "1")
-    options = ["--resume", *["--nproc", size] * is_own_launch]
+    options = ["--resume", "--nproc", size] if is_own_launch else ["--resume"]
     has_dash = any(argument.startswith("-") for argument in given)
     arguments = [command, *options, "--", *given] if has_dash else [command, *given, *options]
-    program = _program() if is_own_launch or size == "1" else _launcher()
+    program = _program_words() if is_own_launch or size == "1" else _launcher_words()
     if program is None:
         return f"{notice}To go on, launch it as before, with the arguments:\n  {shlex.join(arguments)}"
     return f"{notice}To go on, run:\n  {shlex.join([*program, *arguments])}"
 
 
-def _program() -> list[str]:
+def _program_words() -> list[str]:
+    """Return the words that start this program in a shell."""
     script = sys.argv[0]
     if Path(script).name != "ding-rlhf":
         return [sys.executable, "-m", "ding_rlhf"]
     return ["ding-rlhf" if shutil.which("ding-rlhf") == script else script]
 
 
-def _launcher() -> list[str] | None:
-    """What stood before our own arguments in the command of the parent, such as torchrun."""
-    import psutil
-
+def _launcher_words() -> list[str] | None:
+    """Return the words before our own arguments in the parent's command, such as torchrun's. None if unknown."""
     ours = [argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")]
     with contextlib.suppress(psutil.Error):
         words: list[str] = psutil.Process(os.getppid()).cmdline()

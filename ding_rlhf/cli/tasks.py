@@ -1,3 +1,5 @@
+"""The commands `tasks` and `init`."""
+
 from __future__ import annotations
 
 import os
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from ding_rlhf.cli.results import inert
+from ding_rlhf.cli.results import escape_controls
 from ding_rlhf.errors import InputError
 from ding_rlhf.extras import REQUIREMENTS, install_command
 from ding_rlhf.tasks.copying import copy_task
@@ -29,26 +31,27 @@ def tasks() -> None:
             _print_task(name, [f"Broken: {error}"])
             continue
         lines = [task.purpose or "It has no description."]
-        lines += [f"Downloads: {', '.join(task.downloads)}"] * bool(task.downloads)
+        if task.downloads:
+            lines.append(f"Downloads: {', '.join(task.downloads)}")
         if task.packages:
             lacking = f"missing {', '.join(task.missing)}" if task.missing else "installed"
             lines.append(f"Needs: {', '.join(task.packages)} ({lacking})")
         title = f"{name} (from {task.publisher})" if task.publisher else name
-        _print_task(title, lines, _install(task.missing) if task.missing else None)
+        _print_task(title, lines, _install_command(task.missing) if task.missing else None)
     click.echo("Run one with `ding-rlhf train TASK`, or copy it to edit with `ding-rlhf init TASK`.")
 
 
 def _print_task(title: str, lines: list[str], command: str | None = None) -> None:
-    """The command is never wrapped, so that it can be pasted."""
+    """Print a task's entry. `command` is never wrapped, so that it can be pasted."""
     width = min(shutil.get_terminal_size().columns, 120)
     wrapper = textwrap.TextWrapper(width, "  ", "  ", break_long_words=False, break_on_hyphens=False)
-    click.secho(inert(title), bold=True)
+    click.secho(escape_controls(title), bold=True)
     for line in lines:
-        click.echo(wrapper.fill(inert(line)))
-    click.echo(f"  Run: {inert(command)}\n" if command else "")
+        click.echo(wrapper.fill(escape_controls(line)))
+    click.echo(f"  Run: {escape_controls(command)}\n" if command else "")
 
 
-def _install(packages: list[str]) -> str:
+def _install_command(packages: list[str]) -> str:
     return install_command([pin for name in packages for pin in REQUIREMENTS.get(name, [name])])
 
 
@@ -64,8 +67,10 @@ def init(task: str, folder: Path | None) -> None:
     folder = (folder or Path(f"my-{task}")).expanduser()  # not the task's own name, which `train` takes for the task
     copy, config = copy_task(task, folder), str(folder / "config.yaml")
     file, _, function = copy.reward.rpartition(":")
-    commands = [_install(missing)] * bool(missing)
+    commands = [_install_command(missing)] if missing else []
     commands.append(shlex.join(["ding-rlhf", "train", f"./{config}" if config.startswith("-") else config]))
-    click.echo(inert(f"Wrote to {folder}{os.sep}: {', '.join(map(str, copy.files))}"))
-    click.echo(inert(f"Edit the settings in {config}, and the reward `{function}` in {folder / file}. Then run:"))
-    click.echo("".join(f"\n  {inert(command)}" for command in commands))
+    click.echo(escape_controls(f"Wrote to {folder}{os.sep}: {', '.join(map(str, copy.files))}"))
+    click.echo(
+        escape_controls(f"Edit the settings in {config}, and the reward `{function}` in {folder / file}. Then run:")
+    )
+    click.echo("".join(f"\n  {escape_controls(command)}" for command in commands))

@@ -504,6 +504,11 @@ class RLConfig(RunConfig):
         """The most turns in an episode, under the `env` section or an env given from Python."""
         return self.env.max_turns if self.env else getattr(self.data.train, "max_turns", 1)
 
+    def local_reward_models(self) -> list[tuple[str, RewardPart]]:
+        """Return the name of each model that a reward loads in this process, with its part."""
+        parts = [*self.reward, *(self.eval.reward or [])]
+        return [(str(part.model or part.judge), part) for part in parts if (part.model or part.judge) and not part.url]
+
     def eval_sampling(self) -> dict[str, Any]:
         """Return the arguments of `SamplingParams` for evaluation."""
         return self.collect.sampling() | self.eval.sampling_overrides()

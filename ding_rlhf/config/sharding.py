@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ding_rlhf.config.files import read_mapping
-from ding_rlhf.config.schema import OptimizerOptions, RLConfig, SFTConfig
+from ding_rlhf.config.schema import RLConfig, SFTConfig
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.errors import InputError, blaming
 
@@ -32,7 +32,7 @@ class _Settings:
             raise InputError(f"{source} gives {key} as {value}, but {self._sources[key]} gives {self.values[key]}.")
 
 
-def resolve_sharding(cfg: RLConfig | SFTConfig, batch_size: int) -> tuple[Sharding, str]:
+def resolve_sharding(cfg: RLConfig | SFTConfig) -> tuple[Sharding, Literal["auto", "fp32", "bf16"]]:
     """Return the run's sharding and precision. A DeepSpeed file or the launcher may settle `precision: auto`."""
     found, section = _Settings(), cfg.distributed
     for key in ("zero_stage", *_OFFLOADS, "deepspeed_config"):
@@ -43,7 +43,7 @@ def resolve_sharding(cfg: RLConfig | SFTConfig, batch_size: int) -> tuple[Shardi
     if given := found.values.get("distributed.deepspeed_config"):
         name = given if isinstance(given, str) else "distributed.deepspeed_config"
         settings = _drop_auto(read_mapping(Path(given)) if isinstance(given, str) else given)
-        _add_deepspeed_file(settings, found, name, cfg.learn, batch_size)
+        _add_deepspeed_file(settings, found, name, cfg)
     stage = found.values.get("distributed.zero_stage") or 0
     offloads = {key: bool(found.values.get(f"distributed.{key}")) for key in _OFFLOADS}
     if not stage and (given or _is_set("ACCELERATE_USE_DEEPSPEED")):
@@ -94,9 +94,7 @@ def _drop_auto(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {k: _drop_auto(v) if isinstance(v, Mapping) else v for k, v in settings.items() if v != "auto"}
 
 
-def _add_deepspeed_file(
-    settings: dict[str, Any], found: _Settings, name: str, learn: OptimizerOptions, batch_size: int
-) -> None:
+def _add_deepspeed_file(settings: dict[str, Any], found: _Settings, name: str, cfg: RLConfig | SFTConfig) -> None:
     """Move the keys that the config also has from `settings` to `found`, and refuse what is not supported."""
 
     def section(parent: dict[str, Any], key: str, keep: bool = False) -> dict[str, Any]:
@@ -126,7 +124,8 @@ def _add_deepspeed_file(
         raise InputError(f"{name} asks for the optimizer {optimizer['type']}, but only AdamW is supported.")
     if section(section(settings, "scheduler"), "params"):
         raise InputError(f"{name} has a scheduler of its own. Use learn.lr_schedule and learn.warmup_iters instead.")
-    adam = section(optimizer, "params")
+    adam, learn = section(optimizer, "params"), cfg.learn
+    batch_size = cfg.collect.n_answers if isinstance(cfg, RLConfig) and not learn.batch_size else learn.batch_size
     for key, configured, in_file in (
         ("learn.grad_norm", learn.grad_norm or 0, settings.pop("gradient_clipping", None)),
         ("learn.batch_size", batch_size, settings.pop("train_batch_size", None)),

@@ -97,3 +97,8 @@ def uses_critic(cfg: RLConfig) -> bool:
     if cfg.learn.estimator == "gae" and is_gae_kept:
         return True
     return any((_CRITIC_NAMES | _CRITIC_FIELDS) & words_in_code(load_middleware(edit)) for edit in cfg.middleware)
+
+
+def critic_of(cfg: RLConfig) -> str | None:
+    """Return the critic to build: `model.critic`, or None if no step needs values."""
+    return cfg.model.critic if uses_critic(cfg) else None

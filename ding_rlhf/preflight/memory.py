@@ -1,113 +1,151 @@
-"""What a run will need, computed from its models' configs. docs/guides/scaling.md gives the formula in words."""
+"""Estimating a run's memory from its models' configs, and refusing a run that cannot fit this machine.
+
+docs/guides/scaling.md gives the formula in words. A refusal counts only what a run cannot do without: the KV cache
+and the micro-batches shrink to fit.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
-from ding_rlhf.config.schema import RLConfig
+from ding_rlhf.config.schema import DPOConfig, RewardConfig, RLConfig, RunConfig, SFTConfig
+from ding_rlhf.config.sharding import resolve_sharding
+from ding_rlhf.config.user_middleware import critic_of
 from ding_rlhf.distributed import Sharding, ranks
+from ding_rlhf.distributed.hardware import compute_dtype, tuning
 from ding_rlhf.distributed.zero import bucket_size
 from ding_rlhf.errors import InputError
 from ding_rlhf.model.shape import Shape
 
-
-@dataclass(frozen=True)
-class Job:
-    trained: tuple[Shape, ...]  # the actor first
-    frozen: tuple[Shape, ...]
-    dtype: torch.dtype
-    token_budget: int
-    checkpointing: bool
-    sampled_tokens: int  # prompts and answers of an iteration, over all ranks
-    overlap: int = 0
-    on_servers: bool = False
-
-
-@dataclass(frozen=True)
-class MemoryEstimate:
-    """Bytes on each rank. Of `sampling` and `learning` only the larger counts; what overlaps them is in `held`."""
-
-    job: Job
-    held: dict[str, int]
-    learning: dict[str, int]
-    sampling: dict[str, int]
-    start_up: int
-    host: int  # on each rank, for what is offloaded
-    main_host: int  # more on rank 0, to export, and to hand out unrounded weights
-    checkpoint: int
-
-    @property
-    def device(self) -> int:
-        busy = max(sum(self.learning.values()), sum(self.sampling.values()))
-        return max(sum(self.held.values()) + busy, self.start_up)
-
-
-def estimate(job: Job, sharding: Sharding, ranks: int, device: torch.device) -> MemoryEstimate:
-    size, stage, actor = job.dtype.itemsize, sharding.zero_stage, job.trained[0]
-    whole, frozen = (sum(shape.parameters for shape in shapes) for shapes in (job.trained, job.frozen))
-    trained = sum(shape.lora_parameters or shape.parameters for shape in job.trained)
-    held = {
-        "weights": size * whole // (ranks if stage == 3 else 1),
-        "gradients": (4 * trained, size * trained, 4 * trained // ranks, 4 * trained // ranks)[stage],
-        # Two moments, and fp32 masters unless the weights themselves are those.
-        "optimizer": (8 if size == 4 and stage in (0, 3) else 12) * trained // (ranks if stage else 1),
-        "frozen models": size * frozen // (1 if sharding.frozen == "whole" else ranks),
-    }
-    offloaded = ["weights"] * sharding.offload_parameters + ["frozen models"] * (sharding.frozen == "offload")
-    offloaded += ["optimizer", *["gradients"] * (stage > 1)] * sharding.offload_optimizer
-    host = sum(held.pop(name) for name in offloaded)
-    kept = [shape.activations(job.token_budget, size, job.checkpointing, stage == 3) for shape in job.trained]
-    learning = {
-        "activations": sum(kept) if stage else max(kept),  # without ZeRO, actor and critic take turns
-        "output head": actor.output_head(job.token_budget, size, device),
-        "communication": size * bucket_size(whole) * (0, 2, 2, 6)[stage],
-    }
-    cache = 2 * size * actor.layers * actor.key_width * job.sampled_tokens // ranks * (not job.on_servers)
-    sampling = {
-        "sampling copy": size * actor.parameters * (stage == 3 and job.sampled_tokens > 0),
-        "key-value cache": cache,
-    }
-    if job.overlap and not job.on_servers:  # `sampling` is then evaluation's, which runs beside the thread too
-        copied = actor.parameters if stage == 3 else actor.lora_parameters or actor.parameters
-        held |= {"overlap: weights": size * copied * min(job.overlap, 2), "overlap: key-value cache": cache}
-    is_loaded_as_stored = size == 2 and (stage or actor.lora_parameters)
-    loaded = sum(shape.parameters * (shape.stored_itemsize if is_loaded_as_stored else 4) for shape in job.trained)
-    start_up = loaded + held.get("frozen models", 0)
-    unrounded = 4 * sum(
-        shape.parameters
-        for shape in job.trained
-        if stage and shape.stored_itemsize > size and not shape.lora_parameters
-    )
-    return MemoryEstimate(
-        job, held, learning, sampling, start_up, host, max(4 * actor.parameters, unrounded), 12 * trained
-    )
-
-
-def refuse_if_too_large(agent: Any, ranks: int) -> None:
-    """Refuse a run whose batches or models pass this machine's memory."""
-    if isinstance(agent.cfg, RLConfig):
-        refuse_large_batches(agent.cfg, len(agent._data_sets()["data.train"]), ranks)
-    # A model that was handed over loaded has no config to be read by name, and has shown that it fits.
-    if not isinstance(getattr(agent, "_model", None), torch.nn.Module):
-        refuse_large_models(agent.needs(ranks), agent.cfg, ranks)
-
-
 log = logging.getLogger(__name__)
-# Of a batch in host memory, at the least: an answer's lists and text, and each token's ids, log-probs and advantages.
+TYPICAL_PROMPT_TOKENS = 512  # assumed where the config sets no limit
+_BUCKETS_BY_STAGE = (0, 2, 2, 6)  # communication buffers that each ZeRO stage holds
+# The least that a batch takes in host memory: an answer's lists and text, and a token's ids, log-probs and advantages.
 BYTES_PER_ANSWER, BYTES_PER_TOKEN = 1000, 64
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+@dataclass(frozen=True)
+class Job:
+    """What decides a run's memory use."""
+
+    trained: tuple[Shape, ...]  # the actor, then a separate critic if there is one
+    frozen: tuple[Shape, ...]  # the reference and reward models
+    dtype: torch.dtype
+    token_budget: int  # tokens in a micro-batch
+    checkpointing: bool
+    sampled_tokens: int = 0  # prompts and answers of an iteration, over all ranks
+    overlap: int = 0
+    on_servers: bool = False  # whether inference servers do the sampling
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """The bytes that a job needs on each rank. The dicts go from a part's name to its size."""
+
+    job: Job
+    held: dict[str, int]  # on the device at all times
+    learning: dict[str, int]  # on top of `held` during an update
+    sampling: dict[str, int]  # on top of `held` during a rollout
+    start_up: int  # on the device while the models load, before they are sharded or cast
+    host: int  # for what is offloaded
+    main_host: int  # more on rank 0's host, to export the model or to hand out fp32 weights
+    checkpoint: int  # on disk
+
+    @property
+    def device(self) -> int:
+        """The peak on the device."""
+        busy = max(sum(self.learning.values()), sum(self.sampling.values()))
+        return max(sum(self.held.values()) + busy, self.start_up)
+
+
+def estimate_config(cfg: RLConfig | SFTConfig, ranks: int) -> MemoryEstimate:
+    """Return what a config needs on each of `ranks` ranks, with this machine's kind of device."""
+    sharding, precision = resolve_sharding(cfg)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return estimate(_describe_job(cfg, compute_dtype(precision, device), device), sharding, ranks, device)
+
+
+def _describe_job(cfg: RLConfig | SFTConfig, dtype: torch.dtype, device: torch.device) -> Job:
+    """Return the job that a config describes, reading only its models' configs."""
+    model = cfg.model
+    job = functools.partial(
+        Job,
+        dtype=dtype,
+        token_budget=model.token_budget or tuning(device).token_budget,
+        checkpointing=model.gradient_checkpointing,
+    )
+    if not isinstance(cfg, RLConfig):
+        auto_class = "AutoModelForSequenceClassification" if isinstance(cfg, RewardConfig) else "AutoModelForCausalLM"
+        base = Shape.read(cfg.model.base, model, auto_class)
+        needs_reference = isinstance(cfg, DPOConfig) and not base.lora_parameters
+        return job((base,), (base,) if needs_reference else ())
+    actor, critic = Shape.read(cfg.model.actor, model, "AutoModelForCausalLM"), critic_of(cfg)
+    trained = (actor,) if critic is None or critic == "shared" else (actor, Shape.read(critic, model))
+    frozen = [Shape.read(name, part, trained=False) for name, part in cfg.local_reward_models()]
+    if cfg.learn.kl_penalty_weight and not actor.lora_parameters:  # under LoRA, the reference is the base weights
+        frozen.append(actor)
+    observation = cfg.env.max_observation_tokens if cfg.env else 0
+    answer = cfg.max_turns * cfg.collect.max_new_tokens + (cfg.max_turns - 1) * observation
+    prompt = cfg.data.max_prompt_tokens or TYPICAL_PROMPT_TOKENS
+    tokens = cfg.collect.n_prompts * prompt + cfg.collect.n_answers * answer
+    return job(trained, tuple(frozen), sampled_tokens=tokens, overlap=cfg.overlap, on_servers=cfg.sampler is not None)
+
+
+def estimate(job: Job, sharding: Sharding, ranks: int, device: torch.device) -> MemoryEstimate:
+    """Return what `job` needs on each of `ranks` ranks."""
+    size, stage, actor = job.dtype.itemsize, sharding.zero_stage, job.trained[0]
+    parameters = sum(shape.parameters for shape in job.trained)
+    trainable = sum(shape.lora_parameters or shape.parameters for shape in job.trained)
+    frozen = sum(shape.parameters for shape in job.frozen)
+    held = {
+        "weights": size * parameters // (ranks if stage == 3 else 1),
+        "gradients": (size if stage == 1 else 4) * trainable // (ranks if stage > 1 else 1),
+        # Two moments, and fp32 master weights unless the weights themselves are those.
+        "optimizer": (8 if size == 4 and stage in (0, 3) else 12) * trainable // (ranks if stage else 1),
+        "frozen models": size * frozen // (1 if sharding.frozen == "whole" else ranks),
+    }
+    is_offloaded = {
+        "weights": sharding.offload_parameters,
+        "gradients": sharding.offload_optimizer and stage > 1,
+        "optimizer": sharding.offload_optimizer,
+        "frozen models": sharding.frozen == "offload",
+    }
+    host = sum(held.pop(name) for name in is_offloaded if is_offloaded[name])
+
+    activations = [shape.activations(job.token_budget, size, job.checkpointing, stage == 3) for shape in job.trained]
+    learning = {
+        "activations": sum(activations) if stage else max(activations),  # without ZeRO, actor and critic take turns
+        "output head": actor.output_head(job.token_budget, size, device),
+        "communication": size * bucket_size(parameters) * _BUCKETS_BY_STAGE[stage],
+    }
+
+    cache = 0 if job.on_servers else 2 * size * actor.layers * actor.key_width * job.sampled_tokens // ranks
+    gathered = size * actor.parameters if stage == 3 and job.sampled_tokens else 0
+    sampling = {"sampling copy": gathered, "key-value cache": cache}
+    if job.overlap and not job.on_servers:  # `sampling` is then evaluation's, which runs beside the sampling thread
+        copied = actor.parameters if stage == 3 else actor.lora_parameters or actor.parameters
+        held |= {"overlap: weights": size * copied * min(job.overlap, 2), "overlap: key-value cache": cache}
+
+    is_loaded_as_stored = size == 2 and (stage or actor.lora_parameters)
+    loaded = sum(shape.parameters * (shape.stored_itemsize if is_loaded_as_stored else 4) for shape in job.trained)
+    start_up = loaded + held.get("frozen models", 0)
+    # Under ZeRO, rank 0 starts the master weights from the files, where those are more precise than `dtype`.
+    rounded = [shape for shape in job.trained if stage and shape.stored_itemsize > size and not shape.lora_parameters]
+    main_host = 4 * max(actor.parameters, sum(shape.parameters for shape in rounded))
+    return MemoryEstimate(job, held, learning, sampling, start_up, host, main_host, checkpoint=12 * trainable)
+
+
 def host_bytes() -> int:
-    """This machine's memory, or its container's if that is less, with the swap space."""
+    """Return this machine's memory, or its container's limit if that is less, plus the swap space."""
     limits = [psutil.virtual_memory().total]
     for file in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # no such version of cgroups, or "max"
@@ -115,49 +153,44 @@ def host_bytes() -> int:
     return int(min(limits) + psutil.swap_memory().total)
 
 
-def _size(count: float) -> str:
+def _format_bytes(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 def _ranks_here(count: int) -> int:
-    """How many of `count` ranks share this machine."""
+    """Return how many of `count` ranks share this machine."""
     if count == ranks.world_size():
         return int(os.environ.get("LOCAL_WORLD_SIZE", count))
     return min(count, torch.cuda.device_count() or count)
 
 
 def refuse_large_batches(cfg: RLConfig, training_rows: int, rank_count: int) -> None:
-    """Every rank holds an iteration's whole batch in host memory, and an evaluation's too."""
-    collect, evaluation = cfg.collect, cfg.eval
+    """Refuse batches that cannot fit in host memory, where every rank holds the whole of each."""
+    collect, samples, copies = cfg.collect, cfg.eval.n_samples, _ranks_here(rank_count)
     prompts = min(collect.n_prompts, cfg.max_epochs * training_rows) if cfg.max_epochs else collect.n_prompts
-    batches = {
-        f"collect.n_prompts ({prompts:,}) x collect.answers_per_question ({collect.answers_per_question:,})": (
-            prompts * collect.answers_per_question,
-            collect.max_new_tokens,
-        )
-    }
-    if evaluation.freq:
-        tokens = evaluation.max_new_tokens or collect.max_new_tokens
-        batches[f"eval.n_samples ({evaluation.n_samples:,}), for one prompt alone,"] = evaluation.n_samples, tokens
+    keys = f"collect.n_prompts ({prompts:,}) x collect.answers_per_question ({collect.answers_per_question:,})"
+    refuse_many_answers(keys, prompts * collect.answers_per_question, collect.max_new_tokens, copies)
+    if cfg.eval.freq:
+        tokens = cfg.eval_sampling()["max_new_tokens"]
+        refuse_many_answers(f"eval.n_samples ({samples:,}), for one prompt alone,", samples, tokens, copies)
     if cfg.learn.ptx_weight:
-        batches[f"learn.ptx_batch_size ({cfg.learn.ptx_batch_size:,})"] = cfg.learn.ptx_batch_size, 2
-    for keys, (count, tokens) in batches.items():
-        refuse_many_answers(keys, count, tokens, _ranks_here(rank_count))
+        refuse_many_answers(f"learn.ptx_batch_size ({cfg.learn.ptx_batch_size:,})", cfg.learn.ptx_batch_size, 2, copies)
 
 
 def refuse_many_answers(keys: str, count: int, tokens: int, copies: int = 1) -> None:
-    """`keys` names the settings that ask for `count` sequences of up to `tokens`."""
+    """Refuse `count` sequences of up to `tokens` that do not fit `copies` times. `keys` names their settings."""
     each = BYTES_PER_ANSWER + BYTES_PER_TOKEN * tokens
-    if count * each * copies > (available := host_bytes()):
+    needed, available = count * each * copies, host_bytes()
+    if needed > available:
         on_ranks = f" on each of {copies} ranks" if copies > 1 else ""
         raise InputError(
             f"This run cannot fit: {keys} is {count:,} sequences of up to {tokens:,} tokens. At {each:,} bytes each"
-            f"{on_ranks}, that is {_size(count * each * copies)}, and this machine has {_size(available)}. Lower it."
+            f"{on_ranks}, that is {_format_bytes(needed)}, and this machine has {_format_bytes(available)}. Lower it."
         )
 
 
-def refuse_large_models(needs: MemoryEstimate, cfg: Any, rank_count: int) -> None:
-    """The weights, gradients and optimizer state must fit the device, and what is offloaded the host."""
+def refuse_large_models(needs: MemoryEstimate, cfg: RunConfig, rank_count: int) -> None:
+    """Refuse weights, gradients and optimizer state that do not fit the device, or the host if offloaded."""
     on_gpu, here = torch.cuda.is_available(), _ranks_here(rank_count)
     if not on_gpu and rank_count != ranks.world_size():
         log.info("There is no GPU here, so this is taken as a plan for another machine, and not held to this one.")
@@ -175,15 +208,16 @@ def refuse_large_models(needs: MemoryEstimate, cfg: Any, rank_count: int) -> Non
 
 
 def _refuse_above(parts: dict[str, int], copies: int, place: str, available: int, remedy: str) -> None:
-    if (needed := copies * sum(parts.values())) > available:
-        terms = " + ".join(f"{_size(size)} ({name})" for name, size in parts.items())
+    needed = copies * sum(parts.values())
+    if needed > available:
+        terms = " + ".join(f"{_format_bytes(size)} ({name})" for name, size in parts.items())
         terms = f"{copies} ranks x ({terms})" if copies > 1 else terms
-        raise InputError(
-            f"This run cannot fit: {terms} = {_size(needed)}, and {place} has {_size(available)}. {remedy}"
-        )
+        total, limit = _format_bytes(needed), _format_bytes(available)
+        raise InputError(f"This run cannot fit: {terms} = {total}, and {place} has {limit}. {remedy}")
 
 
-def _remedies(needs: MemoryEstimate, cfg: Any) -> str:
+def _remedies(needs: MemoryEstimate, cfg: RunConfig) -> str:
+    """Return advice on the settings that would lower the estimate."""
     remedies = ["lower model.lora.rank" if needs.job.trained[0].lora_parameters else "set model.lora=true"]
     if needs.job.dtype.itemsize == 4:
         remedies.append("set precision=bf16")

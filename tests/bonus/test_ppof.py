@@ -50,8 +50,12 @@ def test_the_run_folder_holds_what_is_promised(config, models):
     config = merge(config, {"log": {"rollouts": True}})
     config["reward"].append({"model": models["scorer"], "weight": 0.5})
     agent = PPOF(cfg=config)
-    assert agent.train().wandb_url is None
-    assert set(agent.middleware.names) == set(agent.step_names)
+    result = agent.train()
+    assert (result.wandb_url, result.folder) == (None, Path("run").absolute())
+    assert result.metrics == runs.lines("run/metrics.jsonl")
+    assert result.evaluation == json.loads(Path("run/eval/summary.json").read_text())
+    assert len(repr(result)) < 300
+    assert agent.middleware.names == agent.outline().names
     metrics, rollouts = runs.lines("run/metrics.jsonl"), runs.lines("run/rollouts.jsonl")
     assert [(row["iter"], "eval/reward/mean" in row) for row in metrics] == [
         (0, True),
@@ -66,7 +70,9 @@ def test_the_run_folder_holds_what_is_promised(config, models):
     assert last["kl/mean"] == pytest.approx(
         sum(sum(r["log_probs"]) - sum(r["ref_log_probs"]) for r in answers) / 8, abs=1e-5
     )
-    steps = sum(value for key, value in last.items() if key.removeprefix("time/") in [*agent.step_names, "listeners"])
+    steps = sum(
+        value for key, value in last.items() if key.removeprefix("time/") in [*agent.outline().names, "listeners"]
+    )
     assert last["time/iter"] == pytest.approx(steps - last["time/eval"])
     assert {"policy/entropy", "policy/clip_fraction", "value/explained_variance", "length/truncated"} <= last.keys()
     assert all(len(row[key]) == len(row["response_ids"]) for row in rollouts for key in ("values", "advantages"))
@@ -85,7 +91,9 @@ def test_a_users_estimator_from_a_config_trains_and_resumes_exactly(stop, config
     config = merge(config, {"max_iter": 5, "middleware": edits, "learn": learn, "eval": {"freq": 1}})
     PPOF(cfg=config, exp_name="whole").train()
     PPOF(cfg={**config, "max_iter": stop}).train()
-    PPOF(cfg=config, resume=True).train()
+    result = PPOF(cfg=config, resume=True).train()
+    assert [row["iter"] for row in result.metrics] == [0, 1, 2, 3, 4, 5]
+    assert result.evaluation["reward/mean"] == result.metrics[-1]["eval/reward/mean"]
     runs.assert_identical(runs.weights("run/model"), runs.weights("whole/model"))
     assert runs.untimed("run") == runs.untimed("whole")
     last = runs.lines("run/metrics.jsonl")[-1]

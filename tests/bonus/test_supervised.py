@@ -169,8 +169,10 @@ def test_a_reward_model_trained_on_messages_exports_the_template_it_read_them_wi
 @pytest.mark.parametrize(("command", "agent"), [("sft", SFT), ("dpo", DPO), ("train-reward", RewardTrainer)])
 def test_each_stage_learns_and_resumes_exactly(command, agent, stage):
     config = merge(stage, {"max_iter": 9, "data": {"train": PAIRS[5:], "eval": PAIRS[:5]}, "lr_schedule": "constant"})
-    agent(config, exp_name="whole").train()
-    losses = [row["eval/loss"] for row in runs.lines("whole/metrics.jsonl") if "eval/loss" in row]
+    result = agent(config, exp_name="whole").train()
+    assert [row["iter"] for row in result.metrics] == list(range(10))
+    losses = [row["eval/loss"] for row in result.metrics if "eval/loss" in row]
+    assert result.evaluation["loss"] == losses[-1]
     assert losses[-1] < 0.8 * losses[0]
     for arguments in (["max_iter=4"], ["--resume"]):
         assert CliRunner().invoke(main, [command, launching.write(config), *arguments]).exit_code == 0

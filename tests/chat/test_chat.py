@@ -21,7 +21,7 @@ import tiny
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.chat import session as conversation
 from ding_rlhf.cli import main
-from ding_rlhf.cli.results import inert
+from ding_rlhf.cli.results import escape_controls
 from ding_rlhf.generation import LocalSampler
 
 TEMPLATE = "{{ mark }}" + tiny.TEMPLATE
@@ -232,8 +232,8 @@ def test_a_models_text_comes_in_whole_characters_and_cannot_drive_the_terminal(t
 
 @given(st.text(st.characters(max_codepoint=0x2100)))
 def test_inert_text_has_no_control_character_and_keeps_all_else(text):
-    assert all(unicodedata.category(character) != "Cc" or character in "\n\t" for character in inert(text))
-    assert inert(text) == text or not text.isprintable()
+    assert all(unicodedata.category(character) != "Cc" or character in "\n\t" for character in escape_controls(text))
+    assert escape_controls(text) == text or not text.isprintable()
 
 
 @pytest.mark.slow

@@ -12,7 +12,6 @@ from click.testing import CliRunner
 
 import tiny
 from ding_rlhf.bonus import PPOF, SFT
-from ding_rlhf.bonus.step_names import stand_ins
 from ding_rlhf.cli import main
 from ding_rlhf.config.layers import merge
 from ding_rlhf.config.presets import PRESETS
@@ -100,13 +99,13 @@ def declarations(steps):
 
 
 @pytest.mark.parametrize("algorithm", [*PRESETS, "sft"])
-def test_the_stand_ins_declare_what_the_built_in_steps_do(algorithm, config):
+def test_the_outline_declares_what_the_built_in_steps_do(algorithm, config):
     if algorithm == "sft":
         rows = [{"prompt": row["prompt"], "completion": "yes"} for row in tiny.ROWS]
         agent = SFT({"model": {"base": config["model"]["actor"]}, "data": {"train": rows, "held_out": 0.25}})
     else:
         agent = PPOF(cfg=merge(config, {"algorithm": algorithm, "log": {"rollouts": True}}))
-    assert declarations(stand_ins(agent.step_names)) == declarations(agent.middleware)
+    assert declarations(agent.outline()) == declarations(agent.middleware)
 
 
 def test_cut_weights_are_refused_but_a_config_alone_can_be_planned_with(config, dry_run, caplog):

@@ -50,6 +50,12 @@ def test_overrides_are_yaml_except_where_a_key_takes_only_text(config):
     assert "weight" not in config["reward"][0]
 
 
+@pytest.mark.parametrize(("text", "value"), [("[q_proj, v_proj]", ["q_proj", "v_proj"]), ("all-linear", "all-linear")])
+def test_an_optional_list_of_text_takes_a_list_or_one_item(text, value):
+    found = apply_overrides({}, [f"model.lora.target_modules={text}"], RLConfig)
+    assert found == {"model": {"lora": {"target_modules": value}}}
+
+
 def test_di_engines_flat_keys_are_accepted():
     cfg = PPOF("sentiment", cfg=EasyDict(learning_rate=0.5, epoch_per_collect=3, answers_per_question=2)).cfg
     assert (cfg.learn.learning_rate, cfg.learn.epoch_per_collect, cfg.collect.answers_per_question) == (0.5, 3, 2)

@@ -1,19 +1,16 @@
-"""Settings that once did nothing, or something else than they say."""
+"""Each setting either acts as it says, or is refused."""
 
 import copy
 import logging
 import time
 from pathlib import Path
 
-import peft
 import pytest
 import torch
-import transformers
 import yaml
 from click.testing import CliRunner
 
 import runs
-import tiny
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import PPOF
@@ -293,32 +290,8 @@ def test_an_edit_may_name_a_step_that_an_earlier_one_makes(config):
 @pytest.mark.parametrize("algorithm", PRESETS)
 def test_the_names_that_edits_are_checked_against_are_those_of_the_list(algorithm, config):
     agent = PPOF(cfg=merge(config, {"algorithm": algorithm, "log": {"rollouts": algorithm == "ppo"}}))
-    assert set(agent.step_names) == {*agent.middleware.names, *by_name(flatten(agent.middleware))}
-
-
-@pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])
-@pytest.mark.parametrize("key", ["collect.n_prompts", "collect.answers_per_question", "eval.n_samples"])
-def test_a_batch_that_cannot_fit_is_refused_with_the_sum_and_the_key(key, dry_run, config, no_weights):
-    result = command(config, f"{key}=1000000000", *dry_run)
-    assert result.exit_code == 2
-    assert f"{key} (1,000,000,000)" in result.output
-    assert "GiB, and this machine has" in result.output
-    assert not Path("run").exists()
-
-
-def test_a_batch_is_no_larger_than_the_epochs_allow(config):
-    PPOF(cfg=merge(config, {**QUICK, "max_epochs": 1, "collect": {"n_prompts": 10**9}})).train()
-    assert runs.lines("run/metrics.jsonl")[-1]["data/rows"] == len(tiny.ROWS)
-
-
-def test_a_model_that_cannot_fit_is_refused_but_can_be_planned_for(config, no_weights):
-    tiny.config("llama", hidden_size=2**16, intermediate_size=2**20, num_hidden_layers=4).save_pretrained("huge")
-    tiny.tokenizer().save_pretrained("huge")
-    result = command(config, "model.actor=./huge")
-    assert result.exit_code == 2
-    assert all(words in result.output for words in ("GiB (weights) + ", "GiB (optimizer)", "model.lora=true"))
-    assert command(config, "model.actor=./huge", "--dry-run").exit_code == 2
-    assert command(config, "model.actor=./huge", "--dry-run", "--nproc=64").exit_code == 0
+    assert agent.outline().names == agent.middleware.names
+    assert list(by_name(flatten(agent.outline()))) == list(by_name(flatten(agent.middleware)))
 
 
 def test_the_time_of_listeners_and_of_inner_steps_is_counted_and_the_parts_add_up(config):
@@ -337,38 +310,12 @@ def test_the_time_of_listeners_and_of_inner_steps_is_counted_and_the_parts_add_u
     )
     agent.train()
     row = runs.lines("run/metrics.jsonl")[-1]
-    parts = {name: row[f"time/{name}"] for name in [*agent.step_names, "slow_saver", "pause", "lambda"]}
+    parts = {
+        name: row[f"time/{name}"]
+        for name in {*agent.outline().names, *by_name(flatten(agent.outline())), "slow_saver", "pause", "lambda"}
+    }
     assert parts["slow_saver"] >= 0.05
     assert parts["pause"] >= 0.05 * row["dynamic/rounds"]
     assert sum(parts.values()) == pytest.approx(row["time/iter"], abs=1e-3 + row.get("time/listeners", 0))
     # From one iteration's last step to the next's, every moment is some step's.
     assert row["time/iter"] == pytest.approx(clock[-1] - clock[-2], rel=0.15)
-
-
-@pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        (["chat_template={{ messages }}"], "chat_template would have no effect"),
-        (
-            ["system_prompt=hi", "chat_template_kwargs={enable_thinking: false}"],
-            "kwargs.enable_thinking would have no effect",
-        ),
-        (["model.lora.target_modules=[c_attn, c_prj]"], "no 'c_prj'. Did you mean 'c_proj'"),
-        (["model.lora.target_modules=[wte]"], "LoRA is supported on linear layers"),
-    ],
-)
-def test_template_and_lora_settings_that_cannot_act_are_refused_before_any_weights_load(
-    settings, cause, dry_run, config, no_weights
-):
-    result = command(config, *settings, *dry_run)
-    assert (result.exit_code, cause in result.output) == (2, True), result.output
-
-
-def test_a_rank_that_the_starting_adapter_overrules_is_refused(config, models):
-    base = transformers.AutoModelForCausalLM.from_pretrained(models["llama"])
-    peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"])).save_pretrained("adapter")
-    config = merge(config, {"model": {"actor": "./adapter"}})
-    PPOF(cfg=merge(config, {"model": {"lora": {"rank": 2}}})).check()
-    with pytest.raises(InputError, match=r"model\.lora\.rank would have no effect"):
-        PPOF(cfg=merge(config, {"model": {"lora": {"rank": 8}}})).check()

@@ -1,0 +1,158 @@
+"""Checks of a run's models that need only their configs and tokenizers, and load no weights."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from ding_rlhf.config.files import chat_options
+from ding_rlhf.config.schema import RewardConfig, RLConfig, SFTConfig
+from ding_rlhf.config.user_middleware import critic_of
+from ding_rlhf.data import ChatFormat, PromptSet
+from ding_rlhf.data.chat.format import DEFAULT_TEMPLATE
+from ding_rlhf.data.messages import Rendered
+from ding_rlhf.envs.chat import room_for_prompt
+from ding_rlhf.envs.episodes import EpisodeEnv
+from ding_rlhf.errors import InputError, blaming, suggestion
+from ding_rlhf.model.backbone import checkpointable_layers
+from ding_rlhf.model.loading import ModelSource, context_length
+from ding_rlhf.model.lora import LoRA, adapter_folder, check_adapters, lora_for
+from ding_rlhf.model.scalar import saved_head
+from ding_rlhf.model.vac import check_same_vocabulary
+from ding_rlhf.reward_model.judge import VERDICT_TOKENS
+from ding_rlhf.reward_model.language import check_reward_model
+from ding_rlhf.reward_model.local_judge import check_judge
+
+log = logging.getLogger(__name__)
+
+
+class ModelPreview:
+    """The model that a config trains, without its weights. Making one refuses the options that loading it would.
+
+    `chat` is its chat format under the config, and `context` its context length in tokens.
+    """
+
+    def __init__(self, cfg: RLConfig | SFTConfig, needs_weights: bool = True) -> None:
+        self._cfg, options = cfg, cfg.model
+        key = "actor" if isinstance(cfg, RLConfig) else "base"
+        auto_class = AutoModelForSequenceClassification if isinstance(cfg, RewardConfig) else AutoModelForCausalLM
+        self._name = name = getattr(options, key)
+        with blaming(f"model.{key}"):
+            source = ModelSource(name, options.trust_remote_code)
+            tokenizer = source.tokenizer()
+            if needs_weights:
+                source.check_weight_files()
+            self._skeleton = source.skeleton(auto_class)
+            if options.gradient_checkpointing and not checkpointable_layers(self._skeleton):
+                raise InputError(f"'{name}' does not support model.gradient_checkpointing.")
+            if lora := lora_for(name, LoRA(**dict(options.lora)) if options.lora else None):
+                check_adapters(self._skeleton, lora)
+        self.chat = ChatFormat(tokenizer, **chat_options(cfg))
+        self.context = context_length(source.config)
+
+    def refuse_unused_settings(self, rows: Iterable[Any]) -> None:
+        """Refuse LoRA and chat-template settings that would have no effect with this model and these rows."""
+        cfg = self._cfg
+        self._refuse_unused_lora_settings()
+        keys = [key for key in ("chat_template", "chat_template_kwargs") if getattr(cfg, key)]
+        if keys and not _is_multi_turn(cfg) and not any(map(self._uses_template, rows)):
+            raise InputError(
+                f"{keys[0]} would have no effect on training: the prompts are plain text, which the model continues "
+                "without a template. Write them as messages, name their column 'instruction', or set system_prompt."
+            )
+        known = self._template_variables() if cfg.chat_template_kwargs else set()
+        for name in cfg.chat_template_kwargs:
+            if name not in known:
+                raise InputError(
+                    f"chat_template_kwargs.{name} would have no effect: the chat template does not read it. Check its "
+                    "spelling, or take it out."
+                )
+
+    def _refuse_unused_lora_settings(self) -> None:
+        lora = self._cfg.model.lora
+        if lora is None:
+            return
+        if adapter := adapter_folder(self._name):
+            saved = json.loads((adapter / "adapter_config.json").read_bytes())
+            for key in lora.changed_keys():
+                value, own = getattr(lora, key), saved.get({"rank": "r", "alpha": "lora_alpha"}.get(key, key))
+                is_same = set(value) == set(own or ()) if key == "target_modules" else value == own
+                if not is_same:
+                    raise InputError(
+                        f"model.lora.{key} would have no effect: training goes on from the adapter in {adapter}, which "
+                        f"has {own}. Take the key out, or merge that adapter and start a new one."
+                    )
+            return
+        # peft ignores a name that matches nothing, as long as another one matches.
+        modules = [name for name, _ in self._skeleton.named_modules()]
+        for target in lora.target_modules or ():
+            if not any(f".{module}".endswith(f".{target}") for module in modules):
+                names = dict.fromkeys(module.rpartition(".")[2] for module in modules if module)
+                raise InputError(f"model.lora.target_modules: the model has no '{target}'. {suggestion(target, names)}")
+
+    def _uses_template(self, row: Any) -> bool:
+        return not self.chat.is_plain(row.prompt) or isinstance(getattr(row, "completion", None), list)
+
+    def _template_variables(self) -> set[str]:
+        """Return the names that this model's template, or a reward model's, could read."""
+        tokenizer = self.chat.tokenizer
+        templates = [self.chat.template or tokenizer.chat_template or DEFAULT_TEMPLATE]
+        if isinstance(self._cfg, RLConfig):
+            for name, part in self._cfg.local_reward_models():
+                if part.model:
+                    templates.append(ModelSource(name, part.trust_remote_code).tokenizer().chat_template or "")
+        text = " ".join(map(str, templates)).replace("\\n", " ")  # a tokenizer may have several templates, in a dict
+        return {*re.findall(r"\w+", text), *inspect.signature(tokenizer.apply_chat_template).parameters}
+
+
+def _is_multi_turn(cfg: RLConfig | SFTConfig) -> bool:
+    """Return whether an env turns every prompt into a conversation."""
+    return isinstance(cfg, RLConfig) and (cfg.env is not None or isinstance(cfg.data.train, EpisodeEnv))
+
+
+def check_actor_critic(cfg: RLConfig, actor: ModelPreview, prompt_sets: Sequence[PromptSet]) -> None:
+    """Refuse a critic, a length limit, a stop id or a first prompt that does not suit the actor."""
+    chat, context, critic_name = actor.chat, actor.context, critic_of(cfg)
+    if critic_name is not None and critic_name != "shared":
+        with blaming("model.critic"):
+            critic = ModelSource(critic_name, cfg.model.trust_remote_code)
+            check_same_vocabulary(critic, chat.tokenizer)
+            if saved_head(critic, ["score"]) and critic.config.num_labels != 1:
+                raise InputError(f"A critic's head must give one number, but '{critic.name}' has several labels.")
+        context = min(context, context_length(critic.config))
+    for section in ("collect", "eval"):
+        with blaming(f"{section}.max_new_tokens"):
+            room_for_prompt(context, getattr(cfg, section).max_new_tokens or 1)
+    for token in cfg.collect.stop_ids:
+        if token >= len(chat.tokenizer):
+            raise InputError(f"collect.stop_ids: {token} is outside the vocabulary of {len(chat.tokenizer)} tokens.")
+    first_rows = [row for prompts in prompt_sets for row in prompts.take([0])]
+    for row in first_rows:
+        with blaming(row.origin):
+            chat.encode(row.prompt, limit=0)
+    is_plain_text = any(chat.is_plain(row.prompt) and not isinstance(row.prompt, Rendered) for row in first_rows)
+    if is_plain_text and (chat.template or chat.tokenizer.chat_template) and not _is_multi_turn(cfg):
+        log.info(
+            "The prompts are plain text, so the model continues them without its chat template. For a chat, write "
+            "them as messages, name their column 'instruction', or set system_prompt."
+        )
+
+
+def check_reward_models(cfg: RLConfig) -> None:
+    """Refuse a reward model or a local judge that could not be loaded as the config describes it."""
+    for key, parts in (("reward", cfg.reward), ("eval.reward", cfg.eval.reward or [])):
+        for index, part in enumerate(parts):
+            if part.model:
+                with blaming(f"{key}.{index}.model"):
+                    source = ModelSource(part.model, part.trust_remote_code)
+                    check_reward_model(source, part.label)
+                    source.tokenizer()
+            elif part.judge and not part.url:
+                with blaming(f"{key}.{index}.judge"):
+                    check_judge(ModelSource(part.judge, part.trust_remote_code), part.max_new_tokens or VERDICT_TOKENS)
