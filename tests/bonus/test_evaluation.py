@@ -98,7 +98,7 @@ def interrupt(config):
 
 
 def test_verl_rows_give_one_result_each_with_only_the_actor_loaded(verl, monkeypatch):
-    for owner, name in ((torch.optim.Optimizer, "__init__"), (CausalLM, "twin")):
+    for owner, name in ((torch.optim.Optimizer, "__init__"), (CausalLM, "frozen_view")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("an optimizer or a reference was made"))
     result = invoke(launching.write(merge(verl, {"model": {"critic": "./absent"}, "data": {"train": "absent.jsonl"}})))
     assert result.exit_code == 0, result.output

@@ -119,7 +119,9 @@ def test_a_run_resumes_from_the_environment_and_no_secret_is_stored_or_shown(pla
 
 def test_a_reward_that_fails_quoting_its_secrets_gives_none_away(planted, command):
     Path("config.yaml").write_text(yaml.safe_dump(planted))
-    output = command("train", "config.yaml", "reward.0.args.fails=true", code=2)
+    output = command(
+        "train", "config.yaml", "reward.0.args.fails=true", code=75
+    )  # a ConnectionError is a fault of a service
     assert "postgres://me:<hidden>@localhost/db refuses <hidden> with <hidden>" in output
     assert "refuses <hidden>" in Path("run/run.log").read_text()
     assert leaks() == []
