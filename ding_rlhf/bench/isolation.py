@@ -53,7 +53,7 @@ class Interpreter:
         try:
             return self._worker.call(partial(_run_in_child, function, timeout, log))
         except WorkerError as error:
-            return Fault("crashed", f"The process that starts the runs has died: {error}."), 0.0
+            return Fault("crashed", f"The interpreter that starts the runs failed: {error}."), 0.0
 
 
 def _can_fork() -> bool:

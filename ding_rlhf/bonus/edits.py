@@ -10,11 +10,11 @@ from typing import Any
 from ding_rlhf.bonus.middleware_lists import placeholder
 from ding_rlhf.config.schema import MiddlewareEdit
 from ding_rlhf.config.user_middleware import load_middleware, words_in_code
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline
 from ding_rlhf.framework.order import check_order
 from ding_rlhf.framework.step import Serial, by_name, flatten
-from ding_rlhf.user_code import name_of, raised_at
+from ding_rlhf.user_code import describe_with_line, name_of
 
 _REWARDS, _ADVANTAGES, _REFERENCE = "train_data.rewards", "train_data.advantages", "train_data.ref_log_probs"
 # What each built-in step declares that it reads and writes. A test holds these to the steps' own declarations.
@@ -109,7 +109,7 @@ class Edit:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(f"Making the middleware '{name}' failed: {describe(error)}{raised_at(error)}.") from error
+            raise InputError(f"Making the middleware '{name}' failed: {describe_with_line(error)}.") from error
         if not callable(step):
             raise InputError(
                 f"'{name}' must take the context first, or return a middleware, but returned {step!r:.60}."

@@ -20,7 +20,7 @@ from ding_rlhf.data.readers.snapshot import Bytes, chunks, copied, snapshot
 from ding_rlhf.data.readers.table import HELD_OUT, MAX_NESTING, Spans, Table
 from ding_rlhf.data.readers.text import Reading, Stream, decoded, opened
 from ding_rlhf.errors import InputError, ResourceError, describe
-from ding_rlhf.user_code import load_object, raised_at
+from ding_rlhf.user_code import describe_with_line, load_object
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ def _generated(reference: str) -> Any:
         rows = found() if callable(found) else found
         return list(rows) if isinstance(rows, Iterator) else rows
     except Exception as error:
-        raise InputError(f"{reference} fails: {describe(error)}{raised_at(error)}.") from error
+        raise InputError(f"{reference} fails: {describe_with_line(error)}.") from error
 
 
 def _suffix(path: Path) -> str:

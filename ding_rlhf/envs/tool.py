@@ -14,11 +14,11 @@ from ding_rlhf.data.messages import Messages, WithTools, as_messages
 from ding_rlhf.data.tool_turns import HOW_TO_CALL, PROBE_NAME, answering
 from ding_rlhf.envs.episodes import EpisodeEnv
 from ding_rlhf.envs.protocol import Step
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf.errors import InputError
 from ding_rlhf.tools.calls import Fault, ToolCall, ToolResult
 from ding_rlhf.tools.parsers import PARSERS, Parser, read_calls, resolve_parser
 from ding_rlhf.tools.toolbox import Toolbox
-from ding_rlhf.user_code import raised_at
+from ding_rlhf.user_code import describe_with_line
 
 _ZERO_COUNTS = dict.fromkeys(["tool_calls", "tool_faults", *(f"tool_faults/{fault}" for fault in get_args(Fault))], 0)
 
@@ -127,4 +127,4 @@ class _ToolEpisode:
         try:
             return None if self.call_reward is None else sum(map(float, map(self.call_reward, calls, results)))
         except Exception as error:
-            raise InputError(f"env.call_reward failed: {describe(error)}{raised_at(error)}.") from error
+            raise InputError(f"env.call_reward failed: {describe_with_line(error)}.") from error

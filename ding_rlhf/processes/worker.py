@@ -14,6 +14,7 @@ import faulthandler
 import math
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
@@ -89,18 +90,19 @@ class Worker:
 
     def _exchange(self, request: bytes, timeout: float, print_stack: bool) -> tuple[Any, str | None]:
         """Send a pickled function, and return its result and the description of its exception, one of them None."""
-        deadline = time.monotonic() + timeout
+        deadline, replies = time.monotonic() + timeout, select.poll()
+        replies.register(self._connection, select.POLLIN)
         with contextlib.suppress(EOFError, ConnectionError):
             self._connection.send_bytes(request)
-            # A dead worker's own forks may hold the pipe open, so its end of file is not enough to wait for.
-            while not self._connection.poll(_POLL_SECONDS) and is_alive(self._process):
+            while not replies.poll(_POLL_SECONDS * 1000):
+                if not is_alive(self._process):  # its own forks may hold the connection open
+                    raise EOFError
                 if time.monotonic() > deadline:
                     if print_stack:
                         os.kill(self._process.pid, signal.SIGVTALRM)
                         time.sleep(_STACK_SECONDS)
                     raise TimeoutError
-            if self._connection.poll():
-                return pickle.loads(self._connection.recv_bytes())
+            return pickle.loads(self._connection.recv_bytes())
         self.stop()
         return None, f"its process {describe_exit(int(self._process.wait() or 0))}"
 
