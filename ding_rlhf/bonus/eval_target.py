@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,18 @@ from ding_rlhf.config.layers import apply_overrides, as_dict, load_layer, merge,
 from ding_rlhf.config.presets import apply_preset
 from ding_rlhf.config.schema import DistributedSection, RLConfig
 from ding_rlhf.config.secret_references import waive_secrets
-from ding_rlhf.config.stored import python_name, storable
+from ding_rlhf.config.stored import first_unstored_object, leaves, python_name, storable
 from ding_rlhf.config.validation import validate
 from ding_rlhf.errors import InputError
-from ding_rlhf.run import fingerprints, migration
+from ding_rlhf.run import fingerprints
 from ding_rlhf.run.changes import is_under
-from ding_rlhf.run.folder import RunFolder, is_checkpoint, run_of, weights_in
+from ding_rlhf.run.folder import CheckpointFolder, RunFolder, is_checkpoint, run_of, weights_in
 from ding_rlhf.run.identity import fingerprint_config
-from ding_rlhf.run.migration import migrate_config
+from ding_rlhf.run.migration import migrate_config, mute_migration_log
 from ding_rlhf.run.resume import restore_preset_objects
 from ding_rlhf.tasks.finding import is_task, task_config
 
-_PROGRESS_VERSION = 2
+_PROGRESS_VERSION = 2  # of the files of an unfinished evaluation. Raising it discards older ones
 _ONLY_FOR_TRAINING = (
     *("learn", "middleware", "checkpoint", "log", "max_iter", "max_epochs", "overlap"),
     *("model.critic", "model.lora", "model.gradient_checkpointing", "data.ptx", "data.shuffle"),
@@ -54,9 +54,8 @@ class EvalTarget:
     def fingerprint(self) -> str:
         """Return a digest of all that decides an answer or its score, except the rows: settings, weights and code."""
         weights = self.checkpoint or Path(self.config["model"]["actor"])
-        settings = [
-            leaf for leaf in _leaves(storable(self.config)) if not leaf[0].startswith(_NOT_IN_FINGERPRINT + _TRANSPORT)
-        ]
+        ignored = _NOT_IN_FINGERPRINT + _TRANSPORT
+        settings = [(key, value) for key, value in leaves(storable(self.config)) if not key.startswith(ignored)]
         content = {key: part.meaning for key, part in fingerprint_config(validate(self.config, RLConfig), {}).items()}
         traits = [_PROGRESS_VERSION, ding_rlhf.__version__, settings, content]
         return fingerprints.digest([*traits, fingerprints.of_model(weights).meaning if weights.is_dir() else None])
@@ -69,7 +68,7 @@ def find_target(source: Any, changes: Any, env: Any = None) -> EvalTarget:
     if run is not None:
         config, weights = _stored_config(run), weights_in(Path(source).expanduser(), run)
         checkpoint = weights if is_checkpoint(weights) else None
-        actor = str(weights / "description" if checkpoint else weights)
+        actor = str(CheckpointFolder(weights).description if checkpoint else weights)
         config.pop("sampler", None)  # those servers may be gone, or busy with the run itself
         config = merge(config, {"exp_name": str(run), "model": {"actor": actor}})
     else:
@@ -86,8 +85,8 @@ def find_target(source: Any, changes: Any, env: Any = None) -> EvalTarget:
 
 def _refuse_ignored_keys(base: Mapping[str, Any], changed: Mapping[str, Any]) -> None:
     """Refuse a change that evaluation would ignore. The base config may hold keys that only training reads."""
-    full, before = apply_preset(changed), dict(_leaves(storable(base)))
-    given = [key for key, value in _leaves(storable(changed)) if key not in before or before[key] != value]
+    full, before = apply_preset(changed), dict(leaves(storable(base)))
+    given = [key for key, value in leaves(storable(changed)) if key not in before or before[key] != value]
     evaluation = section_of(full, "eval")
     for key in given:
         if is_under(key, *_ONLY_FOR_TRAINING):
@@ -116,7 +115,7 @@ def _stored_config(run: Path) -> dict[str, Any]:
             f"{run} is a run of another stage ({stage}), so it names no reward. Evaluate a config that does, with "
             f"model.actor={folder.model}"
         )
-    with migration.mute_migration_log():
+    with mute_migration_log():
         return migrate_config(restore_preset_objects(load_layer(folder.config, RLConfig)), run)
 
 
@@ -159,16 +158,6 @@ def _evaluation_config(given: dict[str, Any], env: Any) -> dict[str, Any]:
         del config[key]
     unused = {"model": {"critic": "shared", "lora": None}, "data": {"ptx": None}, "eval": {"reward": None}}
     config = merge(config, unused)
-    for key, value in _leaves(config):
-        if python_name(value):
-            raise InputError(f"The run's {key} was given from Python, so it is not stored. Give it again.")
+    if unstored := first_unstored_object(config):
+        raise InputError(f"The run's {unstored} was given from Python, so it is not stored. Give it again.")
     return config
-
-
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each dotted key of a config with its value. It does not descend into rows of data."""
-    if isinstance(value, Mapping | list) and not key.startswith("data."):
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{key}.{name}".lstrip("."))
-    else:
-        yield key, value

@@ -56,7 +56,7 @@ def _add_training_command(name: str, agent_class: type[PPOF | SupervisedAgent], 
     @main.command(name, help=f"{summary}\n\n{_TRAINING_HELP}")
     @click.argument("source", metavar="TASK_OR_CONFIG" if agent_class is PPOF else "CONFIG")
     @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-    @click.option("--resume", is_flag=True, help="Go on from the run folder's latest checkpoint.")
+    @click.option("--resume", is_flag=True, help="Continue from the run folder's latest checkpoint.")
     @click.option("--allow-changes", is_flag=True, help="Resume though the data, reward or evaluation has changed.")
     @nproc_option
     @click.option("--dry-run", is_flag=True, help="Check the run, and print the memory needed on --nproc ranks.")
@@ -98,7 +98,7 @@ def _load_config(source: str, overrides: tuple[str, ...], schema: type[RunConfig
     folder = RunFolder(path)
     is_run = folder.versions.exists()
     if is_run and not resume:
-        raise InputError(f"{source} is a run folder. Go on with it by --resume.")
+        raise InputError(f"{source} is a run folder. Add --resume to continue it.")
     if path.suffix.lower() in _DATA_SUFFIXES and not path.is_dir():
         raise InputError(f"{source} is data, not a config. Give a YAML file that names it as data.train.")
     base = load_layer(folder.config if path.is_dir() else path, schema)

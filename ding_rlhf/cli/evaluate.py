@@ -19,7 +19,7 @@ from ding_rlhf.evaluation.labels import training_note
 @click.command()
 @click.argument("source", metavar="RUN_OR_CONFIG")
 @click.argument("rest", nargs=-1, metavar="[ANOTHER] [KEY=VALUE]...")
-@click.option("--resume/--restart", default=True, help="Go on with an interrupted evaluation (the default), or not.")
+@click.option("--resume/--restart", default=True, help="Continue an interrupted evaluation (default), or not.")
 @nproc_option
 def evaluate(source: str, rest: tuple[str, ...], resume: bool, nproc: int | None) -> None:
     """Score a model without training it, or compare two.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -50,6 +50,20 @@ def python_name(stored: Any) -> str | None:
     """Return the name that `storable` gave an object, even if it was since resolved as a path. Else return None."""
     found = re.search(rf"<([^/\\]+){_FROM_PYTHON}$", stored) if isinstance(stored, str) else None
     return found[1] if found else None
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dotted key of a config with its value. It does not descend into rows of data."""
+    if isinstance(value, Mapping | list) and not key.startswith("data."):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, value
+
+
+def first_unstored_object(config: Mapping[str, Any]) -> str | None:
+    """Return the first key whose value is only the name that `storable` gave a Python object."""
+    return next((key for key, value in leaves(config) if python_name(value)), None)
 
 
 def secrets_notice(config: Mapping[str, Any]) -> str:

@@ -85,7 +85,7 @@ class ModelPreview:
                 is_same = set(value) == set(own or ()) if key == "target_modules" else value == own
                 if not is_same:
                     raise InputError(
-                        f"model.lora.{key} would have no effect: training goes on from the adapter in {adapter}, which "
+                        f"model.lora.{key} would have no effect: training continues the adapter in {adapter}, which "
                         f"has {own}. Take the key out, or merge that adapter and start a new one."
                     )
             return

@@ -12,7 +12,7 @@ from ding_rlhf.advice import option
 from ding_rlhf.config.layers import as_dict
 from ding_rlhf.config.presets import apply_preset
 from ding_rlhf.config.schema import RunConfig
-from ding_rlhf.config.stored import python_name, storable
+from ding_rlhf.config.stored import first_unstored_object, python_name, storable
 from ding_rlhf.config.validation import without_indices
 from ding_rlhf.errors import InputError
 from ding_rlhf.run.changes import (
@@ -53,7 +53,7 @@ def resolve_run_config(
             raise InputError(f"{option('allow_changes')} applies to a resume. Add {option('resume')}, or leave it out.")
         return validate(given)
     given = restore_preset_objects(given)
-    if key := _first_unstored_object(given):
+    if key := first_unstored_object(given):
         raise InputError(
             f"The run's {key} was given from Python, so its folder does not hold it. Resume from the script or the "
             f"config file that began the run, with {option('resume')}."
@@ -85,18 +85,9 @@ def restore_preset_objects(stored: dict[str, Any]) -> dict[str, Any]:
         is_same = python_name(value) == getattr(preset, "__name__", type(preset).__name__)
         return preset if is_same else value
 
-    if ":" not in str(stored.get("algorithm")) or not _first_unstored_object(stored):
+    if ":" not in str(stored.get("algorithm")) or not first_unstored_object(stored):
         return stored
     return dict(restore(stored, apply_preset({"algorithm": stored["algorithm"]})))
-
-
-def _first_unstored_object(value: Any, key: str = "") -> str | None:
-    """Return the first key whose value is only the stored name of a Python object."""
-    if not isinstance(value, dict | list) or key.startswith("data."):
-        return key if python_name(value) else None
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    keys = (_first_unstored_object(item, f"{key}.{name}".lstrip(".")) for name, item in items)
-    return next(filter(None, keys), None)
 
 
 def _find_run(name: str, config_for: Callable[[Path], RunConfig], allow_changes: bool) -> Path | None:

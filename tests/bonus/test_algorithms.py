@@ -101,7 +101,9 @@ def test_a_presets_loss_and_gradient_are_its_papers(paper, config):
     assert agent.policy.has_reference == (paper in (grpo, rloo, reinforce_pp))
 
 
-@pytest.mark.parametrize("algorithm", PRESETS)
+@pytest.mark.parametrize(
+    "algorithm", [name if name in ("ppo", "grpo") else pytest.param(name, marks=pytest.mark.slow) for name in PRESETS]
+)
 def test_each_preset_raises_the_reward(algorithm, config):
     actor = tiny.save(tiny.lm(spread=0.05), "flat")
     collect = {"n_prompts": 4, "answers_per_question": 6, "max_new_tokens": 4}
