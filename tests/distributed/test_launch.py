@@ -84,7 +84,10 @@ def test_each_launcher_gives_the_one_process_run(launcher, config):
         "accelerate": [sys.executable, "-m", *accelerate, "--main_process_port", port, *TRAIN, file],
         "deepspeed": [sys.executable, "-m", *deepspeed, "--module", "ding_rlhf", *arguments],
     }
-    started = [launching.start(commands[launcher])] if launcher in commands else two_nodes([*TRAIN, *arguments[1:]])
+    if launcher == "two nodes":
+        started = two_nodes([*TRAIN, *arguments[1:]])
+    else:
+        started = [launching.start(commands[launcher], cold=True)]  # torchrun's cold start is in test_same_run.py
     output = "".join(map(launching.finish, started))
     assert output.count("Training on 2 ranks, with DeepSpeed ZeRO-2.") == output.count("iter 3/3") == 1
     assert answers("run") == answers("alone")

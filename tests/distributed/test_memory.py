@@ -1,3 +1,5 @@
+"""The estimates of a run's memory against what it really holds."""
+
 import itertools
 import json
 from pathlib import Path
@@ -19,16 +21,20 @@ SIZES = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 5, 
 
 @pytest.mark.ranks
 def test_each_stage_holds_what_the_formula_says_and_less_than_the_one_before(config, tmp_path):
-    actor = tiny.save(tiny.lm("llama", spread=0.02, **SIZES).bfloat16(), tmp_path / "actor")
-    scorer = tiny.save(tiny.classifier(**SIZES).bfloat16(), tmp_path / "scorer")
-    config |= {"max_iter": 2, "eval": {"freq": 0}, "reward": [{"model": scorer}], "middleware": {"remove": "CkptSaver"}}
-    config["model"] = {"actor": actor, "critic": scorer, "token_budget": 1}
+    def saved_models(name, sizes):
+        actor = tiny.save(tiny.lm("llama", spread=0.02, **sizes).bfloat16(), tmp_path / name / "actor")
+        scorer = tiny.save(tiny.classifier(**sizes).bfloat16(), tmp_path / name / "scorer")
+        return {"model": {"actor": actor, "critic": scorer, "token_budget": 1}, "reward": [{"model": scorer}]}
+
+    config |= {"max_iter": 2, "eval": {"freq": 0}, "middleware": {"remove": "CkptSaver"}, **saved_models("full", SIZES)}
     config["collect"] = {"n_prompts": 4, "answers_per_question": 1, "max_new_tokens": 1}
+    config["data"] = {"train": [{"prompt": prompt} for prompt in ("ab", "cd", "ef", "gh")]}
     cases = [("bf16", 3), *itertools.product(["fp32", "bf16"], range(4))]
     configs = [
         config | {"exp_name": f"run{number}", "precision": precision, "distributed": {"zero_stage": stage}}
         for number, (precision, stage) in enumerate(cases)
     ]
+    configs[0] |= saved_models("small", SIZES | {"num_hidden_layers": 1})  # this run only warms the process up
     Path("configs.json").write_text(json.dumps(configs))
     command = [*launching.torchrun(), str(Path(launching.WORKER).with_name("weigh.py")), "configs.json"]
     # Freed blocks go back to the system at once, so that the peak is the program's and not the allocator's.

@@ -1,4 +1,4 @@
-"""Two ranks against one process."""
+"""Two ranks, under each engine, train the same run as one process."""
 
 import shutil
 from pathlib import Path
@@ -31,6 +31,7 @@ OTHER_CASES = [(job, engine) for job in ("sft", "dpo", "reward", "reward_lora") 
 OTHER_CASES += [("dapo_lora", "zero2"), ("dapo_lora", "zero3"), ("gspo", "zero3"), ("from_adapter", "zero3")]
 OTHER_CASES += [("overlap", "ddp"), ("overlap", "zero2"), ("overlap", "zero3"), ("overlap_lora", "zero3")]
 OTHER_CASES += [("truncated", "zero3"), ("unequal_start", "ddp"), ("unequal_start", "zero2")]
+OTHER_CASES += [("token_field", "zero2")]
 RESUMES = [
     ("ddp", "ddp"),
     ("zero1", "zero1"),
@@ -43,6 +44,7 @@ RESUMES = [
 
 @pytest.fixture(scope="module")
 def jobs(models, tmp_path_factory):
+    """The configs, by name."""
     encoder = tiny.classifier("bert", hidden_size=32, num_hidden_layers=1, num_attention_heads=4, intermediate_size=32)
     shared = {
         "max_iter": 2,
@@ -70,7 +72,7 @@ def jobs(models, tmp_path_factory):
         "middleware": [{"use": f"{CODE}:group_baseline", "replace": "gae_estimator"}, *shared["middleware"]],
     }
     one_row = {
-        "model": {"actor": tiny.save(tiny.lm("mamba"), tmp_path_factory.mktemp("mamba"))},  # the plain path
+        "model": {"actor": tiny.save(tiny.lm("mamba"), tmp_path_factory.mktemp("mamba"))},  # the fallback path
         "data": {"train": tiny.ROWS[:1], "eval": None},
         "collect": {"n_prompts": 1, "answers_per_question": 1},
         "learn": {"batch_size": None},
@@ -99,6 +101,13 @@ def jobs(models, tmp_path_factory):
         "overlap_lora": merge(
             rl, {"overlap": 1, "max_iter": 3, **lora, "collect": {"n_prompts": 1}, "learn": {"batch_size": None}}
         ),
+        "token_field": merge(
+            rl,
+            {
+                "middleware": [{"use": f"{CODE}:weigh_tokens", "before": "multistep_trainer"}],
+                "learn": {"loss": f"{CODE}:weighted_loss"},
+            },
+        ),
         "from_adapter": merge(rl, {"model": {"actor": str(adapter)}}),
     }
     return others | {"shared": shared, "separate": merge(shared, separate), "one_row": merge(shared, one_row)}
@@ -106,6 +115,7 @@ def jobs(models, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def root(jobs, tmp_path_factory):
+    """The folder of all the runs: JOB-alone, JOB-ENGINE, SOURCE-to-TARGET (resumed) and bf16-ENGINE."""
     root = tmp_path_factory.mktemp("runs")
     for job, config in jobs.items():
         load_object(f"{CODE}:train")({**config, "exp_name": root / f"{job}-alone"})
@@ -113,7 +123,8 @@ def root(jobs, tmp_path_factory):
     def on(job, engine, name=None, **more):
         return {**jobs[job], "exp_name": name or f"{job}-{engine}", "distributed": ENGINES[engine], **more}
 
-    launching.train_each([on(*case) for case in CASES + OTHER_CASES], root)
+    # Cold, since forked ranks share a hash seed, which would hide a dependence on the order of a set.
+    launching.train_each([on(*case) for case in CASES + OTHER_CASES], root, cold=True)
     for source, target in RESUMES:
         rewind(root / f"separate-{source}", root / f"{source}-to-{target}")
     resumes = [on("separate", target, f"{source}-to-{target}", resume=True) for source, target in RESUMES]
@@ -126,6 +137,7 @@ def root(jobs, tmp_path_factory):
 
 
 def rewind(source, target):
+    """Copy a finished run as it was after its first iteration."""
     shutil.copytree(source, target)
     for folder in ("ckpt/iter_000002", "model"):
         shutil.rmtree(target / folder)

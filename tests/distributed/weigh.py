@@ -1,5 +1,6 @@
 """Writes what rank 0 holds under each config: live tensors by kind, and its peak private memory while loading."""
 
+import ctypes
 import gc
 import json
 import sys
@@ -11,6 +12,8 @@ import torch
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.distributed import ranks
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+
 
 def private_bytes():
     """Without pages mapped from the model's file, which all ranks share and the system can drop."""
@@ -19,10 +22,12 @@ def private_bytes():
 
 
 def storages(tensors):
+    """Return the size in bytes of each storage, by its address."""
     return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
 
 
 def live():
+    """Return the storages of all tensors and gradients in this process."""
     gc.collect()
     tensors = [thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter)]
     return storages([*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None)])
@@ -33,7 +38,8 @@ def weights(*models):
 
 
 def load(agent):
-    """The peak of private memory that loading adds."""
+    """Load the agent's models. Returns the peak of private memory that this adds, and the storages that it leaves."""
+    earlier = live()
     samples, done, before = [], threading.Event(), private_bytes()
 
     def sample():
@@ -43,11 +49,13 @@ def load(agent):
     threading.Thread(target=sample, daemon=True).start()
     _ = agent.policy, agent.reward
     done.set()
-    return max(samples) - before
+    return max(samples) - before, live().keys() - earlier.keys()
 
 
-def weigh(agent):
-    others, found = live(), {"loading peak": load(agent), "gradients": 0}
+def weigh(agent, loading_peak, loaded):
+    """Train the agent, and return the bytes that it holds by kind. `loaded` is the storages that its loading left."""
+    others = live().keys() - loaded
+    found = {"loading peak": loading_peak, "gradients": 0}
     policy, ((scorer, _),) = agent.policy, agent.reward.parts.values()
     engine, backward = policy.engine, policy.engine.backward
 
@@ -69,9 +77,13 @@ def weigh(agent):
 
 # All stay alive, so that freeing one does not hide what the next takes. The first only warms the process up.
 agents = [PPOF(cfg=config) for config in json.loads(Path(sys.argv[1]).read_text())]
-weigh(agents[0])
+weigh(agents[0], *load(agents[0]))
 gc.collect()
 gc.freeze()  # so that `live` need not walk the imported libraries
-results = [weigh(agent) for agent in agents[1:]]
+loads = [load(agent) for agent in agents[1:]]
+# The peaks are measured, so the allocator may now keep freed blocks, which saves a page fault for every page used.
+for option, size in ((M_MMAP_THRESHOLD, 2**25), (M_TRIM_THRESHOLD, 2**30)):
+    ctypes.CDLL(None).mallopt(option, size)
+results = [weigh(agent, *loaded) for agent, loaded in zip(agents[1:], loads, strict=True)]
 if ranks.is_main():
     Path("weighed.json").write_text(json.dumps(results))

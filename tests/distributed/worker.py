@@ -34,7 +34,17 @@ def group_baseline(ctx, policy):
     batch.advantages = batch.returns - baseline[:, None] - policy.estimate_values(batch)
 
 
+def weigh_tokens(ctx):
+    """Put a user's own per-token field on the batch."""
+    ctx.train_data.my_weights = (ctx.train_data.response_ids % 3).float()
+
+
+def weighted_loss(tokens):
+    return -tokens.my_weights * tokens.advantages * tokens.log_probs
+
+
 def note_shards(ctx, policy, reward):
+    """Log the share of trained and of frozen parameters of which this rank holds only half."""
     scorers = [part.model for part, _ in reward.parts.values() if hasattr(part, "model")]
     for name, models in (("trained", [policy.model]), ("frozen", [policy.reference, *scorers])):
         halved = [hasattr(p, "ds_tensor") and not p.ds_persist and len(p.ds_tensor) == -(-p.ds_numel // 2)
@@ -51,6 +61,7 @@ def unequal_start(folder):
 
 
 def train(config, resume=False):
+    """Train one config, whose `stage` names the agent. One process also exports its first weights, to start/."""
     agent = {"ppo": PPOF, "sft": SFT, "dpo": DPO, "reward": RewardTrainer}[config.get("stage", "ppo")]
     given = {"model": unequal_start(config["model"]["actor"])} if config.get("unequal_start") else {}
     cfg = {key: value for key, value in config.items() if key not in ("stage", "unequal_start")}
