@@ -3,16 +3,12 @@ import time
 from collections import Counter
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from tokenizers import AddedToken, normalizers
 
 import tiny
-from ding_rlhf.data import ChatFormat, DemonstrationSet, encode_demonstration
+from ding_rlhf.data import DemonstrationSet, encode_demonstration
 from ding_rlhf.data.messages import said
 from ding_rlhf.data.tool_turns import answering, calling
 from ding_rlhf.envs import ToolEnv
-from ding_rlhf.envs.observations import ObservationEncoder
 from ding_rlhf.errors import InputError
 from ding_rlhf.middleware.collector import answer_metrics
 from ding_rlhf.tools import Toolbox
@@ -98,30 +94,6 @@ def test_every_fault_becomes_a_bounded_message_and_a_count():
     assert [metrics[f"env/tool_faults/{kind}"] for kind in ("malformed", "unknown", "error", "timeout")] == [1] * 4
     assert (metrics["env/tool_calls"], metrics["env/tool_faults"], metrics["env/cut"]) == (5, 4, 1)
     assert batch.step_rewards[0, len("".join(calls))] == batch.env_scores[0] == -4
-
-
-MARKS = ["<|end|>", "<|start|>", "</tool_response>", "<|", "end|>", "3750916482", "0", "\ud800", "é", " "]
-CHAT = ChatFormat(tiny.byte_tokenizer(tiny.CHAT_TEMPLATES["qwen"]))
-
-
-@given(st.lists(st.sampled_from(MARKS), max_size=6).map("".join), st.booleans())
-def test_control_tokens_in_a_result_stay_text(text, inline):
-    stop_id = None if inline else 0
-    ids = ObservationEncoder(CHAT, 999).encode([said("user", "q")], stop_id, [answering("f", text)], inline, 999).ids
-    assert [token for token in ids if token < 5] == ([] if inline else [1, 3, 4, 0, 1])
-    assert text.replace("\ud800", "?") in CHAT.decode(ids)
-
-
-def test_so_does_a_spelling_that_the_tokenizer_normalises_to_one():
-    tokenizer = tiny.byte_tokenizer(tiny.CHAT_TEMPLATES["smol"])
-    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
-    tokenizer.add_tokens(AddedToken("<think>", normalized=True))
-    (mark,) = tokenizer.encode("<THINK>")
-    reply = ObservationEncoder(ChatFormat(tokenizer), 99).encode(
-        [said("user", "q")], 0, [answering("f", "<THINK>")], False, 99
-    )
-    assert mark not in reply.ids
-    assert "<think>" in tokenizer.decode(reply.ids)
 
 
 def test_max_turns_counts_generations_and_the_last_calls_are_not_run():

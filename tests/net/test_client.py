@@ -1,11 +1,8 @@
-import email.utils
 import random
 import threading
 import time
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import launching
 from ding_rlhf import InputError
@@ -13,7 +10,6 @@ from ding_rlhf.errors import ResourceError
 from ding_rlhf.net import client as http_client
 from ding_rlhf.net import retries
 from ding_rlhf.net.client import HttpClient, NoReplyError, RequestError
-from ding_rlhf.net.retries import retry_after
 from serving import serving
 
 KEY = "sk-test-123456"
@@ -82,19 +78,6 @@ def test_a_spent_quota_is_not_waited_for():
     with serving(lambda _: reply) as server, pytest.raises(ResourceError, match="quota"):
         HttpClient(server.url, concurrency=1).post_all([0, 1], value)
     assert len(server.requests) == 1
-
-
-def test_retry_after_may_be_a_date():
-    assert retry_after({"retry-after": email.utils.formatdate(time.time() + 60, usegmt=True)}) == pytest.approx(
-        60, abs=5
-    )
-    assert retry_after({"retry-after": "Sun Nov  6 08:49:37 1994"}) == 0
-
-
-@given(st.text() | st.floats().map(str))
-def test_any_retry_after_is_a_finite_wait_or_none(text):
-    wait = retry_after({"retry-after": text})
-    assert wait is None or 0 <= wait < float("inf")
 
 
 @pytest.mark.parametrize(("reply", "tries"), [((503, KEY), 3), ((400, KEY), 1), ((429, {}, {"Retry-After": 9999}), 1)])

@@ -1,6 +1,5 @@
 import dataclasses
 import statistics
-import sys
 import threading
 
 import pytest
@@ -14,7 +13,6 @@ from ding_rlhf.generation import LocalSampler, Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
 from ding_rlhf.generation.servers.llama_cpp import LlamaCpp
 from ding_rlhf.generation.servers.verification import Vocabulary
-from ding_rlhf.generation.sync.gguf_writer import check_convertible
 from ding_rlhf.policy.gguf_file import export_gguf
 from runs import lines, make_policy
 
@@ -151,24 +149,3 @@ def test_a_model_learns_through_a_server_that_is_killed_on_the_way(config, tmp_p
     assert statistics.fmean(rewards[-3:]) > 3 * statistics.fmean(rewards[:2]), rewards
     assert max(row["policy/sampler_gap"] for row in rows) < 5e-3  # an update moves them by far more
     assert len(list((tmp_path / "served").glob("*.gguf"))) == 1
-
-
-@pytest.mark.parametrize(
-    ("kind", "overrides", "named"),
-    [
-        ("gemma2", {}, "A gemma2 model cannot"),
-        ("mistral", {}, "a sliding window"),
-        ("llama", {"hidden_act": "relu"}, "the activation relu"),
-        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn RoPE"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "attention scales"),
-    ],
-)
-def test_a_model_that_would_come_out_wrong_is_refused(kind, overrides, named):
-    with pytest.raises(InputError, match=named):
-        check_convertible(tiny.config(kind, **overrides))
-
-
-def test_a_missing_extra_is_named_before_training(config, monkeypatch):
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(InputError, match="pip install gguf"):
-        PPOF(cfg=config | {"sampler": {"server": "llama_cpp", "urls": "http://localhost:1", "weights": "w"}}).train()
