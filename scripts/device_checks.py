@@ -12,7 +12,7 @@ from torch import Tensor
 from ding_rlhf.bench import random_models
 from ding_rlhf.distributed.hardware import cast_parameters, default_device, has_cuda_graphs, has_flash_attention
 from ding_rlhf.generation import LocalSampler
-from ding_rlhf.generation.local.engine import decode_eagerly, decode_with_graphs
+from ding_rlhf.generation.local.loops import decode_eagerly, decode_with_graphs
 from ding_rlhf.generation.protocol import Request, SamplingParams
 from ding_rlhf.model import LanguageVAC, Pair
 from ding_rlhf.policy import LanguagePolicy

@@ -20,7 +20,7 @@ from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.envs.chat import room_for_prompt
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.generation import LocalSampler, Request, SamplingParams
-from ding_rlhf.generation.local.watch import Token
+from ding_rlhf.generation.protocol import Token
 from ding_rlhf.run.checkpoint import Checkpoint, export_checkpoint
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,13 @@
-"""Devices, ranks, and the engines that hold weights and optimizer state."""
+"""Devices, ranks, and the engines that hold weights and optimizer state.
+
+group.py       Connects to the other ranks. watchdog.py ends them all when one fails or hangs.
+ranks.py       Divides work among the ranks, and gathers the results.
+sharding.py    The user's choice of ZeRO stage and offloading.
+engine.py      The `Engine` protocol, and plain data parallelism. zero.py is the same on DeepSpeed.
+shards.py      Reads and writes a parameter that may be sharded.
+hardware.py    Everything that depends on the kind of device.
+randomness.py  Seeds, and the state of the global random generators.
+"""
 
 from ding_rlhf.distributed.sharding import Sharding
 

@@ -1,4 +1,4 @@
-"""Everything that depends on the kind of device."""
+"""Everything that depends on the kind of device: dtypes, batch sizes, free memory, kernels and CUDA graphs."""
 
 from __future__ import annotations
 
@@ -14,28 +14,32 @@ from ding_rlhf.distributed.group import join
 from ding_rlhf.errors import InputError, suggestion
 
 Precision = Literal["auto", "fp32", "bf16"]
-ProductKernel = Literal["stock", "strips", "turned", "onednn", "widened"]
+MatmulKernel = Literal["stock", "strips", "transposed", "onednn", "upcast"]  # see model/kernels/matmul.py
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """The sizes that suit one kind of device."""
+
     token_budget: int  # tokens in a micro-batch, unless free memory decides
-    head_elements: int  # logits made by one matrix product
+    head_elements: int  # logits computed by one matmul
     softmax_elements: int  # logits normalised at a time; on a CPU they should fit the cache
     decode_rows: int  # answers decoded together
-    decode_burst: int  # tokens decoded before the host looks at them
-    timed_product: int  # the side of a square product that reaches the device's full rate
+    decode_burst: int  # decode steps between two reads by the host
+    peak_size: int  # the side of a square matmul that reaches the device's peak speed
 
 
-_CPU = Tuning(1536, head_elements=2**26, softmax_elements=2**20, decode_rows=256, decode_burst=1, timed_product=768)
-_GPU = Tuning(8192, head_elements=2**28, softmax_elements=2**26, decode_rows=1024, decode_burst=8, timed_product=4096)
+_CPU = Tuning(1536, head_elements=2**26, softmax_elements=2**20, decode_rows=256, decode_burst=1, peak_size=768)
+_GPU = Tuning(8192, head_elements=2**28, softmax_elements=2**26, decode_rows=1024, decode_burst=8, peak_size=4096)
 
 
 def tuning(device: torch.device) -> Tuning:
+    """Return the sizes that suit `device`."""
     return _CPU if device.type == "cpu" else _GPU
 
 
 def default_device() -> torch.device:
+    """Return this rank's GPU, or the CPU if there is none."""
     join()  # gives each rank its own GPU
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
@@ -43,7 +47,7 @@ def default_device() -> torch.device:
 
 
 def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    """`auto` is bf16 only where the hardware multiplies in it: emulated, it is many times slower than fp32."""
+    """Return the dtype of a precision. "auto" is bf16 only in hardware: emulated, it is far slower than fp32."""
     dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
     if precision == "auto":
         return torch.bfloat16 if _has_bf16(device) else torch.float32
@@ -60,18 +64,18 @@ def _has_bf16(device: torch.device) -> bool:
 
 
 def cast_parameters(module: nn.Module, dtype: torch.dtype, copy: bool = False) -> None:
-    """Unlike `module.to`, this leaves buffers alone: rotary frequencies in bf16 would misplace late tokens."""
+    """Cast a module's parameters in place, but not its buffers: rotary frequencies in bf16 misplace late tokens."""
     for parameter in module.parameters():
         parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else parameter.dtype, copy=copy)
 
 
 def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """A CPU multiplies the small matrices of a decode step twice as fast in fp32."""
+    """Return the KV cache's dtype. A CPU multiplies the small matrices of a decode step twice as fast in fp32."""
     return torch.float32 if device.type == "cpu" else dtype
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """None on a CPU, whose memory is shared with other programs, and whose runs must repeat bit for bit."""
+    """Return a GPU's free memory. A CPU gives None: its runs must repeat exactly, whatever else is running."""
     if device.type != "cuda":
         return None
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -79,60 +83,64 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def cache_bytes(device: torch.device) -> int:
-    """How much the sampler may spend on keys and values."""
+    """Return how much memory the KV cache may take: half of what is free on a GPU, or 1 GiB on a CPU."""
     free = free_bytes(device)
     return 2**30 if free is None else free // 2
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has finished its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
-def prefers_plain_attention(query: Tensor, keys: int) -> bool:
-    """On short bf16 blocks, two products and a softmax beat the CPU's fused kernel about threefold."""
+def prefers_unfused_attention(query: Tensor, keys: int) -> bool:
+    """Return whether two matmuls and a softmax beat the fused kernel. On a CPU, on short bf16 blocks, it is by 3x."""
     return query.device.type == "cpu" and query.dtype == torch.bfloat16 and keys <= 512
 
 
 @functools.cache
-def product_kernel(device: torch.device, dtype: torch.dtype) -> ProductKernel:
-    """Chosen by the processor's kind and never by timing, so that a resumed run rounds as the first one did."""
+def matmul_kernel(device: torch.device, dtype: torch.dtype) -> MatmulKernel:
+    """Return the fastest matmul method. It goes by the processor, not by timing, so a resumed run rounds the same."""
     if device.type != "cpu":
         return "stock"
     capabilities = torch.cpu.get_capabilities()
     if dtype == torch.bfloat16 and capabilities.get("avx2") and not _has_bf16(device):
-        return "widened"
+        return "upcast"
     if dtype != torch.float32 or not torch.backends.mkl.is_available():
         return "stock"
     if "AMD" in capabilities.get("cpu_name", ""):  # MKL leaves AVX-512 unused there
         return "onednn" if capabilities.get("avx512_f") and torch.backends.mkldnn.is_available() else "strips"
-    return "turned" if capabilities.get("avx512_f") else "stock"
+    return "transposed" if capabilities.get("avx512_f") else "stock"
 
 
 def has_flash_attention(device: torch.device) -> bool:
+    """Return whether the device can run the flash kernel, which needs Ampere or later."""
     return device.type == "cuda" and _has_bf16(device)
 
 
 def has_cuda_graphs(device: torch.device) -> bool:
+    """Return whether the device can capture and replay graphs."""
     return device.type == "cuda"
 
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Only one, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """Return the stream on which graphs are captured. It is reused, as cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)
 
 
 def capture_graph(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """`step` as one CUDA graph, or as it is on a CPU. Its inputs must stay in place; each call overwrites its result.
+    """Capture `step` as a CUDA graph, and return a function that replays it. On a CPU, return `step` itself.
 
-    `step` is run here, so running it twice must do what running it once does.
+    Its inputs must keep their addresses, and each replay overwrites the last result. `step` is run here once to warm
+    up, so running it twice must have the same effect as running it once.
     """
     if device.type != "cuda":
         return step
     side, mode = _side_stream(device), torch.cuda.get_sync_debug_mode()
     side.wait_stream(torch.cuda.current_stream(device))
-    # A wait for the host must show itself now: inside a capture, it would leave the stream unusable.
+    # Make any sync with the host raise during the warm-up. Inside the capture, it would leave the stream unusable.
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.cuda.stream(side):
@@ -143,15 +151,9 @@ def capture_graph(step: Callable[[], Tensor], device: torch.device) -> Callable[
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):  # NCCL has threads of its own
         result = step()
-    return _Replay(graph, result, step)
 
+    def replay(_step: object = step) -> Tensor:  # holding `step` keeps alive the tensors that the graph reads
+        graph.replay()
+        return result
 
-@dataclass(frozen=True)
-class _Replay:
-    graph: torch.cuda.CUDAGraph
-    result: Tensor
-    step: Callable[[], Tensor]  # never called again, but it keeps alive the tensors that the graph reads
-
-    def __call__(self) -> Tensor:
-        self.graph.replay()
-        return self.result
+    return replay

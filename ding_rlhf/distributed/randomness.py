@@ -1,4 +1,8 @@
-"""The global random generators. Built-in steps never use them, but a user's reward or middleware may."""
+"""Seeds, and the state of the global random generators.
+
+Built-in steps derive all their randomness from `stable_key`. The global generators are seeded, saved and kept equal
+across the ranks for the sake of a user's own rewards and middleware.
+"""
 
 from __future__ import annotations
 
@@ -13,24 +17,27 @@ import torch
 
 
 def stable_key(*parts: int | str) -> int:
-    """63 bits that depend on `parts` alone, in any process."""
+    """Return a 63-bit seed that depends only on `parts`, and is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 
 def seed_everything(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
 
 
 def random_state() -> dict[str, Any]:
-    kind, words, *rest = np.random.get_state()
-    state = {"python": random.getstate(), "numpy": (kind, np.asarray(words).tolist(), *rest)}
+    """Return the state of the global generators, in types that a checkpoint can load safely."""
+    algorithm, words, *rest = np.random.get_state()
+    numpy = algorithm, np.asarray(words).tolist(), *rest
     cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return {**state, "torch": torch.get_rng_state(), "cuda": cuda}
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state(), "cuda": cuda}
 
 
 def set_random_state(state: dict[str, Any]) -> None:
+    """Restore what `random_state` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -40,6 +47,7 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 @contextmanager
 def preserve_random_state() -> Iterator[None]:
+    """Undo, at the end of the block, whatever it drew from the global generators."""
     state = random_state()
     try:
         yield

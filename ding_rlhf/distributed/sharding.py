@@ -1,4 +1,4 @@
-"""How models and optimizer state are spread over the ranks. Nothing here imports torch."""
+"""The settings for how weights and optimizer state are spread over the ranks. This module does not import torch."""
 
 from __future__ import annotations
 
@@ -14,13 +14,23 @@ Frozen = Literal["whole", "shard", "offload"]
 
 @dataclass(frozen=True)
 class Sharding:
-    """Stage 0 keeps everything on every rank. Stages 1 to 3 are DeepSpeed's ZeRO."""
+    """How weights and optimizer state are spread over the ranks.
+
+    Attributes:
+        zero_stage: 0 keeps everything on every rank. With DeepSpeed's ZeRO, 1 shards the optimizer's state, 2 also the
+            gradients, and 3 also the weights.
+        offload_optimizer: Whether the optimizer's state is kept in host memory. It needs stage 1 or above.
+        offload_parameters: Whether the weights are kept in host memory. It needs stage 3.
+        frozen: Where the reference and reward models go: "whole" on each rank, "shard" or "offload". By default they
+            are placed as the trained weights are.
+        deepspeed: Further settings, in DeepSpeed's own format.
+    """
 
     zero_stage: int = 0
     offload_optimizer: bool = False
     offload_parameters: bool = False
-    frozen: Frozen | None = None  # the reference and reward models; by default, as the trained weights
-    deepspeed: Mapping[str, Any] = field(default_factory=dict)  # further settings, in DeepSpeed's own form
+    frozen: Frozen | None = None
+    deepspeed: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.zero_stage not in (0, 1, 2, 3):
@@ -30,13 +40,10 @@ class Sharding:
         if self.offload_parameters and self.zero_stage != 3:
             raise InputError("offload_parameters needs zero_stage 3.")
         if self.frozen is None:
-            like_trained = "offload" if self.offload_parameters else "shard" if self.zero_stage == 3 else "whole"
-            object.__setattr__(self, "frozen", like_trained)
-
-    @property
-    def needs_deepspeed(self) -> bool:
-        return bool(self.zero_stage) or self.frozen != "whole"
+            on_device = "shard" if self.zero_stage == 3 else "whole"
+            object.__setattr__(self, "frozen", "offload" if self.offload_parameters else on_device)
 
     def check_installed(self) -> None:
-        if self.needs_deepspeed:
+        """Raise an error that says how to install DeepSpeed, if these settings need it and it is missing."""
+        if self.zero_stage or self.frozen != "whole":
             require_extra("deepspeed", "ZeRO")

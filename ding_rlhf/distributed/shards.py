@@ -1,35 +1,34 @@
-"""Reading and writing a tensor that ZeRO-3 may have sharded. If it has, every rank must make the call."""
+"""Reads and writes a parameter that ZeRO-3 may have sharded. If it has, every rank must make the same call."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 
 def full_shape(tensor: Tensor) -> tuple[int, ...]:
+    """Return the shape that a tensor has when it is not sharded. This needs no other rank."""
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
-@contextlib.contextmanager
-def _gathered(tensors: Sequence[Tensor], **options: Any) -> Iterator[None]:
-    import deepspeed
-
-    with deepspeed.zero.GatheredParameters(tensors, **options):
-        yield
-
-
 def full_tensor(tensor: Tensor) -> Tensor:
-    if not hasattr(tensor, "ds_id"):
-        return tensor.detach()
-    with _gathered([tensor]):
-        return tensor.detach().clone()
+    """Return a tensor's full value: a gathered copy if it is sharded, and otherwise the same memory, detached."""
+    with _gathered(tensor):
+        return tensor.detach().clone() if hasattr(tensor, "ds_id") else tensor.detach()
 
 
 @torch.no_grad()
 def assign(tensor: Tensor, value: Tensor) -> None:
-    with _gathered([tensor], modifier_rank=0) if hasattr(tensor, "ds_id") else contextlib.nullcontext():
+    """Set a tensor's full value. If it is sharded, rank 0's `value` is the one that counts."""
+    with _gathered(tensor, modifier_rank=0):
         tensor.copy_(value)
+
+
+def _gathered(tensor: Tensor, modifier_rank: int | None = None) -> AbstractContextManager[None]:
+    if not hasattr(tensor, "ds_id"):
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters([tensor], modifier_rank=modifier_rank)

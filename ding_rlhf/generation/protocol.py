@@ -1,7 +1,9 @@
+"""The interface that every sampler implements: its requests, its results and its protocols."""
+
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -17,24 +19,38 @@ from ding_rlhf.errors import InputError
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The defaults sample from the model's own distribution. Nothing comes from its generation config but stop ids."""
+    """How tokens are drawn, and when an answer ends.
+
+    The defaults sample from the model's own distribution. Only the end tokens are taken from its generation config.
+
+    Attributes:
+        max_new_tokens: The most tokens in an answer, or in each turn of a multi-turn episode.
+        temperature: Divides the logits. 0 is greedy decoding.
+        top_p: Draw from the smallest set of tokens that holds this much probability. It applies after `top_k`.
+        top_k: Draw from this many of the likeliest tokens. 0 keeps them all.
+        repetition_penalty: Applied, as in transformers, to every token of the prompt and of the answer so far.
+        stop_ids: Tokens that end an answer, besides the model's own end tokens.
+        stop_strings: Text that ends an answer. It may span tokens, and stays in the answer.
+        min_new_tokens: Until an answer is this long, no stop token is drawn and stop strings are ignored.
+        for_training: Whether the answers will be trained on. See `needs_masks`.
+    """
 
     max_new_tokens: int = defaults.MAX_NEW_TOKENS
-    temperature: float = 1.0  # 0 is greedy
+    temperature: float = 1.0
     top_p: float = 1.0
-    top_k: int = 0  # 0 keeps all
+    top_k: int = 0
     repetition_penalty: float = 1.0
-    stop_ids: Sequence[int] = ()  # besides the model's own
+    stop_ids: Sequence[int] = ()
     stop_strings: Sequence[str] = ()
-    min_new_tokens: int = 0  # nothing ends an answer before it has so many, but max_new_tokens
-    for_training: bool = False  # then completions carry their sampling masks, unless the settings are pure
+    min_new_tokens: int = 0
+    for_training: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.stop_strings, str):
             object.__setattr__(self, "stop_strings", (self.stop_strings,))
         if isinstance(self.stop_ids, int):
             object.__setattr__(self, "stop_ids", (self.stop_ids,))
-        for name, allowed, rule in (
+        for name, is_valid, rule in (
             ("max_new_tokens", isinstance(self.max_new_tokens, int) and self.max_new_tokens >= 1, "1 or more"),
             ("min_new_tokens", isinstance(self.min_new_tokens, int) and self.min_new_tokens >= 0, "0 or more"),
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
@@ -43,7 +59,7 @@ class SamplingParams:
             ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0"),
             ("stop_strings", all(self.stop_strings), "free of empty strings"),
         ):
-            if not allowed:
+            if not is_valid:
                 raise InputError(f"{name} must be {rule}, but is {getattr(self, name)!r}.")
         if self.for_training and (self.temperature == 0 or self.top_k == 1):
             raise InputError(
@@ -53,113 +69,73 @@ class SamplingParams:
 
     @property
     def is_pure(self) -> bool:
-        """Whether tokens are drawn from the very distribution that their log-probs describe."""
-        unshaped = self.top_p == 1 and self.top_k == 0 and self.repetition_penalty == 1 and self.min_new_tokens == 0
-        return self.temperature > 0 and unshaped
+        """Whether tokens are drawn from the full softmax, which is the distribution that their log-probs describe."""
+        unmodified = self.top_p == 1 and self.top_k == 0 and self.repetition_penalty == 1 and self.min_new_tokens == 0
+        return self.temperature > 0 and unmodified
 
     @property
     def needs_masks(self) -> bool:
-        """Whether the learner must be told which tokens could have been drawn."""
+        """Whether completions must carry sampling masks, so that the learner can normalise over the same tokens."""
         return self.for_training and not self.is_pure
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt, and how many answers to sample for it.
+
+    Attributes:
+        prompt_ids: The prompt's tokens, with any chat template already applied.
+        n: The number of answers.
+        key: The seed. With an answer's index it decides all of that answer's randomness, whatever the batch or rank.
+    """
+
     prompt_ids: Sequence[int]
     n: int = 1
-    key: int = 0  # with the answer's number, decides all its randomness
+    key: int = 0
 
 
 @dataclass(frozen=True)
 class Completion:
-    ids: list[int]  # as sampled, with the stop token if there was one
-    log_probs: list[float]  # after temperature (1 if greedy); before top-p, top-k and the repetition penalty
+    """One sampled answer, or one turn of a multi-turn episode. Each list has an entry for each token.
+
+    Attributes:
+        ids: The tokens as they were sampled, with the stop token if there was one.
+        log_probs: Under the full softmax at the temperature (1 if greedy): before top-p, top-k and any penalty.
+        finish_reason: "stop" for a stop token, "stop_string", or "length".
+        sampling_masks: The tokens that could have been drawn, as `model.sampling_masks` encodes them. Empty unless
+            `SamplingParams.needs_masks`.
+        masked_log_probs: Under the distribution that the tokens were really drawn from. Empty if the masks are.
+    """
+
+    ids: list[int]
+    log_probs: list[float]
     finish_reason: FinishReason
-    # For each token, where the settings need masks: what could have been drawn, and its log-prob among that.
     sampling_masks: list[bytes] = field(default_factory=list)
     masked_log_probs: list[float] = field(default_factory=list)
 
     def text(self, chat: ChatFormat, after: Sequence[int] = ()) -> str:
-        """Without the stop token, but with other special tokens. `after` is the ids of plain text that it continues."""
-        return chat.decode(self.ids[:-1] if self.finish_reason == "stop" else self.ids, after, specials=True)
+        """Decode the answer, without its stop token but with any other special tokens.
 
-
-class MultiTurnSession(Protocol):
-    """Answers of several turns, each at its own pace. A dialogue is known by the number that `begin` gave it."""
-
-    @property
-    def busy(self) -> bool:
-        """Whether `advance` has anything to do. If not, every open dialogue waits for a `reply` or an `end`."""
-
-    def begin(self, request: Request) -> list[int]:
-        """Open `request.n` dialogues, and start the first turn of each."""
-
-    def advance(self) -> list[tuple[int, Completion]]:
-        """Sample for a moment, and return the turns that this finished."""
-
-    def reply(self, dialogue: int, ids: Sequence[int]) -> None:
-        """Put `ids` after the finished turn's tokens, and start the next turn. A whole turn must still fit."""
-
-    def end(self, dialogue: int) -> None:
-        """Close a dialogue whose turn has finished, so that a waiting one can have its memory."""
-
-
-class Sampler(Protocol):
-    chat: ChatFormat
-    context: int  # the most tokens in a prompt and its answer together
-
-    def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
-        """`n` completions for each request."""
-
-
-class MultiTurnSampler(Sampler, Protocol):
-    def multi_turn(self, params: SamplingParams) -> AbstractContextManager[MultiTurnSession]:
-        """Every rank enters together, and then holds dialogues of its own. A first turn is what `complete` gives."""
-
-
-class DetachedSampler(Protocol):
-    """Samples on another thread, from weights of its own, while the learner's move on."""
-
-    shared: bool  # whether one set of weights serves every rank, as on a server. Then rank 0 alone samples
-
-    def capture(self, version: int) -> None:
-        """Take the actor's weights as they are now, without waiting for the other thread. Every rank calls it."""
-
-    def latest(self) -> AbstractContextManager[tuple[MultiTurnSampler, int]]:
-        """For the other thread: a sampler and its version, no older than the last capture, and fixed inside.
-
-        Neither this nor the sampler calls on another rank.
+        If it continues plain text, pass that text's ids as `after`, so that a leading space is kept.
         """
-
-    def interrupt(self) -> None:
-        """Make the sampling that runs on the other thread raise soon. The object is not used again."""
-
-
-def check_fits(prompt: Sequence[int], answer: int, number: int, context: int, embedded: int) -> None:
-    if not prompt:
-        raise InputError(f"Prompt {number} has no tokens.")
-    check_ids(prompt, embedded, f"Prompt {number}")
-    if len(prompt) + answer > context:
-        raise InputError(
-            f"Prompt {number} has {len(prompt)} tokens, so an answer of {answer} (max_new_tokens) would pass the "
-            f"model's context of {context}."
-        )
-
-
-def check_ids(ids: Sequence[int], size: int, what: str) -> None:
-    if ids and not 0 <= min(ids) <= max(ids) < size:
-        raise InputError(f"{what} holds a token id outside the vocabulary, which runs from 0 to {size - 1}.")
+        return chat.decode(self.ids[:-1] if self.finish_reason == "stop" else self.ids, after, specials=True)
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Ragged lists with an entry for each answer. The answers to one prompt are neighbours."""
+    """What `LocalSampler.generate` and `score` return. Each list has an entry for each answer, in prompt order.
 
-    prompt_ids: list[list[int]]
-    texts: list[str]
-    ids: list[list[int]]
-    log_probs: list[list[float]]
-    finish_reasons: list[FinishReason]
+    Attributes:
+        prompt_ids: The tokens of the answer's prompt.
+        texts: The decoded answer.
+        ids, log_probs, finish_reasons: As in `Completion`.
+    """
+
+    prompt_ids: list[list[int]] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    ids: list[list[int]] = field(default_factory=list)
+    log_probs: list[list[float]] = field(default_factory=list)
+    finish_reasons: list[FinishReason] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -167,18 +143,117 @@ class Samples:
     def __iter__(self) -> Iterator[Completion]:
         return map(Completion, self.ids, self.log_probs, self.finish_reasons)
 
+    def append(self, prompt_ids: Sequence[int], text: str, completion: Completion) -> None:
+        """Add one answer."""
+        self.prompt_ids.append(list(prompt_ids))
+        self.texts.append(text)
+        self.ids.append(completion.ids)
+        self.log_probs.append(completion.log_probs)
+        self.finish_reasons.append(completion.finish_reason)
+
     def padded(self, pad_id: int = 0) -> tuple[Tensor, Tensor, Tensor]:
-        """Ids, log-probs and the mask of real tokens, each [answers, longest] and filled on the right."""
+        """Return the ids, the log-probs and the mask of real tokens, each [answers, longest] and right-padded."""
         ids = pad(self.ids, torch.int64, pad_id)
         lengths = torch.tensor([len(row) for row in self.ids], dtype=torch.int64)
         return ids, pad(self.log_probs, torch.float32), length_mask(lengths, ids.shape[1])
 
 
 class Token(NamedTuple):
-    prompt: int  # its place in the call
-    answer: int  # its place among that prompt's
+    """A token that has just been sampled, as it is streamed to a `watch` callback."""
+
+    prompt: int  # the prompt's index in the call
+    answer: int  # the answer's index among that prompt's
     id: int
-    finish_reason: FinishReason | None  # on an answer's last token
+    finish_reason: FinishReason | None  # None until the answer's last token
 
 
-Watch = Callable[[Token], None]
+class Sampler(Protocol):
+    """Draws answers to prompts.
+
+    Attributes:
+        chat: The tokenizer and chat template, with which envs encode prompts and decode answers.
+        context: The most tokens in a prompt and its answer together.
+    """
+
+    chat: ChatFormat
+    context: int
+
+    def complete(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+        """Return `request.n` completions for each request, in order.
+
+        In training, every rank makes this call with the same requests, and must get the same result.
+        """
+
+
+class MultiTurnSession(Protocol):
+    """Open multi-turn episodes, each advancing at its own pace. An episode is known by the number that `begin` gave it.
+
+    The caller begins episodes, calls `advance` while the session is `busy`, and answers each finished turn with
+    either `reply` or `end`.
+    """
+
+    @property
+    def busy(self) -> bool:
+        """Whether any turn is being sampled. If not, every open episode waits for a `reply` or an `end`."""
+
+    def begin(self, request: Request) -> list[int]:
+        """Open `request.n` episodes, start the first turn of each, and return their numbers."""
+
+    def advance(self) -> list[tuple[int, Completion]]:
+        """Sample for a short while, and return the turns that finished, each with its episode's number."""
+
+    def reply(self, episode: int, ids: Sequence[int], /) -> None:
+        """Append the env's tokens to a finished turn, and start the next. A whole turn must still fit the context."""
+
+    def end(self, episode: int, /) -> None:
+        """Close an episode whose turn has finished, which frees its memory for one that waits."""
+
+
+class MultiTurnSampler(Sampler, Protocol):
+    """A sampler that can also play episodes of several turns, as tool use needs."""
+
+    def multi_turn(self, params: SamplingParams) -> AbstractContextManager[MultiTurnSession]:
+        """Open a session, in which a first turn is the same as what `complete` gives.
+
+        All ranks enter together, and then each plays its own episodes.
+        """
+
+
+class DetachedSampler(Protocol):
+    """Samples on a background thread from a snapshot of the weights, while the learner goes on updating its own.
+
+    Attributes:
+        shared: Whether one set of weights serves every rank, as on a server. Then only rank 0 samples.
+    """
+
+    shared: bool
+
+    def capture(self, version: int) -> None:
+        """Take a snapshot of the actor's weights, without waiting for the background thread. Every rank calls it."""
+
+    def latest(self) -> AbstractContextManager[tuple[MultiTurnSampler, int]]:
+        """Give the background thread a sampler and the version of its weights, which stay fixed inside the block.
+
+        They are at least as new as the last `capture`. Neither this call nor the sampler talks to other ranks.
+        """
+
+    def interrupt(self) -> None:
+        """Make the sampling on the background thread raise soon. The object is not used again."""
+
+
+def check_fits(prompt: Sequence[int], answer_length: int, number: int, context: int, embedding_size: int) -> None:
+    """Refuse a prompt that is empty, has an unknown token, or leaves no room for its answer. `number` counts from 1."""
+    if not prompt:
+        raise InputError(f"Prompt {number} has no tokens.")
+    check_ids(prompt, embedding_size, f"Prompt {number}")
+    if len(prompt) + answer_length > context:
+        raise InputError(
+            f"Prompt {number} has {len(prompt)} tokens, so an answer of {answer_length} (max_new_tokens) would pass "
+            f"the model's context of {context}."
+        )
+
+
+def check_ids(ids: Sequence[int], vocab_size: int, what: str) -> None:
+    """Refuse token ids outside the vocabulary. `what` names them in the error."""
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        raise InputError(f"{what} holds a token id outside the vocabulary, which runs from 0 to {vocab_size - 1}.")

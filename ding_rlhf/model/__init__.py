@@ -1,4 +1,18 @@
-"""Models to train, on stock Hugging Face modules. Packed rows exist only inside this package."""
+"""The models to train, built on stock Hugging Face modules.
+
+    vac.py, scorer.py         `LanguageVAC`, the actor-critic, and `LanguageScorer`, a reward model to train.
+    network.py, causal.py, scalar.py, classifier.py
+                              Their parts: a stock model wrapped to give log-probs, values or scores.
+    pairs.py                  The input of them all: (prompt, answer) pairs, and their split into micro-batches.
+    backbone.py               Hidden states, from packed sequences (the fast path) or padded batches (the fallback).
+    kernels/                  The fast path's attention, output head and layers.
+    probe.py                  The start-up checks of each fast part against the stock forward.
+    loading.py, saving.py, lora.py
+                              Reading and writing model folders, and LoRA adapters.
+    shape.py, work.py         Estimates of memory, and counts of FLOPs.
+
+Callers pass pairs and get one output for each answer token. They never see a packed sequence.
+"""
 
 from ding_rlhf.model.lora import LoRA
 from ding_rlhf.model.pairs import Pair

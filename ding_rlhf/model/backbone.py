@@ -1,4 +1,8 @@
-"""The hidden state before each answer token: from one packed row, or from its plain twin, padded rows."""
+"""Runs a model's backbone (all but its output layer) to get the hidden state that predicts each answer token.
+
+The fast path runs a micro-batch as one packed sequence. The fallback, which is also its reference implementation, runs
+the stock forward on a padded batch.
+"""
 
 from __future__ import annotations
 
@@ -8,116 +12,128 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ding_rlhf.data.batch import length_mask, pad
-from ding_rlhf.model.kernels.attention import Attend, PackedAttention, Scoring, attending
-from ding_rlhf.model.kernels.flash import VarlenAttention
+from ding_rlhf.model.kernels.attention import AttentionFn, AttentionOptions, PackedAttention, use_attention
+from ding_rlhf.model.kernels.flash import FlashAttention
 from ding_rlhf.model.kernels.layers import lean_layers
-from ding_rlhf.model.kernels.packing import PackedRow, pack
+from ding_rlhf.model.kernels.packing import PackedBatch, pack
 from ding_rlhf.model.pairs import Pair
 
-# Each answer attends to a copy of its prompt's keys. Past this many for a token, backward makes them again.
-_MOST_KEY_COPIES = 8
+# Each answer attends to a copy of its prompt's keys. Past this many keys for each token, the copies are not saved for
+# backward, but gathered again.
+_MAX_KEY_COPIES = 8
 
 
 class Kernels(NamedTuple):
-    """Which tuned parts a packed row runs on. The probe turns on those that prove right."""
+    """The optional parts of the fast path. `probe.choose_kernels` turns on those that pass their checks."""
 
     lean_layers: bool = False
     flash: bool = False
 
-    def attention(self, row: PackedRow, body: Any) -> Attend:
-        kind = VarlenAttention if self.flash and body.dtype == torch.bfloat16 else PackedAttention
-        attend: Attend = kind(row, body.device)
-        if torch.is_grad_enabled() and sum(block.key_count for block in row.blocks) > _MOST_KEY_COPIES * len(row.ids):
+    def attention(self, batch: PackedBatch, backbone: PreTrainedModel) -> AttentionFn:
+        """Return the attention function for one packed batch."""
+        implementation = FlashAttention if self.flash and backbone.dtype == torch.bfloat16 else PackedAttention
+        attend: AttentionFn = implementation(batch, backbone.device)
+        if torch.is_grad_enabled() and sum(b.key_count for b in batch.blocks) > _MAX_KEY_COPIES * len(batch.ids):
             return functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
         return attend
 
-    def layers(self, body: Any) -> AbstractContextManager[None]:
-        return lean_layers(body) if self.lean_layers else nullcontext()
+    def layers(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Return a context in which `module` uses the lean layers, if they are on."""
+        return lean_layers(module) if self.lean_layers else nullcontext()
 
 
-def run_row(body: Any, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """[tokens] to [tokens, width]."""
-    with attending(body, attend):
-        return body(input_ids=ids[None], position_ids=positions[None], use_cache=False)[0].squeeze(0)
+def forward_packed(backbone: PreTrainedModel, ids: Tensor, positions: Tensor, attend: AttentionFn) -> Tensor:
+    """Run one flat sequence of `ids`, with `attend` as its attention. Return the states, [tokens, hidden size]."""
+    with use_attention(backbone, attend):
+        return backbone(input_ids=ids[None], position_ids=positions[None], use_cache=False)[0].squeeze(0)
 
 
-class AttentionCall(NamedTuple):
+class AttentionSpec(NamedTuple):
+    """The shapes and options with which one layer calls attention."""
+
     heads: int
-    key_heads: int
-    key_width: int
-    value_width: int
-    scoring: Scoring
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    options: AttentionOptions
 
 
 @torch.no_grad()
-def attention_calls(body: Any) -> list[AttentionCall]:
-    """What each layer asks of its attention, learnt by running one token."""
-    calls: list[AttentionCall] = []
+def trace_attention(backbone: PreTrainedModel) -> list[AttentionSpec]:
+    """Run one token, and return how each layer called attention. Configs name these sizes in too many ways."""
+    specs: list[AttentionSpec] = []
 
-    def note(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        calls.append(AttentionCall(query.shape[1], key.shape[1], key.shape[2], value.shape[2], scoring))
+    def record(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        specs.append(AttentionSpec(query.shape[1], key.shape[1], key.shape[2], value.shape[2], options))
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
-    token = torch.zeros(1, dtype=torch.int64, device=body.device)
-    run_row(body, token, token, note)
-    return calls
+    token = torch.zeros(1, dtype=torch.int64, device=backbone.device)
+    forward_packed(backbone, token, token, record)
+    return specs
 
 
-def packed_states(body: Any, pairs: Sequence[Pair], checkpointing: bool, kernels: Kernels) -> Tensor:
-    """[answer tokens, width]."""
-    row = pack(pairs)
-    ids, positions, outputs = (torch.tensor(part, device=body.device) for part in (row.ids, row.positions, row.outputs))
-    attend = kernels.attention(row, body)
+def packed_states(backbone: PreTrainedModel, pairs: Sequence[Pair], checkpointing: bool, kernels: Kernels) -> Tensor:
+    """Return the state that predicts each answer token, [answer tokens, hidden size], by the fast path."""
+    batch = pack(pairs)
+    ids, positions = torch.tensor([batch.ids, batch.positions], device=backbone.device)
+    outputs = torch.tensor(batch.outputs, device=backbone.device)
+    attend = kernels.attention(batch, backbone)
 
     @contextmanager
-    def setting(layer: Any) -> Iterator[None]:
-        with attending(body, attend), kernels.layers(layer):
+    def with_fast_parts(layer: nn.Module) -> Iterator[None]:
+        with use_attention(backbone, attend), kernels.layers(layer):
             yield
 
-    with gradient_checkpointing(body, checkpointing, setting), kernels.layers(body):
-        return run_row(body, ids, positions, attend).index_select(0, outputs)
+    with gradient_checkpointing(backbone, checkpointing, with_fast_parts), kernels.layers(backbone):
+        return forward_packed(backbone, ids, positions, attend).index_select(0, outputs)
 
 
 def padded_inputs(pairs: Sequence[Pair], device: torch.device) -> tuple[dict[str, Any], Tensor]:
-    """A stock model's arguments, and which of the [rows, tokens] outputs predict an answer token.
+    """Return a stock model's arguments, and a [pairs, longest] mask of the outputs that predict an answer token.
 
-    Padding is on the right, where no causal model can see it and it shifts no position.
+    Padding is on the right, where a causal model cannot see it and it shifts no position.
     """
     rows = [[*pair.prompt, *pair.answer[:-1]] for pair in pairs]
     ids = pad(rows, torch.int64).to(device)
-    real = length_mask(torch.tensor([len(row) for row in rows], device=device), ids.shape[1])
-    early = length_mask(torch.tensor([len(pair.prompt) - 1 for pair in pairs], device=device), ids.shape[1])
-    return {"input_ids": ids, "attention_mask": real.long(), "use_cache": False}, real & ~early
+    is_real = length_mask(torch.tensor([len(row) for row in rows], device=device), ids.shape[1])
+    predicts_prompt = length_mask(torch.tensor([len(pair.prompt) - 1 for pair in pairs], device=device), ids.shape[1])
+    return {"input_ids": ids, "attention_mask": is_real.long(), "use_cache": False}, is_real & ~predicts_prompt
 
 
-def padded_states(body: Any, pairs: Sequence[Pair], checkpointing: bool = False) -> Tensor:
-    """[answer tokens, width]."""
-    inputs, predicts = padded_inputs(pairs, body.device)
-    with gradient_checkpointing(body, checkpointing):
-        return body(**inputs)[0][predicts]
+def padded_states(backbone: PreTrainedModel, pairs: Sequence[Pair], checkpointing: bool = False) -> Tensor:
+    """Return what `packed_states` does, by the stock forward on a padded batch."""
+    inputs, predicts_answer = padded_inputs(pairs, backbone.device)
+    with gradient_checkpointing(backbone, checkpointing):
+        return backbone(**inputs)[0][predicts_answer]
 
 
-def checkpointable_layers(model: Any) -> list[GradientCheckpointingLayer]:
+def checkpointable_layers(model: nn.Module) -> list[GradientCheckpointingLayer]:
+    """Return the layers that gradient checkpointing would recompute. A model that does not support it has none."""
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 @contextmanager
 def gradient_checkpointing(
-    model: Any, enabled: bool, setting: Callable[[Any], AbstractContextManager[Any]] = nullcontext
+    model: nn.Module, enabled: bool, layer_context: Callable[[nn.Module], AbstractContextManager[Any]] = nullcontext
 ) -> Iterator[None]:
-    """Gradient checkpointing by layer. The stock kind needs training mode, which would turn dropout on."""
+    """Checkpoint each layer that runs inside the block. transformers' own switch needs training mode, and so dropout.
 
-    def checkpointed(layer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    `layer_context(layer)` is entered around each run of a layer, since the second run comes during backward, outside
+    any context of the caller's.
+    """
+
+    def checkpointed(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         def run(*inputs: Any) -> Any:
-            with setting(layer):  # the second run comes during backward, outside our caller's `with`
+            with layer_context(layer):
                 return forward(*inputs, **kwargs)
 
-        # The check compares shapes, and ZeRO-3 has emptied the weights by the time it looks.
+        # The determinism check compares shapes, and ZeRO-3 has emptied the weights by the time that it looks.
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, determinism_check="none")
 
     layers = checkpointable_layers(model) if enabled and torch.is_grad_enabled() else []

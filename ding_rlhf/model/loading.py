@@ -1,4 +1,4 @@
-"""Hugging Face configs, tokenizers and weights, with every failure turned into a message that names the model."""
+"""Loads Hugging Face configs, tokenizers and weights, and turns every failure into a message that names the model."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import torch
 import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.activations import NewGELUActivation
 from transformers.utils import cached_file
 from transformers.utils import logging as hf_logging
@@ -22,39 +23,56 @@ from transformers.utils import logging as hf_logging
 from ding_rlhf.atomic_files import report_full_disk
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.errors import InputError, ResourceError, RunError, describe
-from ding_rlhf.model.lora import adapter_folder, base_of
-
-UNLIMITED = 2**31  # the context of a model that has no positions
 
 log = logging.getLogger(__name__)
+
+UNLIMITED = 2**31  # the context length of a model that has no limit on positions
+# In the order that transformers looks for them.
+_WEIGHT_FILES = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
 
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Without transformers' progress bars and load reports: we check what those would warn of."""
-    verbosity, bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    """Silence transformers' progress bars and load reports. We check for ourselves what those would warn of."""
+    verbosity, had_bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
     hf_logging.set_verbosity_error()
     hf_logging.disable_progress_bar()
     try:
         yield
     finally:
         hf_logging.set_verbosity(verbosity)
-        if bars:
+        if had_bars:
             hf_logging.enable_progress_bar()
 
 
+def adapter_folder(name: str | os.PathLike[str]) -> Path | None:
+    """Return `name` as a path if it is a folder that holds a LoRA adapter and no model, and otherwise None."""
+    folder = Path(name).expanduser()
+    return folder if (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists() else None
+
+
+def _base_model_of(adapter: Path) -> str:
+    try:
+        return os.fspath(json.loads((adapter / "adapter_config.json").read_bytes())["base_model_name_or_path"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"The adapter {adapter} does not name its base model ({describe(error)}).") from error
+
+
 class ModelSource:
-    """A hub id, a model's folder, or a LoRA adapter's, which stands for its base. Making one reads no weights."""
+    """Where a model comes from: a hub id, a model's folder, or a LoRA adapter's folder. Making one reads no weights.
+
+    Attributes:
+        name: The hub id or folder. For an adapter, it is that of the base model.
+        adapter: The adapter's folder, if one was given.
+        config: The model's config.
+    """
 
     def __init__(self, name: str | os.PathLike[str], trust_remote_code: bool = False) -> None:
-        self.name = os.path.expanduser(os.fspath(name))
+        name = os.path.expanduser(os.fspath(name))
         self._trust = {"trust_remote_code": trust_remote_code}
-        self.adapter = adapter_folder(self.name)
-        self._tokenizer_from = self.name
-        if self.adapter is not None:
-            self.name = base_of(self.adapter)
-            if not (self.adapter / "tokenizer_config.json").exists():
-                self._tokenizer_from = self.name
+        self.adapter = adapter_folder(name)
+        self.name = _base_model_of(self.adapter) if self.adapter else name
+        self._tokenizer_from = name if Path(name, "tokenizer_config.json").exists() else self.name
         path = Path(self.name)
         if path.exists() and not (path / "config.json").exists():
             hint = f" Did you mean '{path / 'model'}'?" if (path / "model" / "config.json").exists() else ""
@@ -66,6 +84,7 @@ class ModelSource:
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:
+        """Report any failure inside the block as one to load `what`."""
         try:
             with quiet_transformers(), report_full_disk(Path(self.name)):
                 yield
@@ -74,89 +93,83 @@ class ModelSource:
         except Exception as error:  # the hub client, the parsers and a model's own code raise many unrelated types
             if "trust_remote_code" in str(error):
                 raise InputError(f"'{self.name}' brings code of its own. Set trust_remote_code to run it.") from error
-            kind = ResourceError if _may_pass(error) else InputError
-            raise kind(f"Cannot load the {what} of the model '{self.name}' ({describe(error)}).") from error
+            error_class = ResourceError if _is_transient(error) else InputError
+            raise error_class(f"Cannot load the {what} of the model '{self.name}' ({describe(error)}).") from error
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        """Load the tokenizer. An adapter's own is preferred to its base model's."""
         with self._reading("tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(self._tokenizer_from, **self._trust)
-        # With no files to read, transformers makes a tokenizer of special tokens alone.
+        # With no files to read, transformers makes a tokenizer that has only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"The model '{self.name}' has no tokenizer files. Save the tokenizer beside it.")
         return tokenizer
 
-    def skeleton(self, auto_class: Any) -> Any:
-        """The model without weights."""
+    def skeleton(self, auto_class: Any) -> PreTrainedModel:
+        """Build the model on the meta device, so that it has modules and shapes but no weights."""
         with self._reading("architecture"), torch.device("meta"):
             return auto_class.from_config(type(self.config).from_dict(self.config.to_dict()), **self._trust)
 
-    def load(self, auto_class: Any, dtype: torch.dtype | None, device: torch.device, new_head: bool = False) -> Any:
-        """`dtype` None is the checkpoint's own. On a CPU the weights then stay mapped from the file, not copied."""
-        # Only the eager kernel applies a soft cap to attention scores.
-        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
-        options: dict[str, Any] = {"attn_implementation": "eager"} if capped else {}
+    def load(
+        self, auto_class: Any, dtype: torch.dtype | None, device: torch.device, new_head: bool = False
+    ) -> PreTrainedModel:
+        """Load the model, and refuse it if any weight would be left random.
+
+        With `dtype` None the weights keep their stored dtype, and on a CPU stay memory-mapped. With `new_head`, a
+        classifier gets one output, and its `new_weights` attribute lists the head's weights that were not in the files.
+        """
+        options: dict[str, Any] = {"dtype": dtype or "auto", "output_loading_info": True, **self._trust}
+        if config_value(self.config, "attn_logit_softcapping"):
+            options["attn_implementation"] = "eager"  # no other stock kernel applies the soft cap
         if new_head:
             options |= {"num_labels": 1, "problem_type": None, "ignore_mismatched_sizes": True}
         if device.type != "cpu":
             options["device_map"] = {"": device}
         with self._reading("weights"):
-            model, report = auto_class.from_pretrained(
-                self.name, dtype=dtype or "auto", output_loading_info=True, **options, **self._trust
-            )
+            model, report = auto_class.from_pretrained(self.name, **options)
         missing = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
         if new_head:
-            model.new_weights = [
-                n for n in missing if not n.startswith(f"{model.base_model_prefix}.") or ".pooler." in n
-            ]
+            backbone = f"{model.base_model_prefix}."
+            model.new_weights = [name for name in missing if not name.startswith(backbone) or ".pooler." in name]
         unused = ("pooler.",) if auto_class is transformers.AutoModel else tuple(getattr(model, "new_weights", ()))
-        if missing := [name for name in missing if not name.startswith(unused)]:
-            raise InputError(
-                f"The model '{self.name}' holds no weights for {', '.join(missing[:3])}"
-                f"{' and more' if len(missing) > 3 else ''}, so they would be random."
-            )
+        missing = [name for name in missing if not name.startswith(unused)]
+        if missing:
+            names = ", ".join(missing[:3]) + (" and more" if len(missing) > 3 else "")
+            raise InputError(f"The model '{self.name}' holds no weights for {names}, so they would be random.")
         return model
 
     def check_weight_files(self) -> None:
         """Refuse a folder whose weights are partly missing or cut short. It reads only headers, and downloads nothing.
 
-        A folder with no weights at all is left for `load` to refuse: a dry run can plan from its config alone.
+        A folder with no weights at all is left for `load` to refuse, since a dry run can plan from the config alone.
         """
         folder = Path(self.name)
         if not folder.is_dir() or getattr(self.config, "transformers_weights", None):
             return
-        names = (
-            "model.safetensors",
-            "model.safetensors.index.json",
-            "pytorch_model.bin",
-            "pytorch_model.bin.index.json",
-        )
-        first = next((name for name in names if (folder / name).is_file()), None)  # in transformers' order
+        first = next((name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
         if first is None:
             log.warning("'%s' holds a config but no weights, which a run needs.", self.name)
             return
         with self._reading("weights"):
-            files = [first]
-            if first.endswith(".json"):
-                files = sorted(set(json.loads((folder / first).read_bytes())["weight_map"].values()))
-            for file in files:
+            for file in sorted(set(_weight_map(folder / first).values())) if first.endswith(".json") else [first]:
                 if not (folder / file).is_file():
                     raise InputError(f"The model '{self.name}' lacks {file}, which holds a part of its weights.")
                 if file.endswith(".safetensors"):
-                    _tensor_names(str(folder / file))
+                    _weight_map(folder / file)
 
     def tensor_files(self) -> dict[str, str]:
-        """The file that holds each saved tensor."""
+        """Return the name of every stored tensor, with the name of the file that holds it."""
         if self.adapter is not None:
             raise InputError(f"{self.adapter} is an adapter. A critic or reward model must be a merged model.")
+        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
         with self._reading("weights"):
-            for file in ("model.safetensors", "pytorch_model.bin"):
-                if index := self._file(f"{file}.index.json"):
-                    return dict(json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"])
-                if path := self._file(file):
-                    return dict.fromkeys(_tensor_names(path), file)
+            for file in _WEIGHT_FILES:
+                if path := cached_file(self.name, file, **lenient):
+                    return _weight_map(Path(path))
         raise InputError(f"The model '{self.name}' has no weights: no model.safetensors or pytorch_model.bin.")
 
     def tensor(self, name: str) -> Tensor:
+        """Read one stored tensor, such as a head that the stock architecture has no place for."""
         file = self.tensor_files()[name]
         with self._reading("weights"):
             path = cached_file(self.name, file)
@@ -165,51 +178,58 @@ class ModelSource:
                     return tensors.get_tensor(name)
             return torch.load(str(path), "cpu", weights_only=True)[name]
 
-    def _file(self, name: str) -> str | None:
-        return cached_file(
-            self.name, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-        )
 
-
-def _may_pass(error: Exception) -> bool:
-    """Whether loading failed for want of memory or of the hub. transformers says so only in its message."""
+def _is_transient(error: Exception) -> bool:
+    """Return whether loading failed for lack of memory or of the hub. transformers says so only in its message."""
     if "can't allocate memory" in str(error):
         return True
     return "couldn't connect" in str(error) and not huggingface_hub.is_offline_mode()
 
 
-def _tensor_names(path: str) -> list[str]:
-    if path.endswith(".safetensors"):
+def _weight_map(path: Path) -> dict[str, str]:
+    """Map tensor names to file names, given a file of weights or the index of a sharded model."""
+    if path.suffix == ".json":
+        return dict(json.loads(path.read_bytes())["weight_map"])
+    if path.suffix == ".safetensors":
         with safe_open(path, "pt") as tensors:
-            return list(tensors.keys())
-    return list(torch.load(path, "meta", weights_only=True))
+            return dict.fromkeys(tensors.keys(), path.name)
+    return dict.fromkeys(torch.load(path, "meta", weights_only=True), path.name)
 
 
 def loading_dtype(compute: torch.dtype, sharding: Sharding, frozen: bool) -> torch.dtype | None:
-    """Of a model to train: fp32, unless it is sharded or `frozen` under adapters, and so need never be whole in it."""
+    """Return the dtype in which to load a model that will be trained, or None for the stored one.
+
+    It is fp32, for the master weights. A model that is sharded, or `frozen` under LoRA, need never be whole in fp32.
+    """
     sharding.check_installed()
     return None if (frozen or sharding.zero_stage) and compute != torch.float32 else torch.float32
 
 
-def context_length(config: Any) -> int:
+def config_value(config: PreTrainedConfig, *names: str, default: Any = None) -> Any:
+    """Return the first positive number that a model's text config has under one of `names`, or else `default`."""
+    values = (getattr(config.get_text_config(), name, None) for name in names)
+    return next((value for value in values if isinstance(value, int | float) and value > 0), default)
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    """Return the most tokens that the model can read."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
-        # Past this length it changes the rotation of every token, so an answer would depend on its neighbours.
+        # Past this length it changes the rotation of every token, so an answer would depend on the rest of its batch.
         return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
-    lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-    return next((length for length in lengths if isinstance(length, int) and length > 0), UNLIMITED)
+    return int(config_value(config, "max_position_embeddings", "max_seq_len", default=UNLIMITED))
 
 
-def stop_ids_of(generation_config: Any, tokenizer: Any) -> list[int]:
-    """The tokenizer's end token and the generation config's, of which there may be several."""
+def stop_ids_of(generation_config: GenerationConfig | None, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the end tokens of the generation config, which may list several, and that of the tokenizer."""
     listed = getattr(generation_config, "eos_token_id", None)
     ids = [*(listed if isinstance(listed, list | tuple) else [listed]), tokenizer.eos_token_id]
     return list(dict.fromkeys(token for token in ids if token is not None))
 
 
-def prepare_model(model: Any) -> Any:
-    """Turn dropout off for good, and run GPT-2's eight-step GELU as the one op that it equals."""
+def prepare_model(model: PreTrainedModel) -> PreTrainedModel:
+    """Turn dropout off, and replace GPT-2's GELU, which takes eight ops, with the single op that equals it."""
     for module in list(model.modules()):
         for name, child in module.named_children():
             if type(child) is NewGELUActivation:

@@ -1,4 +1,4 @@
-"""LoRA adapters, put into a stock model by peft."""
+"""LoRA: adding adapters to a stock model with peft, using the model without them, and merging and saving them."""
 
 from __future__ import annotations
 
@@ -16,43 +16,45 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ding_rlhf import defaults
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.extras import require_extra
+from ding_rlhf.model.loading import adapter_folder
 
-_TRAINED, _START = "default", "start"  # the second is a frozen copy of the adapter that training began from
-_PEFT_PREFIX = "base_model.model."
+_TRAINED, _INITIAL = "default", "start"  # adapter names; the second is a frozen copy of where training began
+_PEFT_PREFIX = "base_model.model."  # of the names in an adapter's file
+_UNSUPPORTED = "use_dora", "modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias", "trainable_token_indices"
 
 
 @dataclass(frozen=True)
 class LoRA:
+    """The settings of LoRA adapters.
+
+    Attributes:
+        rank: The rank of each adapter.
+        alpha: An adapter's output is scaled by `alpha / rank`.
+        target_modules: The names of the layers to adapt. By default, every linear layer but the output layer.
+        start: The folder of an adapter to continue training. Its own settings then replace the three above.
+    """
+
     rank: int = defaults.LORA_RANK
     alpha: float = defaults.LORA_ALPHA
-    target_modules: Sequence[str] | None = None  # by default, every linear layer but the output's
-    start: Path | None = None  # an adapter to go on from, whose own settings then hold
+    target_modules: Sequence[str] | None = None
+    start: Path | None = None
 
     def __post_init__(self) -> None:
         require_extra("peft", "LoRA")
 
     def fresh(self) -> LoRA:
+        """Return the same settings for new adapters, as a separate critic needs."""
         return dataclasses.replace(self, start=None)
 
 
-def adapter_folder(name: str | os.PathLike[str]) -> Path | None:
-    folder = Path(name).expanduser()
-    return folder if (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists() else None
-
-
-def base_of(adapter: Path) -> str:
-    try:
-        return os.fspath(json.loads((adapter / "adapter_config.json").read_bytes())["base_model_name_or_path"])
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"The adapter {adapter} does not name its base model ({describe(error)}).") from error
-
-
-def lora_for(model: Any, lora: LoRA | None) -> LoRA | None:
+def lora_for(model: str | os.PathLike[str] | nn.Module, lora: LoRA | None) -> LoRA | None:
+    """Return the LoRA settings to train `model` with. If it names an adapter's folder, that adapter is trained on."""
     if isinstance(model, nn.Module):
         if lora is not None or hasattr(model, "peft_config"):
             raise InputError(
@@ -64,161 +66,170 @@ def lora_for(model: Any, lora: LoRA | None) -> LoRA | None:
 
 
 def is_trained_adapter(name: str) -> bool:
+    """Return whether a parameter's name is that of an adapter that is being trained."""
     return name.endswith((f".lora_A.{_TRAINED}.weight", f".lora_B.{_TRAINED}.weight"))
 
 
-def _inside(modules: Sequence[str]) -> tuple[str, ...]:
-    return tuple(f"{module}." for module in modules)
+def _is_within(name: str, modules: Sequence[str]) -> bool:
+    """Return whether `name` is one of `modules`, or names something inside one."""
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
-def _layers(model: nn.Module) -> dict[str, Any]:
+def _adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
-def _peft_config(model: Any, lora: LoRA, heads: Sequence[str]) -> Any:
-    from peft import LoraConfig
-
-    if lora.start is not None:
-        config = LoraConfig.from_pretrained(str(lora.start))
-        extras = (
-            "use_dora",
-            "modules_to_save",
-            "rank_pattern",
-            "alpha_pattern",
-            "lora_bias",
-            "trainable_token_indices",
-        )
-        if used := [name for name in extras if getattr(config, name, None)] + ["bias"] * (config.bias != "none"):
-            raise InputError(f"The adapter {lora.start} uses {used[0]}. Merge it into its base, and start from that.")
-        return dataclasses.replace(config, inference_mode=False, init_lora_weights=True)
-    linear = {name: m for name, m in model.base_model.named_modules() if type(m) in (nn.Linear, Conv1D)}
-    return LoraConfig(
-        task_type="SEQ_CLS" if heads else "CAUSAL_LM" if model.can_generate() else None,
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        target_modules=list(
-            lora.target_modules or {name.rpartition(".")[2] for name in linear if "pooler" not in name}
-        ),
-        exclude_modules=[name for name, _ in model.named_modules() if f"{name}.".startswith(_inside(heads))] or None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
-    )
+def add_adapters(model: PreTrainedModel, lora: LoRA | None, heads: Sequence[str] = ()) -> PreTrainedModel:
+    """Add adapters in place, if `lora` is given. Then only they, and the modules named in `heads`, are trainable."""
+    if lora is not None:
+        _inject(model, lora, heads)
+        if lora.start is not None:
+            _load_initial_adapter(model, lora.start)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(is_trained_adapter(name) or _is_within(name, heads))
+    return model
 
 
-def check_adapters(skeleton: Any, lora: LoRA) -> None:
-    """Refuse what `add_adapters` would, on a model that has no weights yet."""
+def check_adapters(skeleton: PreTrainedModel, lora: LoRA) -> None:
+    """Raise the errors that `add_adapters` would, on a model that has no weights yet."""
     with torch.device("meta"):
         _inject(copy.deepcopy(skeleton), lora, heads=())
 
 
-def _inject(model: Any, lora: LoRA, heads: Sequence[str]) -> None:
+def _inject(model: PreTrainedModel, lora: LoRA, heads: Sequence[str]) -> None:
+    """Have peft add the adapters, and refuse any that could not be merged afterwards."""
     import peft
 
     base = os.path.abspath(model.name_or_path) if os.path.isdir(model.name_or_path) else model.name_or_path
     try:
-        config = _peft_config(model, lora, heads)
+        config = _new_config(model, lora, heads) if lora.start is None else _stored_config(lora.start)
         peft.inject_adapter_in_model(config, model, _TRAINED)
     except (ValueError, TypeError, OSError) as error:
         raise InputError(f"LoRA cannot be applied to '{base}' ({describe(error)}).") from error
     config.base_model_name_or_path, config.modules_to_save = base, list(heads) or None
-    if others := [name for name, layer in _layers(model).items() if type(layer.base_layer) not in (nn.Linear, Conv1D)]:
-        raise InputError(f"LoRA is supported on linear layers, but it would adapt {others[0]}. Set target_modules.")
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    if tied := [name for name, layer in _layers(model).items() if uses[id(layer.base_layer.weight)] > 1]:
-        raise InputError(f"LoRA cannot adapt {tied[0]}: its weight is tied to another, so it could not be merged.")
+    for name, layer in _adapted_layers(model).items():
+        if type(layer.base_layer) not in (nn.Linear, Conv1D):
+            raise InputError(f"LoRA is supported on linear layers, but it would adapt {name}. Set target_modules.")
+        if uses[id(layer.base_layer.weight)] > 1:
+            raise InputError(f"LoRA cannot adapt {name}: its weight is tied to another, so it could not be merged.")
 
 
-def add_adapters(model: Any, lora: LoRA | None, heads: Sequence[str] = ()) -> Any:
-    """In place. Afterwards only the adapters are trainable, and the modules named in `heads`."""
-    if lora is None:
-        return model
-    _inject(model, lora, heads)
-    if lora.start is not None:
-        _load_start(model, lora.start)
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(is_trained_adapter(name) or name.startswith(_inside(heads)))
-    return model
+def _new_config(model: PreTrainedModel, lora: LoRA, heads: Sequence[str]) -> Any:
+    from peft import LoraConfig
+
+    linear = {name: layer for name, layer in model.base_model.named_modules() if type(layer) in (nn.Linear, Conv1D)}
+    targets = lora.target_modules or {name.rpartition(".")[2] for name in linear if "pooler" not in name}
+    task_without_heads = "CAUSAL_LM" if model.can_generate() else None
+    return LoraConfig(
+        task_type="SEQ_CLS" if heads else task_without_heads,
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=list(targets),
+        exclude_modules=[name for name, _ in model.named_modules() if _is_within(name, heads)] or None,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
+    )
+
+
+def _stored_config(folder: Path) -> Any:
+    from peft import LoraConfig
+
+    config = LoraConfig.from_pretrained(str(folder))
+    for name in (*_UNSUPPORTED, "bias"):
+        if (getattr(config, name, None) or "none") != "none":
+            raise InputError(f"The adapter {folder} uses {name}. Merge it into its base, and start from that.")
+    return dataclasses.replace(config, inference_mode=False, init_lora_weights=True)
 
 
 @torch.no_grad()
-def _load_start(model: Any, folder: Path) -> None:
+def _load_initial_adapter(model: PreTrainedModel, folder: Path) -> None:
+    """Load a stored adapter twice: as the one to train, and as a frozen copy for the reference model."""
     try:
-        saved = load_file(folder / "adapter_model.safetensors")
-        for name, layer in _layers(model).items():
+        stored = load_file(folder / "adapter_model.safetensors")
+        for name, layer in _adapted_layers(model).items():
             for part in ("lora_A", "lora_B"):
-                adapters, weight = getattr(layer, part), saved.pop(f"{_PEFT_PREFIX}{name}.{part}.weight")
+                adapters, weight = getattr(layer, part), stored.pop(f"{_PEFT_PREFIX}{name}.{part}.weight")
                 adapters[_TRAINED].float().weight.copy_(weight)
-                adapters[_START] = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device=model.device)
-                adapters[_START].weight.copy_(weight)
-        if saved:
-            raise LookupError(f"{next(iter(saved))} has no place in the model")
+                adapters[_INITIAL] = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device=model.device)
+                adapters[_INITIAL].weight.copy_(weight)
+        if stored:
+            raise LookupError(f"{next(iter(stored))} has no place in the model")
     except Exception as error:  # safetensors has its own error type
         raise InputError(f"The adapter {folder} does not fit its base model ({describe(error)}).") from error
 
 
 @contextmanager
 def initial_weights(model: nn.Module) -> Iterator[None]:
-    """Inside, the model is what training began from: the base, with the starting adapter if there was one.
+    """Inside the block, the model is the reference model: the base, with the initial adapter if there was one.
 
-    peft's own switches change `requires_grad`, which the optimizer engines have already acted on.
+    peft's own switches change `requires_grad`, which the training engines have already acted on.
     """
-    layers = _layers(model).values()
-    scales = [layer.scaling[_TRAINED] for layer in layers]
+    layers = _adapted_layers(model).values()
+    with_initial = [layer for layer in layers if _INITIAL in layer.lora_A]
+    scales = {layer: layer.scaling[_TRAINED] for layer in layers if _INITIAL not in layer.lora_A}
 
-    def swap() -> None:
-        for layer in layers:
-            for adapters in (layer.lora_A, layer.lora_B) if _START in layer.lora_A else ():
-                adapters[_TRAINED], adapters[_START] = adapters[_START], adapters[_TRAINED]
+    def swap_adapters() -> None:
+        for layer in with_initial:
+            for adapters in (layer.lora_A, layer.lora_B):
+                adapters[_TRAINED], adapters[_INITIAL] = adapters[_INITIAL], adapters[_TRAINED]
 
-    swap()
-    for layer in layers:
-        layer.scaling[_TRAINED] *= _START in layer.lora_A
+    swap_adapters()
+    for layer in scales:
+        layer.scaling[_TRAINED] = 0.0
     try:
         yield
     finally:
-        swap()
-        for layer, scale in zip(layers, scales, strict=True):
+        swap_adapters()
+        for layer, scale in scales.items():
             layer.scaling[_TRAINED] = scale
 
 
-def merged_weights(model: nn.Module, whole: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """The state of a stock model that computes the same, with a tied weight once. `whole` reads a sharded tensor."""
-    layers, seen = _layers(model), set()
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if id(tensor) in seen or ".lora_" in name:
+def _merge(
+    model: nn.Module, weights: Mapping[str, Tensor], config: Mapping[str, Any], read: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield `weights` under their stock names, with each adapter among them added to its layer in fp32.
+
+    `config` is the adapters' peft config. `model`, with or without adapters, shows how each layer stores its weight.
+    """
+    for name, tensor in weights.items():
+        if ".lora_" in name:
             continue
-        seen.add(id(tensor))
-        weight, (owner, _, part) = whole(tensor), name.partition(".base_layer.")
-        if part == "weight":
-            layer = layers[owner]
-            down, up = (whole(adapters[_TRAINED].weight).float() for adapters in (layer.lora_A, layer.lora_B))
-            change = layer.scaling[_TRAINED] * up @ down
-            weight = weight.float() + (change.T if isinstance(layer.base_layer, Conv1D) else change)
-        yield name.replace(".base_layer.", "."), weight
+        name, weight = name.replace(".base_layer.", "."), read(tensor)
+        layer_name = name.removesuffix(".weight")
+        if f"{layer_name}.lora_A.{_TRAINED}.weight" in weights:
+            down, up = (read(weights[f"{layer_name}.lora_{part}.{_TRAINED}.weight"]).float() for part in "AB")
+            scale = config["lora_alpha"] / (config["r"] ** 0.5 if config["use_rslora"] else config["r"])
+            delta, layer = scale * up @ down, model.get_submodule(layer_name)
+            weight = weight.float() + (delta.T if isinstance(getattr(layer, "base_layer", layer), Conv1D) else delta)
+        yield name, weight
 
 
-def describe_adapter(model: Any, folder: Path) -> None:
+def merged_weights(model: PreTrainedModel, read: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the weights of a stock model that computes what `model` does, one at a time, and a tied weight once.
+
+    `read` returns the full value of a parameter that may be sharded.
+    """
+    first_names: dict[Tensor, str] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first_names.setdefault(tensor, name)
+    config = vars(model.peft_config[_TRAINED]) if hasattr(model, "peft_config") else {}
+    return _merge(model, {name: tensor for tensor, name in first_names.items()}, config, read)
+
+
+def save_adapter_config(model: PreTrainedModel, folder: Path) -> None:
+    """Write the config of the model's adapters, if it has any."""
     if hasattr(model, "peft_config"):
         model.peft_config[_TRAINED].save_pretrained(folder)
 
 
-def save_and_merge(trained: Mapping[str, Tensor], base: Any, folder: Path) -> None:
-    """Write the trained weights beside the adapter's config in `folder`, in peft's form, and add them to `base`."""
-    config, state = json.loads((folder / "adapter_config.json").read_bytes()), base.state_dict()
-    scale = config["lora_alpha"] / (config["r"] ** 0.5 if config["use_rslora"] else config["r"])
-    heads = _inside(config["modules_to_save"] or ())
-    saved = {
-        name.replace(f".{_TRAINED}.", "."): w
-        for name, w in trained.items()
-        if is_trained_adapter(name) or name.startswith(heads)
-    }
-    save_file(
-        {_PEFT_PREFIX + name: weight.contiguous() for name, weight in saved.items()},
-        folder / "adapter_model.safetensors",
-    )
-    for name, weight in saved.items():
-        layer, is_down, _ = name.partition(".lora_A.")
-        if is_down:
-            change = scale * saved[f"{layer}.lora_B.weight"].float() @ weight.float()
-            state[f"{layer}.weight"] += change.T if isinstance(base.get_submodule(layer), Conv1D) else change
-        elif name.startswith(heads):
+def save_and_merge(trained: Mapping[str, Tensor], base: PreTrainedModel, folder: Path) -> None:
+    """Save the `trained` adapters and heads for peft, beside their config in `folder`, and merge them into `base`."""
+    config = json.loads((folder / "adapter_config.json").read_bytes())
+    heads = config["modules_to_save"] or ()
+    trained = {name: weight for name, weight in trained.items() if is_trained_adapter(name) or _is_within(name, heads)}
+    for_peft = {_PEFT_PREFIX + name.replace(f".{_TRAINED}.", "."): w.contiguous() for name, w in trained.items()}
+    save_file(for_peft, folder / "adapter_model.safetensors")
+    state = base.state_dict()
+    for name, weight in _merge(base, {**state, **trained}, config, read=lambda tensor: tensor):
+        if weight is not state[name]:
             state[name].copy_(weight)

@@ -1,31 +1,34 @@
-"""Start-up checks of each tuned part against the stock model. Each returns why the part must not be used, or None."""
+"""Start-up checks of each part of the fast path against the stock model, on a few made-up tokens.
+
+A check returns None if the part may be used. Otherwise it returns the reason, worded to follow "because" in a log line.
+"""
 
 from __future__ import annotations
 
 import logging
 import random
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ding_rlhf.distributed.hardware import has_flash_attention
 from ding_rlhf.errors import describe
-from ding_rlhf.model.backbone import Kernels, attention_calls, packed_states, padded_states
+from ding_rlhf.model.backbone import Kernels, packed_states, padded_states, trace_attention
 from ding_rlhf.model.kernels.attention import PackedAttention
-from ding_rlhf.model.kernels.flash import VarlenAttention
+from ding_rlhf.model.kernels.flash import FlashAttention
 from ding_rlhf.model.kernels.head import OutputHead
 from ding_rlhf.model.kernels.packing import pack
 from ding_rlhf.model.loading import context_length
 from ding_rlhf.model.pairs import Pair
 
 log = logging.getLogger(__name__)
-_IDS = 64  # the probe's tokens come from the start of the vocabulary
+_PROBE_IDS = 64  # the checks use only this many tokens, from the start of the vocabulary
 
 
 def failure_reason(check: Callable[[], str | None]) -> str | None:
-    """An unknown architecture may fail in any way, and then it simply takes the plain path."""
+    """Run a check, and turn any exception into a reason. An unknown architecture may fail in any way."""
     try:
         return check()
     except NotImplementedError as error:
@@ -34,16 +37,22 @@ def failure_reason(check: Callable[[], str | None]) -> str | None:
         return f"trying it raised {describe(error)}"
 
 
-def differs(tuned: Tensor, stock: Tensor, dtype: torch.dtype, slack: float = 1.0) -> bool:
-    """Whether the two differ by more than rounding in `dtype`, measured against how much `stock` varies by row."""
-    tuned, stock = tuned.detach().float(), stock.detach().float()
-    allowed = slack * (2e-4 if dtype == torch.float32 else 0.08) * (stock - stock.mean(0)).norm()
-    return not (tuned - stock).norm() <= allowed + 4 * torch.finfo(dtype).eps * stock.norm()
+def differs(fast: Tensor, stock: Tensor, dtype: torch.dtype, slack: float = 1.0) -> bool:
+    """Return whether two results differ by more than rounding in `dtype` explains.
+
+    The tolerance is `slack` times a share of how much `stock` varies between its rows. A NaN always differs.
+    """
+    fast, stock = fast.detach().float(), stock.detach().float()
+    tolerance = slack * (2e-4 if dtype == torch.float32 else 0.08) * (stock - stock.mean(0)).norm()
+    return not (fast - stock).norm() <= tolerance + 4 * torch.finfo(dtype).eps * stock.norm()
 
 
-def probe_pairs(model: Any) -> tuple[list[Pair], list[Pair]]:
-    """Decoys, and the pairs to compare. The decoys hold tokens of their own, and one shares a prompt with a pair."""
-    half = min(_IDS, model.config.get_text_config().vocab_size) // 2
+def probe_pairs(model: PreTrainedModel) -> tuple[list[Pair], list[Pair]]:
+    """Return decoy pairs, and the pairs to compare.
+
+    The decoys use tokens that the others do not, so a leak from them can be traced. One shares a prompt with a pair.
+    """
+    half = min(_PROBE_IDS, model.config.get_text_config().vocab_size) // 2
     rng, longest = random.Random(0), max(context_length(model.config) // 2, 1)
 
     def tokens(count: int, offset: int = 0) -> list[int]:
@@ -54,131 +63,137 @@ def probe_pairs(model: Any) -> tuple[list[Pair], list[Pair]]:
     return decoys, [Pair(shared, tokens(6)), Pair(tokens(2), tokens(9))]
 
 
-def is_bidirectional(model: Any, outputs: Callable[[Tensor], Tensor]) -> bool:
-    """Whether a later token changes earlier `outputs`, as it does in an encoder."""
+@torch.no_grad()
+def is_bidirectional(model: PreTrainedModel, forward: Callable[[Tensor], Tensor]) -> bool:
+    """Return whether later tokens change the earlier outputs of `forward(ids)`, as they do in an encoder."""
     ids = torch.tensor([[1, 2, 3, 0], [1, 2, 0, 3]], device=model.device) % model.config.get_text_config().vocab_size
-    with torch.no_grad():
-        first, second = (outputs(row[None])[0, :2] for row in ids)
+    first, second = (forward(row[None])[0, :2] for row in ids)
     return differs(first, second, model.dtype, slack=1.0 if model.dtype == torch.float32 else 0.25)
 
 
-def why_not_packed(body: Any, lean_layers: bool = False) -> str | None:
+def choose_kernels(backbone: PreTrainedModel, role: str) -> Kernels | str:
+    """Return the fast parts that give the stock outputs and gradients, or the reason why packing cannot be used."""
+    why_not_lean = why_not_packed(backbone, lean_layers=True)
+    if why_not_lean:
+        if reason := why_not_packed(backbone):
+            return reason
+        log.info("The %s keeps its stock layers, which use more memory, since with lean ones %s.", role, why_not_lean)
+    flash = has_flash_attention(backbone.device)
+    if flash and (reason := failure_reason(lambda: _check_flash(backbone))):
+        log.info("The %s cannot use flash attention, because %s. It uses a slower attention kernel.", role, reason)
+        flash = False
+    return Kernels(lean_layers=not why_not_lean, flash=flash)
+
+
+def why_not_packed(backbone: PreTrainedModel, lean_layers: bool = False) -> str | None:
+    """Check that the model gives the same outputs and gradients on a packed sequence as on each text alone."""
     return failure_reason(
-        lambda: _read_config(body) or _watch_attention(body) or _compare_states(body, Kernels(lean_layers))
+        lambda: _check_layer_types(backbone) or _check_windows(backbone) or _check_states(backbone, lean_layers)
     )
 
 
-def choose_kernels(body: Any, role: str) -> Kernels | str:
-    """The tuned parts that give the stock model's outputs and gradients, or why its rows cannot be packed at all."""
-    if why_not_lean := why_not_packed(body, lean_layers=True):
-        if why_not := why_not_packed(body):
-            return why_not
-        log.info("The %s keeps its stock layers, because with the lean ones %s.", role, why_not_lean)
-    flash = has_flash_attention(body.device)
-    if flash and (why_not := failure_reason(lambda: _compare_flash(body))):
-        log.info("The %s cannot use flash attention, because %s.", role, why_not)
-    return Kernels(lean_layers=not why_not_lean, flash=flash and not why_not)
+def why_not_chunked(model: PreTrainedModel, vocab_size: int) -> str | None:
+    """Check that `OutputHead` gives the same logits as the model's own output layer."""
+
+    @torch.no_grad()
+    def check() -> str | None:
+        if type(model.get_output_embeddings()) is not nn.Linear:
+            return "its output layer is not a plain linear one"
+        _, (pair, _) = probe_pairs(model)
+        inputs = {"input_ids": torch.tensor([[*pair.prompt, *pair.answer]], device=model.device), "use_cache": False}
+        stock = model(**inputs).logits[0, :, :vocab_size].float()
+        error = OutputHead.of(model, vocab_size).logits(model.base_model(**inputs)[0][0]) - stock
+        tolerance = (1e-5 if model.dtype == torch.float32 else 1e-2) * stock.norm()
+        return None if error.norm() <= tolerance else "it transforms its logits"
+
+    return failure_reason(check)
 
 
-def _compare_flash(body: Any) -> str | None:
-    """On random inputs in each layer's shape, since the model is not yet in the precision that the kernel needs."""
-    generator = torch.Generator().manual_seed(0)
-    # Long enough for several of the kernel's tiles, with an answer that shares a prompt and one of a single token.
-    row = pack([Pair([0] * 150, [0] * 140), Pair([0] * 150, [0] * 70), Pair([0] * 150, [0, 0]), Pair([1], [0] * 9)])
-    for call in set(attention_calls(body)):
-        sizes = (call.heads, call.key_width), (call.key_heads, call.key_width), (call.key_heads, call.value_width)
-        *parts, direction = (
-            torch.randn(len(row.ids), *size, generator=generator).to(body.device, torch.bfloat16)
-            for size in (*sizes, (call.heads, call.value_width))
-        )
-        # A window longer than the row would show nothing.
-        scoring = call.scoring._replace(scale=call.key_width**-0.5, window=call.scoring.window and 3)
-        results = []
-        for kind, dtype in ((VarlenAttention, torch.bfloat16), (PackedAttention, torch.float32)):
-            with torch.enable_grad():
-                query, key, value = leaves = [part.detach().to(dtype).requires_grad_() for part in parts]
-                output = kind(row, body.device)(query, key, value, scoring)
-                results.append([output, *torch.autograd.grad(output, leaves, direction.to(dtype))])
-        for what, tuned, plain in zip(("outputs", *["gradients"] * 3), *results, strict=True):
-            if differs(tuned, plain, torch.bfloat16, slack=0.1):
-                return f"it gives other {what} than plain attention"
-    return None
-
-
-def _read_config(body: Any) -> str | None:
-    config = body.config.get_text_config()
+def _check_layer_types(backbone: PreTrainedModel) -> str | None:
+    """Check that tokens meet only in ordinary attention."""
+    config = backbone.config.get_text_config()
     others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if others:
         return f"it has layers of type {', '.join(sorted(others))}"
-    if getattr(body, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in body.modules()):
+    if getattr(backbone, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in backbone.modules()):
         return "it mixes tokens by recurrence or convolution"
     if getattr(config, "attention_chunk_size", None):
         return "it attends in chunks"
     return None
 
 
-def _watch_attention(body: Any) -> str | None:
-    """A window is longer than any probe, so the one that each layer asks for is checked against the config."""
-    config, limit = body.config.get_text_config(), context_length(body.config)
-    seen = [call.scoring.window for call in attention_calls(body)]
-    if len(seen) < config.num_hidden_layers:
+def _check_windows(backbone: PreTrainedModel) -> str | None:
+    """Check that every layer calls our attention, with the config's sliding window. No probe is as long as a window."""
+    config, context = backbone.config.get_text_config(), context_length(backbone.config)
+    passed = [spec.options.window for spec in trace_attention(backbone)]
+    if len(passed) < config.num_hidden_layers:
         return "its attention cannot be replaced"
     window = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(seen)
-    wanted = [window if kind == "sliding_attention" else None for kind in kinds]
-    if [min(size or limit, limit) for size in seen] != [min(size or limit, limit) for size in wanted]:
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * len(passed)
+    expected = [window if layer_type == "sliding_attention" else None for layer_type in layer_types]
+    if [min(size or context, context) for size in passed] != [min(size or context, context) for size in expected]:
         return "its layers do not state their sliding windows"
     return None
 
 
-def _compare_states(body: Any, kernels: Kernels) -> str | None:
-    decoys, pairs = probe_pairs(body)
-    skipped = sum(len(pair.answer) for pair in decoys)
-    tuned, tuned_gradient = _with_gradient(body, lambda: packed_states(body, decoys + pairs, False, kernels)[skipped:])
-    stock, stock_gradient = _with_gradient(body, lambda: _one_by_one(body, pairs))
-    # Exact in any precision: a decoy's token can get a gradient only if it reached another answer.
-    if tuned_gradient[~stock_gradient.any(1)].any():
-        return "tokens leak between answers in a packed row"
-    if body.dtype != torch.float32:
-        # One token can be so sensitive that rounding alone moves its state by half, in the stock forward too.
-        kept = (tuned - stock).float().norm(dim=1).argsort()[:-1]
-        tuned, stock = tuned[kept], stock[kept]
-    if differs(tuned, stock, body.dtype):
-        return "a packed row gives other outputs than the stock forward"
-    if differs(tuned_gradient, stock_gradient, body.dtype, slack=5):
-        return "a packed row gives other gradients than the stock forward"
+def _check_states(backbone: PreTrainedModel, lean_layers: bool) -> str | None:
+    """Compare the states and gradients of pairs packed among decoys with those of each pair alone."""
+    decoys, pairs = probe_pairs(backbone)
+    kernels, decoy_tokens = Kernels(lean_layers), sum(len(pair.answer) for pair in decoys)
+    fast, fast_gradient = _differentiate(
+        backbone, lambda: packed_states(backbone, decoys + pairs, False, kernels)[decoy_tokens:]
+    )
+    stock, stock_gradient = _differentiate(backbone, lambda: torch.cat([padded_states(backbone, [p]) for p in pairs]))
+    # This is exact in any precision: a decoy's token gets a gradient only if it reached another pair's answer.
+    if fast_gradient[~stock_gradient.any(1)].any():
+        return "tokens leak between answers in a packed sequence"
+    if backbone.dtype != torch.float32:
+        # Leave out the worst token. One can be so sensitive that rounding moves its state by half, even when stock.
+        kept = (fast - stock).float().norm(dim=1).argsort()[:-1]
+        fast, stock = fast[kept], stock[kept]
+    if differs(fast, stock, backbone.dtype):
+        return "a packed sequence gives other outputs than the stock forward"
+    if differs(fast_gradient, stock_gradient, backbone.dtype, slack=5):
+        return "a packed sequence gives other gradients than the stock forward"
     return None
 
 
-def _one_by_one(body: Any, pairs: Sequence[Pair]) -> Tensor:
-    return torch.cat([padded_states(body, [pair]) for pair in pairs])
+def _differentiate(backbone: PreTrainedModel, forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+    """Return `forward()`, and its gradient along a fixed direction for each token's embedding. No `.grad` changes."""
+    offsets: list[Tensor] = []  # one table of zeros, made when the embeddings' width is known
 
+    def add_offsets(embedding: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not offsets:
+            offsets.append(output.new_zeros(_PROBE_IDS, output.shape[-1]).requires_grad_())
+        return output + offsets[0][inputs[0]]
 
-def _with_gradient(body: Any, run: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
-    """The states, and a gradient through every layer to each token's embedding. No weight's gradient is touched."""
-    nudges: list[Tensor] = []
-
-    def nudge(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if not nudges:
-            nudges.append(output.new_zeros(_IDS, output.shape[-1]).requires_grad_())
-        return output + nudges[0][inputs[0]]
-
-    with body.get_input_embeddings().register_forward_hook(nudge), torch.enable_grad():
-        states = run()
+    with backbone.get_input_embeddings().register_forward_hook(add_offsets), torch.enable_grad():
+        states = forward()
         direction = torch.randn(states.shape, generator=torch.Generator().manual_seed(0)).to(states)
-        return states.detach(), torch.autograd.grad((states * direction).sum(), nudges)[0]
+        return states.detach(), torch.autograd.grad((states * direction).sum(), offsets)[0]
 
 
-def why_not_chunked(model: Any, vocab_size: int) -> str | None:
-    @torch.no_grad()
-    def compare() -> str | None:
-        if type(model.get_output_embeddings()) is not nn.Linear:
-            return "its output layer is not a plain linear one"
-        pair = probe_pairs(model)[1][0]
-        inputs = {"input_ids": torch.tensor([[*pair.prompt, *pair.answer]], device=model.device), "use_cache": False}
-        stock = model(**inputs).logits[0, :, :vocab_size].float()
-        error = OutputHead.of(model, vocab_size).logits(model.base_model(**inputs)[0][0]) - stock
-        allowed = (1e-5 if model.dtype == torch.float32 else 1e-2) * stock.norm()
-        return None if error.norm() <= allowed else "it transforms its logits"
+@torch.enable_grad()
+def _check_flash(backbone: PreTrainedModel) -> str | None:
+    """Compare flash attention with `PackedAttention`. The inputs are random, since the model is not yet in bf16."""
+    generator = torch.Generator().manual_seed(0)
+    # Long enough for several of the kernel's tiles, with an answer that shares a prompt and one of a single token.
+    batch = pack([Pair([0] * 150, [0] * 140), Pair([0] * 150, [0] * 70), Pair([0] * 150, [0, 0]), Pair([1], [0] * 9)])
 
-    return failure_reason(compare)
+    def noise(heads: int, dim: int) -> Tensor:
+        return torch.randn(len(batch.ids), heads, dim, generator=generator).to(backbone.device, torch.bfloat16)
+
+    for spec in set(trace_attention(backbone)):
+        qkv = noise(spec.heads, spec.key_dim), noise(spec.kv_heads, spec.key_dim), noise(spec.kv_heads, spec.value_dim)
+        direction = noise(spec.heads, spec.value_dim)
+        # A window longer than the sequence would test nothing.
+        options = spec.options._replace(scale=spec.key_dim**-0.5, window=3 if spec.options.window else None)
+        results = []
+        for implementation, dtype in ((FlashAttention, torch.bfloat16), (PackedAttention, torch.float32)):
+            query, key, value = (part.detach().to(dtype).requires_grad_() for part in qkv)
+            output = implementation(batch, backbone.device)(query, key, value, options)
+            results.append([output, *torch.autograd.grad(output, (query, key, value), direction.to(dtype))])
+        for what, flash, reference in zip(("outputs", "gradients", "gradients", "gradients"), *results, strict=True):
+            if differs(flash, reference, torch.bfloat16, slack=0.1):
+                return f"it gives other {what} than plain attention"
+    return None

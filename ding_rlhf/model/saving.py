@@ -1,4 +1,4 @@
-"""Plain Hugging Face model folders."""
+"""Writes trained models as ordinary Hugging Face folders."""
 
 from __future__ import annotations
 
@@ -9,69 +9,74 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig, PreTrainedModel
 
 from ding_rlhf.atomic_files import atomic_folder
 from ding_rlhf.console import quiet_deepspeed
 from ding_rlhf.model.loading import ModelSource, quiet_transformers
-from ding_rlhf.model.lora import describe_adapter, save_and_merge
+from ding_rlhf.model.lora import save_adapter_config, save_and_merge
 
-ADAPTER = "adapter"  # the subfolder; beside the merged weights, transformers would apply it a second time
+ADAPTER = "adapter"  # a subfolder, since transformers would apply an adapter beside the merged weights a second time
 
 
-def describe_model(model: Any, tokenizer: Any, template: str | None, folder: Path) -> None:
-    """The config, the tokenizer with the template trained with, and any adapter's config."""
+def describe_model(model: PreTrainedModel, tokenizer: Any, template: str | None, folder: Path) -> None:
+    """Write all but the weights: the config, the tokenizer with the chat `template`, and any adapter's config."""
     config, tokenizer = copy.deepcopy(model.config), copy.deepcopy(tokenizer)
     config.architectures = [type(model).__name__]
-    for part in (config, config.get_text_config()):
-        part.dtype = torch.float32  # loaded in bf16, the weights would lose every small update
+    # Loaded in bf16, the weights would lose every small update.
+    config.dtype = config.get_text_config().dtype = torch.float32
     tokenizer.chat_template = template or tokenizer.chat_template
     with quiet_transformers():
         config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-    describe_adapter(model, folder / ADAPTER)
+    save_adapter_config(model, folder / ADAPTER)
 
 
-def describe_generation(model: Any, stop_ids: Sequence[int], folder: Path) -> None:
-    """The original generation config, with the stop ids trained with."""
+def describe_generation(model: PreTrainedModel, stop_ids: Sequence[int], folder: Path) -> None:
+    """Write the model's generation config, with the stop tokens that it was trained with."""
     generation, stops = copy.deepcopy(model.generation_config), list(dict.fromkeys(stop_ids))
     if stops and stops not in (generation.eos_token_id, [generation.eos_token_id]):
         generation.eos_token_id = stops
         generation._from_model_config = False  # or transformers would derive the stop ids from the config again
-    # Not save_pretrained, which refuses many published configs, such as top_k without do_sample.
+    # Not save_pretrained, which refuses many published configs, such as one with top_k but not do_sample.
     generation.to_json_file(folder / "generation_config.json", use_diff=True)
 
 
 def auto_class_of(architecture: str) -> Any:
+    """Return the transformers auto class that loads a model, given the name of the model's own class."""
     return AutoModelForSequenceClassification if "SequenceClassification" in architecture else AutoModelForCausalLM
 
 
 def write_trained(
     model: Any, weights: Mapping[str, Tensor], describe: Callable[[Path], object], folder: Path, trust_remote_code: bool
 ) -> None:
-    """`model` gives only the architecture. `weights` has a tied weight once; under LoRA, only what was trained."""
+    """Write a model folder atomically. Under LoRA it gets the merged weights, and the adapter in a subfolder.
+
+    Args:
+        model: Gives only the architecture, so it may be on the meta device.
+        weights: The weights, with a tied one under its first name. Under LoRA, only the trained ones are needed.
+        describe: Writes every other file into the folder that it is given.
+    """
     quiet_deepspeed()
-    with atomic_folder(folder) as draft, quiet_transformers():
-        describe(draft)
-        if (draft / ADAPTER).exists():
-            auto_class, source = auto_class_of(type(model).__name__), ModelSource(draft / ADAPTER, trust_remote_code)
-            model = source.load(auto_class, torch.float32, torch.device("cpu"), auto_class is not AutoModelForCausalLM)
-            save_and_merge(weights, model, draft / ADAPTER)
+    with atomic_folder(folder) as staging, quiet_transformers():
+        describe(staging)
+        if (staging / ADAPTER).exists():
+            auto_class, base = auto_class_of(type(model).__name__), ModelSource(staging / ADAPTER, trust_remote_code)
+            is_classifier = auto_class is AutoModelForSequenceClassification
+            model = base.load(auto_class, torch.float32, torch.device("cpu"), new_head=is_classifier)
+            save_and_merge(weights, model, staging / ADAPTER)
             weights = model.state_dict()
-        _save_weights(model, weights, draft)
-        describe(draft)  # again, over the configs that save_pretrained has written
+        _save_weights(model, weights, staging)
+        describe(staging)  # again, to replace the configs that save_pretrained has written
 
 
-def _save_weights(model: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
-    first_names: dict[int, str] = {}
-    state = {
-        n: weights[first_names.setdefault(id(tensor), n)] for n, tensor in model.state_dict(keep_vars=True).items()
-    }
-    generation = vars(model).get("generation_config")
-    try:
-        if generation is not None:
-            model.generation_config = type(generation)()
-        model.save_pretrained(folder, state_dict=state)
-    finally:
-        if generation is not None:
-            model.generation_config = generation
+def _save_weights(model: PreTrainedModel, weights: Mapping[str, Tensor], folder: Path) -> None:
+    # save_pretrained wants a tied weight under each of its names.
+    first_names: dict[Tensor, str] = {}
+    parameters = model.state_dict(keep_vars=True)
+    state = {name: weights[first_names.setdefault(tensor, name)] for name, tensor in parameters.items()}
+    # It would also refuse many published generation configs, so it gets a blank one, on a shallow copy of the model.
+    model = copy.copy(model)
+    if hasattr(model, "generation_config"):
+        model.generation_config = GenerationConfig()
+    model.save_pretrained(folder, state_dict=state)

@@ -1,4 +1,4 @@
-"""A model's sizes, and the memory that they cost in training."""
+"""A model's sizes, and estimates of the memory that it needs in training."""
 
 from __future__ import annotations
 
@@ -10,72 +10,73 @@ import torch
 import transformers
 
 from ding_rlhf.distributed.hardware import tuning
-from ding_rlhf.model.loading import ModelSource
+from ding_rlhf.model.loading import ModelSource, config_value
 from ding_rlhf.model.lora import LoRA, lora_for
 
-_BUDGETS = range(512, 2**15 + 1, 512)  # more tokens than that make no product faster
-_SPARE = 0.3  # of free memory: for backward's own tensors, and gaps between blocks
+_TOKEN_BUDGETS = range(512, 2**15 + 1, 512)  # more tokens than this make no matmul faster
+_HEADROOM = 0.3  # the share of free memory left for backward's temporaries and for fragmentation
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a model that decide how much memory it needs."""
+
     parameters: int
     layers: int
-    width: int
-    inner: int  # of the feed-forward layers that a token passes through
-    key_width: int  # of all key heads together
-    vocab: int
-    lora_parameters: int | None  # parameters of its LoRA adapters, which are then the only ones trained
-    gated: bool  # as in Llama
-
-    stored_itemsize: int = 2  # bytes to a number in its checkpoint
+    hidden_size: int
+    intermediate_size: int  # of the MLP, summed over the experts that a token passes through
+    key_width: int  # of all KV heads together
+    vocab_size: int
+    lora_parameters: int | None  # under LoRA, the only ones that are trained
+    has_gated_mlp: bool  # as in Llama
+    stored_itemsize: int = 2  # bytes for each number in its files
 
     @classmethod
     def read(cls, name: str, section: Any, auto_class: str = "AutoModel", trained: bool = True) -> Shape:
-        """`section` is the part of the config that names the model."""
+        """Measure a model from its config alone. `section` has `trust_remote_code` and, if it is `trained`, `lora`."""
         source = ModelSource(name, section.trust_remote_code)
         lora = lora_for(name, section.lora and LoRA(section.lora.rank)) if trained else None
         shape = cls.of(source.skeleton(getattr(transformers, auto_class)), lora)
         return dataclasses.replace(shape, stored_itemsize=(source.config.dtype or torch.float32).itemsize)
 
     @classmethod
-    def of(cls, skeleton: Any, lora: Any = None) -> Shape:
-        config = skeleton.config.get_text_config()
-
-        def setting(*names: str, default: int) -> int:
-            return next((value for name in names if isinstance(value := getattr(config, name, None), int)), default)
-
-        linear = [m.weight for m in skeleton.base_model.modules() if type(m).__name__ in ("Linear", "Conv1D")]
-        width, heads = config.hidden_size, setting("num_attention_heads", default=1)
-        inner = setting("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * width)
+    def of(cls, model: transformers.PreTrainedModel, lora: LoRA | None = None) -> Shape:
+        """Measure a model, which may be on the meta device, as it would be with the adapters of `lora`."""
+        config = model.config.get_text_config()
+        hidden, heads = config.hidden_size, config_value(config, "num_attention_heads", default=1)
+        mlp = config_value(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
+        head_dim = config_value(config, "head_dim", default=hidden // heads)
+        linear = [layer.weight for layer in model.base_model.modules() if type(layer).__name__ in ("Linear", "Conv1D")]
         return cls(
-            sum(parameter.numel() for parameter in skeleton.parameters()),
-            config.num_hidden_layers,
-            width,
-            inner * setting("num_experts_per_tok", default=1),
-            setting("num_key_value_heads", default=heads) * setting("head_dim", default=width // heads),
-            config.vocab_size,
-            lora and lora.rank * sum(sum(weight.shape) for weight in linear),
-            any("gate" in name for name, _ in skeleton.named_parameters()),
+            parameters=sum(parameter.numel() for parameter in model.parameters()),
+            layers=config.num_hidden_layers,
+            hidden_size=hidden,
+            intermediate_size=mlp * config_value(config, "num_experts_per_tok", default=1),
+            key_width=config_value(config, "num_key_value_heads", default=heads) * head_dim,
+            vocab_size=config.vocab_size,
+            lora_parameters=lora.rank * sum(sum(weight.shape) for weight in linear) if lora else None,
+            has_gated_mlp=any("gate" in name for name, _ in model.named_parameters()),
         )
 
-    def activations(self, tokens: int, size: int, checkpointing: bool, sharded: bool = False) -> int:
-        """What autograd keeps of a micro-batch. A gated layer keeps its product too, if it is sharded or adapted."""
-        layer = size * (8 * self.width + (4 if self.gated and (sharded or self.lora_parameters) else 2) * self.inner)
-        return tokens * (layer + self.layers * size * self.width if checkpointing else self.layers * layer)
+    def activations(self, tokens: int, itemsize: int, checkpointing: bool, sharded: bool = False) -> int:
+        """Estimate the bytes that autograd saves for a micro-batch of `tokens`."""
+        # The lean MLP saves two wide tensors. Under ZeRO-3 or LoRA it cannot be used, and the stock one saves four.
+        wide_tensors = 4 if self.has_gated_mlp and (sharded or self.lora_parameters) else 2
+        layer = itemsize * (8 * self.hidden_size + wide_tensors * self.intermediate_size)
+        return tokens * (layer + self.layers * itemsize * self.hidden_size if checkpointing else self.layers * layer)
 
-    def output_head(self, tokens: int, size: int, device: torch.device) -> int:
-        """A chunk of logits, a part of it in fp32, and the weight's gradient."""
-        sizes = tuning(device)
-        logits = min(tokens * self.vocab, sizes.head_elements)
-        return size * logits + 12 * min(logits, sizes.softmax_elements) + 2 * size * self.vocab * self.width
+    def output_head(self, tokens: int, itemsize: int, device: torch.device) -> int:
+        """Estimate the bytes that the output head needs: a chunk of logits, a part of it in fp32, and its gradient."""
+        sizes, weight = tuning(device), self.vocab_size * self.hidden_size
+        logits = min(tokens * self.vocab_size, sizes.head_elements)
+        return itemsize * logits + 12 * min(logits, sizes.softmax_elements) + 2 * itemsize * weight
 
 
-def budget_that_fits(free: int, shapes: list[Shape], size: int, checkpointing: bool, device: torch.device) -> int:
-    """The most tokens that the models can train on together, in `free` bytes, however they are sharded."""
+def budget_that_fits(free: int, shapes: list[Shape], itemsize: int, checkpointing: bool, device: torch.device) -> int:
+    """Return the largest micro-batch, in tokens, on which the models can train together in `free` bytes."""
 
     def fits(tokens: int) -> bool:
-        kept = sum(shape.activations(tokens, size, checkpointing, sharded=True) for shape in shapes)
-        return kept + shapes[0].output_head(tokens, size, device) <= free * (1 - _SPARE)
+        activations = sum(shape.activations(tokens, itemsize, checkpointing, sharded=True) for shape in shapes)
+        return activations + shapes[0].output_head(tokens, itemsize, device) <= free * (1 - _HEADROOM)
 
-    return max(filter(fits, _BUDGETS), default=_BUDGETS[0])
+    return max(filter(fits, _TOKEN_BUDGETS), default=_TOKEN_BUDGETS[0])

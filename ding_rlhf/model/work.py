@@ -1,4 +1,7 @@
-"""A running count of the work that this process has done, as a clock counts time, and the rate to hold it against."""
+"""Counts the tokens, seconds and FLOPs that this process spends in each phase, for the speed and utilisation metrics.
+
+The counters only ever grow. A reader takes the difference between two moments.
+"""
 
 from __future__ import annotations
 
@@ -9,33 +12,43 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ding_rlhf.distributed.hardware import synchronize, tuning
-from ding_rlhf.model.kernels.matmul import product
+from ding_rlhf.model.kernels.matmul import matmul
+from ding_rlhf.model.loading import config_value
 from ding_rlhf.model.pairs import Pair, shared_prefix_length
 
 Phase = Literal["sampling", "learning", "scoring"]
 _RETIME_SECONDS = 20
-_rates: dict[tuple[torch.device, torch.dtype], tuple[float, float]] = {}  # the best, and when it was last timed
+_peaks: dict[tuple[torch.device, torch.dtype], tuple[float, float]] = {}  # the best FLOP/s, and when it was last timed
 
 
 @dataclass
 class Work:
-    tokens: float = 0  # of answers; a rank has an equal share of those that are learnt from
+    """What has been spent on one phase."""
+
+    tokens: float = 0  # answer tokens. Those that are trained on are shared equally among the ranks
     seconds: float = 0.0
     flops: Counter[tuple[torch.device, torch.dtype]] = field(default_factory=Counter)
 
+    def count(self, model: PreTrainedModel, flops: int, tokens: int = 0) -> None:
+        """Add FLOPs that `model` has done, and any answer tokens."""
+        self.flops[model.device, model.dtype] += flops
+        self.tokens += tokens
+
     def since(self, earlier: Work) -> Work:
+        """Return what has been spent since `earlier`, a copy of this object."""
         return Work(self.tokens - earlier.tokens, self.seconds - earlier.seconds, self.flops - earlier.flops)
 
     @property
     def seconds_at_peak(self) -> float:
-        """How long its FLOPs would take at the rate of a large matrix product."""
-        return sum(flops / product_rate(*where) for where, flops in self.flops.items())
+        """How long the FLOPs would take at the speed of a large matmul."""
+        return sum(flops / peak_flops(device, dtype) for (device, dtype), flops in self.flops.items())
 
 
 Ledger = dict[Phase, Work]
@@ -51,13 +64,13 @@ _phase: ContextVar[Phase] = ContextVar("phase", default="scoring")
 
 
 def ledger() -> Ledger:
-    """Where this thread's work is counted."""
+    """Return the ledger in which this thread's work is counted: `totals`, unless it is inside `separate_ledger`."""
     return _ledger.get(totals)
 
 
 @contextmanager
 def separate_ledger() -> Iterator[Ledger]:
-    """For a thread whose work belongs to a later iteration, which then calls `add`."""
+    """Count this thread's work in a new ledger. Work that belongs to a later iteration is then passed to `add`."""
     token = _ledger.set(_new_ledger())
     try:
         yield ledger()
@@ -66,6 +79,7 @@ def separate_ledger() -> Iterator[Ledger]:
 
 
 def add(done: Ledger) -> None:
+    """Add a separate ledger to this thread's."""
     for name, total in ledger().items():
         total.tokens += done[name].tokens
         total.seconds += done[name].seconds
@@ -74,6 +88,7 @@ def add(done: Ledger) -> None:
 
 @contextmanager
 def phase(name: Phase) -> Iterator[Work]:
+    """Count the block's time and its forward passes under `name`. Passes outside any phase count as scoring."""
     token, began, work = _phase.set(name), perf_counter(), ledger()[name]
     try:
         yield work
@@ -82,71 +97,67 @@ def phase(name: Phase) -> Iterator[Work]:
         _phase.reset(token)
 
 
-def count_pass(flops: int, model: Any) -> None:
-    """Of a stock model's forward, with its backward. A sampler counts for itself, since a plain one repeats work."""
+def count_pass(flops: int, model: PreTrainedModel) -> None:
+    """Count a forward pass and any backward. A sampler counts for itself, since its fallback loops repeat work."""
     if _phase.get() != "sampling":
-        count(ledger()[_phase.get()], flops, model)
-
-
-def count(work: Work, flops: int, model: Any) -> None:
-    work.flops[model.device, model.dtype] += flops
+        ledger()[_phase.get()].count(model, flops)
 
 
 @dataclass(frozen=True)
 class Cost:
-    """The FLOPs that a model cannot do without: its matrix products, with no padding and each prompt once."""
+    """Computes the FLOPs that a backbone cannot avoid: its matmuls, with no padding and with each prompt once."""
 
-    weights: int  # that a token meets in the body
-    trained: int  # those of them that need a gradient
-    attention: int  # layers times the width of the queries
+    weights: int  # how many each token is multiplied by
+    trained: int  # how many of those need a gradient
+    attention: int  # the number of layers times the width of all query heads
 
     @classmethod
-    def of(cls, body: Any) -> Cost:
-        config = body.config.get_text_config()
-        tables = {id(layer.weight) for layer in body.modules() if isinstance(layer, nn.Embedding)}
-        chosen = getattr(config, "num_experts_per_tok", None)
-
-        def met(weight: nn.Parameter) -> int:
-            return weight.numel() // len(weight) * chosen if chosen and weight.ndim == 3 else weight.numel()
-
-        matrices = [weight for weight in body.parameters() if weight.ndim > 1 and id(weight) not in tables]
-        heads, layers = (getattr(config, name, None) or 0 for name in ("num_attention_heads", "num_hidden_layers"))
-        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-        return cls(sum(map(met, matrices)), sum(met(w) for w in matrices if w.requires_grad), layers * width)
+    def of(cls, backbone: PreTrainedModel) -> Cost:
+        """Measure a model's backbone."""
+        config = backbone.config.get_text_config()
+        embeddings = {layer.weight for layer in backbone.modules() if isinstance(layer, nn.Embedding)}
+        experts_per_token = config_value(config, "num_experts_per_tok")
+        weights = trained = 0
+        for weight in backbone.parameters():
+            if weight.ndim > 1 and weight not in embeddings:
+                is_experts = experts_per_token and weight.ndim == 3
+                used = weight.numel() // len(weight) * experts_per_token if is_experts else weight.numel()
+                weights += used
+                trained += used if weight.requires_grad else 0
+        heads, layers = (config_value(config, name, default=0) for name in ("num_attention_heads", "num_hidden_layers"))
+        head_dim = config_value(config, "head_dim") or (config.hidden_size // heads if heads else 0)
+        return cls(weights, trained, layers * heads * head_dim)
 
     def of_span(self, start: int, stop: int, backward: bool = False) -> int:
-        """Of the tokens at these positions, each of which attends to all before it."""
-        linear, seen = 2 * self.weights * (stop - start), (stop * (stop + 1) - start * (start + 1)) // 2
-        attention = 4 * self.attention * seen
-        return 2 * linear + 2 * self.trained * (stop - start) + 3 * attention if backward else linear + attention
+        """Return the FLOPs of the tokens at positions `start` to `stop`, each of which attends to all before it."""
+        tokens, scores = stop - start, (stop * (stop + 1) - start * (start + 1)) // 2
+        linear, attention = 2 * self.weights * tokens, 4 * self.attention * scores
+        return 2 * linear + 2 * self.trained * tokens + 3 * attention if backward else linear + attention
 
     def of_prompts(self, prompts: Iterable[Sequence[int]], backward: bool = False) -> int:
+        """Return the FLOPs of the distinct prompts, with their shared prefix counted once."""
         distinct = set(map(tuple, prompts))
-        stem = shared_prefix_length(distinct)
-        return self.of_span(0, stem, backward) + sum(self.of_span(stem, len(each), backward) for each in distinct)
+        prefix = shared_prefix_length(distinct)
+        return self.of_span(0, prefix, backward) + sum(self.of_span(prefix, len(each), backward) for each in distinct)
 
     def of_pairs(self, pairs: Sequence[Pair], backward: bool = False) -> int:
-        answers = sum(self.of_span(len(p), len(p) + len(a) - 1, backward) for p, a in pairs)
+        """Return the FLOPs of one pass over `pairs`."""
+        answers = sum(self.of_span(len(prompt), len(prompt) + len(answer) - 1, backward) for prompt, answer in pairs)
         return self.of_prompts((pair.prompt for pair in pairs), backward) + answers
 
 
-def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s: the best large product so far. It is timed again now and then, since a shared machine has slow spells."""
-    best, when = _rates.get((device, dtype), (0.0, -math.inf))
-    if perf_counter() - when > _RETIME_SECONDS:
-        best = max(best, _time_products(device, dtype))
-        _rates[device, dtype] = best, perf_counter()
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Return the best FLOP/s of a large matmul so far. It is timed again now and then, as shared machines vary."""
+    best, timed_at = _peaks.get((device, dtype), (0.0, -math.inf))
+    if perf_counter() - timed_at > _RETIME_SECONDS:
+        size = tuning(device).peak_size
+        matrix = torch.randn(size, size, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
+        out = torch.empty_like(matrix)
+        for _ in range(8):
+            synchronize(device)
+            began = perf_counter()
+            matmul(matrix, matrix, out=out)
+            synchronize(device)
+            best = max(best, 2 * size**3 / (perf_counter() - began))
+        _peaks[device, dtype] = best, perf_counter()
     return best
-
-
-def _time_products(device: torch.device, dtype: torch.dtype) -> float:
-    size, best = tuning(device).timed_product, math.inf
-    left = torch.randn(size, size, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
-    out = torch.empty_like(left)
-    for _ in range(8):
-        synchronize(device)
-        began = perf_counter()
-        product(left, left, out=out)
-        synchronize(device)
-        best = min(best, perf_counter() - began)
-    return 2 * size**3 / best

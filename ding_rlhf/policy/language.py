@@ -16,7 +16,7 @@ from torch import Tensor
 from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch, length_mask
 from ding_rlhf.distributed.engine import AdamW
-from ding_rlhf.distributed.frozen import place_frozen
+from ding_rlhf.distributed.zero import place_frozen
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import Sampler, SamplingParams
 from ding_rlhf.generation.servers import ServerPool

@@ -57,7 +57,7 @@ class PolicySampler:
 
     def detached(self) -> DetachedSampler:
         """Return a sampler for another thread, which works on snapshots of the weights while the learner trains."""
-        sampler = self._local.on(self._unsharded.frozen_view(), graphs=False)
+        sampler = self._local.with_model(self._unsharded.frozen_view(), graphs=False)
         sampler.chat = self.chat.copy()
         return SnapshotSampler(self._actor, sampler)
 
@@ -82,7 +82,9 @@ class PolicySampler:
                 cast_parameters(view, model.compute_dtype)
                 view([Pair([0, 0], [0])])
                 if isinstance(view, CausalLM):
-                    self._local.on(view).complete([Request([0, 0]), Request([0])], SamplingParams(max_new_tokens=3))
+                    self._local.with_model(view).complete(
+                        [Request([0, 0]), Request([0])], SamplingParams(max_new_tokens=3)
+                    )
 
         if reason := failure_reason(run):
             if model.precision != "auto":

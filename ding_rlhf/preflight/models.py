@@ -21,8 +21,8 @@ from ding_rlhf.envs.chat import room_for_prompt
 from ding_rlhf.envs.episodes import EpisodeEnv
 from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.model.backbone import checkpointable_layers
-from ding_rlhf.model.loading import ModelSource, context_length
-from ding_rlhf.model.lora import LoRA, adapter_folder, check_adapters, lora_for
+from ding_rlhf.model.loading import ModelSource, adapter_folder, context_length
+from ding_rlhf.model.lora import LoRA, check_adapters, lora_for
 from ding_rlhf.model.scalar import saved_head
 from ding_rlhf.model.vac import check_same_vocabulary
 from ding_rlhf.reward_model.judge import VERDICT_TOKENS

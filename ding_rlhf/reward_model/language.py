@@ -16,8 +16,8 @@ from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.chat.history import drop_old_turns
 from ding_rlhf.data.messages import Messages
 from ding_rlhf.distributed import Sharding
-from ding_rlhf.distributed.frozen import place_frozen
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
+from ding_rlhf.distributed.zero import place_frozen
 from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.model.classifier import Classifier, LastValue, has_added_head, load_scorer
 from ding_rlhf.model.loading import ModelSource

@@ -73,7 +73,7 @@ def test_sft_checks_no_sampler_until_a_users_step_asks_for_one(stage, caplog):
     ((answer,),) = policy.sampler.complete([Request([5, 6])], SamplingParams(4))
     expected = tiny.stock_log_probs(tiny.lm(), [5, 6], answer.ids)
     assert answer.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
-    assert "The sampler runs on the tuned decode loop" in caplog.text
+    assert "Sampling with a shared KV cache" in caplog.text
 
 
 def test_a_base_model_tuned_on_chat_stops_at_its_end_of_turn_under_stock_generate(stage):

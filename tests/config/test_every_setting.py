@@ -15,8 +15,7 @@ from ding_rlhf.config.layers import apply_settings, merge
 from ding_rlhf.config.presets import PRESETS
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.config.validation import all_keys
-from ding_rlhf.generation.local.engine import decode_eagerly
-from ding_rlhf.generation.local.fallback import decode_with_generate
+from ding_rlhf.generation.local.loops import decode_eagerly, decode_with_generate
 from ding_rlhf.model.backbone import Kernels
 
 CODE = '''

@@ -9,8 +9,7 @@ import runs
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf.distributed import hardware
-from ding_rlhf.generation.local.engine import decode_eagerly
-from ding_rlhf.generation.local.probe import choose_loop
+from ding_rlhf.generation.local.loops import choose_loop, decode_eagerly
 from ding_rlhf.middleware import multistep_trainer
 from ding_rlhf.model import LanguageVAC, Pair
 

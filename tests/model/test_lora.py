@@ -31,7 +31,7 @@ def assert_exports_agree(base, auto_class=transformers.AutoModelForCausalLM):
 
 
 @pytest.mark.parametrize(("actor", "critic"), [("actor", None), ("llama", "scorer")])
-def test_only_adapters_train_on_the_tuned_path_with_the_base_as_reference(actor, critic, config, models):
+def test_only_adapters_train_on_the_fast_path_with_the_base_as_reference(actor, critic, config, models):
     model = {"actor": models[actor], "critic": models.get(critic, "shared"), "lora": {"rank": 4}}
     agent = PPOF(cfg=merge(config, {"model": model, "log": {"rollouts": True}}))
     agent.train()

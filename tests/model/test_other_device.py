@@ -10,8 +10,7 @@ from torch.utils._pytree import tree_leaves
 import tiny
 from ding_rlhf.distributed import hardware
 from ding_rlhf.generation import SamplingParams
-from ding_rlhf.generation.local.engine import Decoder
-from ding_rlhf.generation.local.scheduler import Seat
+from ding_rlhf.generation.local.engine import DecodeEngine
 from ding_rlhf.generation.sequence import SequenceState, StopConditions
 from ding_rlhf.model import LanguageVAC, Pair
 from ding_rlhf.model.backbone import Kernels
@@ -55,10 +54,10 @@ def test_a_training_pass_stays_on_the_device_and_never_waits_for_it(kind, flash)
     assert {parameter.grad.device.type for parameter in model.parameters()} == {"meta"}
 
 
-@pytest.mark.parametrize("fixed_shapes", [False, True])
+@pytest.mark.parametrize("use_graphs", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
-def test_decoding_stays_on_the_device_and_is_read_back_once_a_burst(kind, fixed_shapes, monkeypatch):
+def test_decoding_stays_on_the_device_and_is_read_back_once_a_burst(kind, use_graphs, monkeypatch):
     reads, stock_tolist = [], torch.Tensor.tolist
 
     def tolist(tensor):
@@ -68,18 +67,17 @@ def test_decoding_stays_on_the_device_and_is_read_back_once_a_burst(kind, fixed_
     model, burst = elsewhere(kind).actor, 2
     monkeypatch.setattr(hardware, "_GPU", dataclasses.replace(hardware._GPU, decode_burst=burst))
     params = SamplingParams(max_new_tokens=1 + 2 * burst, top_p=0.9, repetition_penalty=1.2)
-    seats = [
-        Seat(SequenceState([5, 6, 7], key, StopConditions(params.max_new_tokens, [0], min_tokens=3)))
-        for key in range(3)
-    ]
+    stop = StopConditions(params.max_new_tokens, [0], min_tokens=3)
+    sequences = [SequenceState([5, 6, 7], key, stop, is_open=True) for key in range(3)]
     monkeypatch.setattr(torch.Tensor, "tolist", tolist)
     with OneDevice():
-        decoder = Decoder(model, params, 8, fixed_shapes)
-        decoder.add(seats)
-        while seats[0].is_active:
-            decoder.advance()
-        decoder.reply(seats[0], [8, 9])
-        decoder.advance()
+        engine = DecodeEngine(model, params, 8, use_graphs)
+        engine.add(sequences)
+        while sequences[0].is_active:
+            engine.step()
+        sequences[0].start_next_turn([8, 9])
+        engine.notify_new_turn()
+        engine.step()
     assert reads == [(1, 3)] * 2 + [(burst, 3)] * 4 + [(1, 1)] * 2  # tokens and their log-probs
 
 

@@ -1,13 +1,13 @@
 """A sampler that says what a test tells it to, since a tiny random model writes no tool calls."""
 
+import collections
 import contextlib
 import json
 
 import tiny
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.generation import SamplingParams
-from ding_rlhf.generation.local.multi_turn import PlainDialogues
-from ding_rlhf.generation.sequence import StopConditions
+from ding_rlhf.generation.sequence import StopConditions, sequences_for
 
 
 class Scripted:
@@ -17,20 +17,47 @@ class Scripted:
         self.chat = ChatFormat(tiny.byte_tokenizer(tiny.CHAT_TEMPLATES.get(template, template)))
         self._say, self.context, self.seen = say, context, []
 
-    @contextlib.contextmanager
     def multi_turn(self, params):
-        turns = {}
+        return contextlib.nullcontext(_Session(self, params))
 
-        def finish(groups):
-            for draft in (draft for group in groups for draft in group):
-                assert len(draft.prompt) + params.max_new_tokens <= self.context
-                self.seen.append(self.chat.decode(draft.prompt, specials=True))
-                turn = turns[draft.key] = turns.get(draft.key, -1) + 1
-                text = self._say(self.seen[-1]) if callable(self._say) else self._say[turn]
-                for token in [*self.chat.encode_answer(text), 0]:
-                    draft.add(token, -1.0)
+    def write_turn(self, sequence, turn):
+        assert len(sequence.context) + sequence.stop.max_tokens <= self.context
+        self.seen.append(self.chat.decode(sequence.context, specials=True))
+        text = self._say(self.seen[-1]) if callable(self._say) else self._say[turn]
+        for token in [*self.chat.encode_answer(text), 0]:
+            sequence.append(token, -1.0)
+        return sequence.completion()
 
-        yield PlainDialogues(finish, StopConditions(params.max_new_tokens, [0], params.stop_strings, self.chat))
+
+class _Session:
+    def __init__(self, sampler, params):
+        self._sampler, self._stop = (
+            sampler,
+            StopConditions(params.max_new_tokens, [0], params.stop_strings, sampler.chat),
+        )
+        self._sequences, self._turns, self._waiting = [], collections.Counter(), []
+
+    @property
+    def busy(self):
+        return bool(self._waiting)
+
+    def begin(self, request):
+        episodes = list(range(len(self._sequences), len(self._sequences) + request.n))
+        self._sequences += sequences_for(request, self._stop)
+        self._waiting += episodes
+        return episodes
+
+    def advance(self):
+        episodes, self._waiting = self._waiting, []
+        return [(each, self._sampler.write_turn(self._sequences[each], self._turns[each])) for each in episodes]
+
+    def reply(self, episode, ids):
+        self._sequences[episode].start_next_turn(ids)
+        self._turns[episode] += 1
+        self._waiting.append(episode)
+
+    def end(self, episode):
+        self._sequences[episode] = None
 
 
 def play(env, sampler, n=1, **sampling):

@@ -1,140 +1,153 @@
-"""One decode step for many answers: on just the rows that need it, or in fixed shapes that a CUDA graph can replay."""
+"""One decode step for many sequences: eagerly on just the active ones, or in fixed shapes that a CUDA graph replays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ding_rlhf.distributed.hardware import capture_graph
-from ding_rlhf.generation.local.kv_cache import Layer, SharedCache, unseen_keys
-from ding_rlhf.model.backbone import run_row
-from ding_rlhf.model.kernels.attention import Scoring
+from ding_rlhf.generation.local.kv_cache import KVCache, LayerCache, hidden_keys
+from ding_rlhf.model.backbone import forward_packed
+from ding_rlhf.model.kernels.attention import AttentionOptions
 
-_LEAST_REACH, _LEAST_ROWS = 256, 128  # a smaller step is hardly faster, and each shape costs a capture
-# The last token of each row, to its [rows, width] state. Each call moves on by a token, and none waits for the device.
-Step = Callable[[Tensor], Tensor]
+# A smaller graph is hardly faster, and each new shape costs a capture.
+_MIN_GRAPH_KEYS, _MIN_GRAPH_ROWS = 256, 128
+
+# Maps each sequence's last token, [rows], to its hidden state, [rows, hidden size]. Each call advances the sequences
+# by one token, and none waits for the device.
+DecodeStep = Callable[[Tensor], Tensor]
 
 
-class Seating(NamedTuple):
-    """The slots in use, as a few steps begin."""
+class DecodeBatch(NamedTuple):
+    """The running groups at the start of a few decode steps, as the host knows them."""
 
-    prompts: Sequence[int]  # the length of each slot's
-    stored: Sequence[Sequence[int]]  # [slots, seats]: tokens in each seat
-    rows: Sequence[int]  # the seats to decode, numbered through the slots
-    answer_reach: int  # the most tokens that one of those will hold at the end
+    prompt_lengths: list[int]  # [groups]
+    cached_lengths: list[list[int]]  # [groups, sequences]: how many of its own tokens each sequence has in the cache
+    rows: list[int]  # the sequences to decode, as indices into the flattened [groups, sequences]
+    answer_keys: int  # the longest that the cached length of any of those will be after the steps
 
 
 @dataclass(frozen=True)
-class _Attention:
-    """For one new token in each of `rows`. It reads its tensors as they are when it runs."""
+class _DecodeForward:
+    """The model's forward for one new token of each of `rows`. The tensors are `DecodeBatch`'s, on the device.
 
-    layers: list[Layer]
-    prompts: Tensor  # [slots]
-    stored: Tensor  # [slots, seats]
-    rows: Tensor
-    prompt_reach: int
-    answer_reach: int
-
-    def run(self, body: Any, tokens: Tensor) -> Tensor:
-        slots, seats = self.rows // self.stored.shape[1], self.rows % self.stored.shape[1]
-        places, layers = self.stored[slots, seats], iter(self.layers)
-        masks: dict[int | None, Tensor] = {}
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            layer = next(layers)
-            layer.store(slots, seats, places, key, value)
-            if scoring.window not in masks:
-                where = self.prompts[:, None, None, None, None], self.stored[:, None, :, None, None]
-                masks[scoring.window] = unseen_keys(*where, self.prompt_reach, self.answer_reach, scoring.window)
-            return self._attend(query, layer, scoring, masks[scoring.window])
-
-        return run_row(body, tokens, self.prompts[slots] + places, attend)
-
-    def _attend(self, query: Tensor, layer: Layer, scoring: Scoring, unseen: Tensor) -> Tensor:
-        (slots, seats), prompt, answer, dtype = self.stored.shape, self.prompt_reach, self.answer_reach, query.dtype
-        query, is_full = query.to(layer.prompt_keys.dtype) * scoring.scale, len(query) == slots * seats
-        if not is_full:
-            query = query.new_zeros(slots * seats, *query.shape[1:]).index_copy_(0, self.rows, query)
-        key_heads = layer.prompt_keys.shape[1]
-        query = query.reshape(slots, seats, key_heads, -1, query.shape[-1]).transpose(1, 2).contiguous()
-        by_seat = query.shape[2:4]
-        # All of a group's queries meet its prompt in one product, so the prompt is read once and never copied.
-        on_prompt = (query.flatten(2, 3) @ layer.prompt_keys[:slots, :, :prompt].mT).unflatten(2, by_seat)
-        on_answer = query @ layer.answer_keys[:slots, :, :, :answer].mT
-        scores = scoring.capped(torch.cat([on_prompt, on_answer], dim=-1))
-        weights = scores.masked_fill_(unseen, -torch.inf).softmax(-1)
-        output = weights[..., prompt:] @ layer.answer_values[:slots, :, :, :answer]
-        output += (weights[..., :prompt].flatten(2, 3) @ layer.prompt_values[:slots, :, :prompt]).unflatten(2, by_seat)
-        output = output.transpose(1, 2).reshape(slots * seats, -1, output.shape[-1])
-        return (output if is_full else output[self.rows]).to(dtype)
-
-
-class LeanSteps:
-    """Runs only the rows that are being decoded, against only the keys that exist."""
-
-    def __init__(self, body: Any, cache: SharedCache) -> None:
-        self._body, self._cache = body, cache
-
-    def __call__(self, seating: Seating) -> Step:
-        prompts, stored, rows = (torch.tensor(part, device=self._body.device) for part in seating[:3])
-        attention = _Attention(self._cache.layers, prompts, stored, rows, max(seating.prompts), seating.answer_reach)
-
-        def step(tokens: Tensor) -> Tensor:
-            states = attention.run(self._body, tokens)
-            stored.add_(1)
-            return states
-
-        return step
-
-
-class FixedSteps:
-    """Runs every seat of a power of two of slots, so that a few graphs serve a whole batch.
-
-    A seat that is not being decoded writes to its first free place, which its next real token overwrites.
+    It reads them each time that it runs, so they can be updated in place between the replays of a graph.
     """
 
-    def __init__(self, body: Any, cache: SharedCache) -> None:
-        self._body, self._cache = body, cache
-        slots, seats, *_ = cache.capacity
-        self._tokens, self._prompts, self._stored = (
-            torch.zeros(size, dtype=torch.int64, device=body.device) for size in (slots * seats, slots, (slots, seats))
-        )
+    layers: list[LayerCache]
+    prompt_lengths: Tensor
+    cached_lengths: Tensor
+    rows: Tensor
+    prompt_keys: int  # how many positions of the cache are read
+    answer_keys: int
+
+    def __call__(self, backbone: PreTrainedModel, tokens: Tensor) -> Tensor:
+        groups, sequences = self.rows // self.cached_lengths.shape[1], self.rows % self.cached_lengths.shape[1]
+        offsets, layers = self.cached_lengths[groups, sequences], iter(self.layers)
+        masks: dict[int | None, Tensor] = {}  # by sliding window
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+            layer = next(layers)
+            layer.store(groups, sequences, offsets, key, value)
+            if options.window not in masks:
+                lengths = self.prompt_lengths[:, None, None, None, None], self.cached_lengths[:, None, :, None, None]
+                masks[options.window] = hidden_keys(*lengths, self.prompt_keys, self.answer_keys, options.window)
+            return self._attend(query, layer, options, masks[options.window])
+
+        return forward_packed(backbone, tokens, self.prompt_lengths[groups] + offsets, attend)
+
+    def _attend(self, query: Tensor, layer: LayerCache, options: AttentionOptions, hidden: Tensor) -> Tensor:
+        """Attend from `query`, [rows, heads, head dim], to the cached prompts and answers."""
+        groups, sequences = self.cached_lengths.shape
+        prompt, answer, dtype = self.prompt_keys, self.answer_keys, query.dtype
+        all_rows, kv_heads = len(query) == groups * sequences, layer.prompt_keys.shape[1]
+        query = query.to(layer.prompt_keys.dtype) * options.scale
+        if not all_rows:
+            query = query.new_zeros(groups * sequences, *query.shape[1:]).index_copy_(0, self.rows, query)
+        # [groups, KV heads, sequences, heads for each KV head, head dim]
+        query = query.reshape(groups, sequences, kv_heads, -1, query.shape[-1]).transpose(1, 2).contiguous()
+        split = query.shape[2:4]
+        # All of a group's queries meet its prompt in one matmul, so the prompt is read once and never copied.
+        prompt_scores = (query.flatten(2, 3) @ layer.prompt_keys[:groups, :, :prompt].mT).unflatten(2, split)
+        answer_scores = query @ layer.answer_keys[:groups, :, :, :answer].mT
+        scores = options.apply_softcap(torch.cat([prompt_scores, answer_scores], dim=-1))
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        output = weights[..., prompt:] @ layer.answer_values[:groups, :, :, :answer]
+        output += (weights[..., :prompt].flatten(2, 3) @ layer.prompt_values[:groups, :, :prompt]).unflatten(2, split)
+        output = output.transpose(1, 2).reshape(groups * sequences, -1, output.shape[-1])
+        return (output if all_rows else output[self.rows]).to(dtype)
+
+
+def eager_step(backbone: PreTrainedModel, cache: KVCache, batch: DecodeBatch) -> DecodeStep:
+    """Return a step that runs only the sequences being decoded, against only the keys that exist."""
+    prompt_lengths, cached_lengths, rows = _to_device(batch, backbone.device)
+    prompt_keys = max(batch.prompt_lengths)
+    forward = _DecodeForward(cache.layers, prompt_lengths, cached_lengths, rows, prompt_keys, batch.answer_keys)
+
+    def step(tokens: Tensor) -> Tensor:
+        states = forward(backbone, tokens)
+        cached_lengths.add_(1)
+        return states
+
+    return step
+
+
+class GraphRunner:
+    """Decode steps as CUDA graphs, which stay valid until the cache is reallocated.
+
+    Sizes are rounded up to powers of two, so that a few graphs serve a whole batch. A graph runs every sequence of its
+    groups. One that is not being decoded writes to its first free position, which its next real token overwrites.
+    """
+
+    def __init__(self, backbone: PreTrainedModel, cache: KVCache) -> None:
+        self._backbone, self._cache = backbone, cache
+        groups, sequences = cache.capacity.groups, cache.capacity.sequences
+        # The graphs' inputs, which must keep their addresses.
+        self._tokens = torch.zeros(groups * sequences, dtype=torch.int64, device=backbone.device)
+        self._prompt_lengths = self._tokens.new_zeros(groups)
+        self._cached_lengths = self._tokens.new_zeros(groups, sequences)
         self._graphs: dict[tuple[int, int], Callable[[], Tensor]] = {}
 
-    def __call__(self, seating: Seating) -> Step:
-        capacity, used = self._cache.capacity, len(seating.prompts)
-        prompts, stored, rows = (torch.tensor(part, device=self._body.device) for part in seating[:3])
-        self._prompts.fill_(1)[:used] = prompts
-        self._stored.zero_()[:used] = stored
-        # An idle seat must see its own key too: under a window it might see none, and would store NaN.
-        reach = max(seating.answer_reach, max(map(max, seating.stored)) + 1)
-        slots = _round_up(used, _LEAST_ROWS // capacity.seats)
-        sizes = min(slots, capacity.slots), min(_round_up(reach, _LEAST_REACH), capacity.answer)
-        if sizes not in self._graphs:
-            self._graphs[sizes] = self._capture(*sizes)
-        replay, one = self._graphs[sizes], torch.ones_like(rows)
+    def prepare(self, batch: DecodeBatch) -> DecodeStep:
+        """Copy `batch` into the graphs' inputs, capture a graph if its shape is new, and return the step."""
+        capacity, used = self._cache.capacity, len(batch.prompt_lengths)
+        prompt_lengths, cached_lengths, rows = _to_device(batch, self._backbone.device)
+        self._prompt_lengths.fill_(1)[:used] = prompt_lengths
+        self._cached_lengths.zero_()[:used] = cached_lengths
+        # An idle sequence must see its own key too: under a sliding window it might see none, and would cache NaN.
+        answer_keys = max(batch.answer_keys, max(map(max, batch.cached_lengths)) + 1)
+        answer_keys = min(_round_up(answer_keys, _MIN_GRAPH_KEYS), capacity.answer_tokens)
+        groups = min(_round_up(used, _MIN_GRAPH_ROWS // capacity.sequences), capacity.groups)
+        if (groups, answer_keys) not in self._graphs:
+            self._graphs[groups, answer_keys] = self._capture(groups, answer_keys)
+        replay, ones = self._graphs[groups, answer_keys], torch.ones_like(rows)
 
         def step(tokens: Tensor) -> Tensor:
             self._tokens.index_copy_(0, rows, tokens)
             states = replay().index_select(0, rows)
-            self._stored.view(-1).index_add_(0, rows, one)
+            self._cached_lengths.view(-1).index_add_(0, rows, ones)
             return states
 
         return step
 
-    def _capture(self, slots: int, answer_reach: int) -> Callable[[], Tensor]:
-        body, capacity = self._body, self._cache.capacity
-        tokens = self._tokens[: slots * capacity.seats]
-        every = torch.arange(len(tokens), device=body.device)
-        attention = _Attention(
-            self._cache.layers, self._prompts[:slots], self._stored[:slots], every, capacity.prompt, answer_reach
-        )
-        return capture_graph(lambda: attention.run(body, tokens), body.device)
+    def _capture(self, groups: int, answer_keys: int) -> Callable[[], Tensor]:
+        backbone, capacity = self._backbone, self._cache.capacity
+        tokens = self._tokens[: groups * capacity.sequences]
+        lengths = self._prompt_lengths[:groups], self._cached_lengths[:groups]
+        all_rows = torch.arange(len(tokens), device=backbone.device)
+        forward = _DecodeForward(self._cache.layers, *lengths, all_rows, capacity.prompt_tokens, answer_keys)
+        return capture_graph(lambda: forward(backbone, tokens), backbone.device)
 
 
-def _round_up(number: int, least: int) -> int:
-    return max(1 << (number - 1).bit_length(), least)
+def _to_device(batch: DecodeBatch, device: torch.device) -> list[Tensor]:
+    return [torch.tensor(part, device=device) for part in (batch.prompt_lengths, batch.cached_lengths, batch.rows)]
+
+
+def _round_up(number: int, minimum: int) -> int:
+    """Round up to a power of two, or to `minimum`."""
+    return max(1 << (number - 1).bit_length(), minimum)

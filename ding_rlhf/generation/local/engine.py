@@ -1,136 +1,137 @@
-"""The tuned decode loop: each token is run once, finished answers leave, and waiting ones take their place."""
+"""The fast decode loop, with continuous batching: finished answers leave, and waiting ones take their place."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
 
 from ding_rlhf.distributed.hardware import tuning
-from ding_rlhf.generation.local.decode_step import FixedSteps, LeanSteps, Seating
-from ding_rlhf.generation.local.kv_cache import Stretch
-from ding_rlhf.generation.local.scheduler import Group, Seat, Slots
-from ding_rlhf.generation.local.token_sampler import TokenSampler
+from ding_rlhf.generation.local.decode_step import DecodeBatch, DecodeStep, GraphRunner, eager_step
+from ding_rlhf.generation.local.kv_cache import KVCache, PrefillChunk
+from ding_rlhf.generation.local.scheduler import Scheduler, SequenceGroup
+from ding_rlhf.generation.local.token_sampler import TokenSampler, append_tokens, sample_once
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.generation.sequence import SequenceState, add_tokens
-from ding_rlhf.model.backbone import run_row
+from ding_rlhf.generation.sequence import SequenceState
+from ding_rlhf.model.backbone import forward_packed
 from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.kernels.packing import pack
 from ding_rlhf.model.pairs import Pair
 
-_KEYS_TO_A_TOKEN = 32  # replies that run together gather at most this many keys for each token of the budget
+_MAX_KEYS_PER_TOKEN = 32  # chunks that are prefilled together gather at most this many keys for each budgeted token
 
 
-def decode_eagerly(
-    model: CausalLM, groups: Sequence[Sequence[SequenceState]], params: SamplingParams, max_rows: int
-) -> None:
-    """Finish every draft. Those of a group answer one prompt."""
-    Decoder(model, params, max_rows).finish(groups)
+class DecodeEngine:
+    """Generates sequences with a KV cache, so that each token is computed once, and a prompt once for all its answers.
 
+    Each step does the first of these that has work: prefill new prompts, prefill other tokens that the cache lacks, or
+    decode. `max_rows` is the most sequences that are decoded together.
+    """
 
-def decode_with_graphs(
-    model: CausalLM, groups: Sequence[Sequence[SequenceState]], params: SamplingParams, max_rows: int
-) -> None:
-    Decoder(model, params, max_rows, fixed_shapes=True).finish(groups)
+    def __init__(self, model: CausalLM, params: SamplingParams, max_rows: int, use_graphs: bool = False) -> None:
+        self._backbone, self._head, self._kernels = model.hf.base_model, model.head, model.kernels
+        self._params, self._device, self._tuning = params, model.device, tuning(model.device)
+        self._cache = KVCache(self._backbone)
+        self._scheduler = Scheduler(self._cache, max_rows, params.max_new_tokens)
+        self._use_graphs = use_graphs
+        self._prepare_step: Callable[[DecodeBatch], DecodeStep] = functools.partial(
+            eager_step, self._backbone, self._cache
+        )
+        self._may_need_room = False
 
+    def run(self, groups: Sequence[Sequence[SequenceState]]) -> None:
+        """Finish every sequence. Those of a group answer the same prompt."""
+        # Prompts of similar length waste the least of the cache on padding.
+        for group in sorted(groups, key=lambda group: -len(group[0].context)):
+            self.add(group)
+        with self._kernels.layers(self._backbone):
+            while self._scheduler.waiting or self._scheduler.running:
+                self._step()
 
-class Decoder:
-    def __init__(self, model: CausalLM, params: SamplingParams, max_rows: int, fixed_shapes: bool = False) -> None:
-        self._body, self._head, self._kernels = model.hf.base_model, model.head, model.kernels
-        self._params, self._device, self._sizes = params, model.device, tuning(model.device)
-        self._slots = Slots(model, max_rows, params.max_new_tokens)
-        self._kind = FixedSteps if fixed_shapes else LeanSteps
-        self._steps = self._kind(self._body, self._slots.cache)
-        self._has_news = False
+    def add(self, sequences: Sequence[SequenceState]) -> None:
+        """Queue the answers to one prompt."""
+        self._scheduler.add(sequences)
+        self._may_need_room = True
 
-    def finish(self, groups: Sequence[Sequence[SequenceState]]) -> None:
-        for group in sorted(groups, key=lambda group: -len(group[0].prompt)):  # like lengths pad each other least
-            self.add([Seat(draft, is_closed=True) for draft in group])
-        with self._kernels.layers(self._body):
-            while self._slots.waiting or self._slots.live:
-                self._advance()
+    def notify_new_turn(self) -> None:
+        """Note that a sequence has started another turn, for which the cache may have to grow."""
+        self._may_need_room = True
 
-    def add(self, seats: Sequence[Seat]) -> None:
-        """Answers to one prompt."""
-        self._slots.add(seats)
-        self._has_news = True
+    def step(self) -> None:
+        """Run one prefill or a few decode steps. Some sequence must be active."""
+        self._scheduler.free_finished()
+        with self._kernels.layers(self._backbone):
+            self._step()
 
-    def reply(self, seat: Seat, ids: Sequence[int]) -> None:
-        seat.draft = seat.draft.next_turn(ids)
-        self._has_news = True
-
-    def advance(self) -> None:
-        """Run the model for a moment. Some seat must be active."""
-        self._slots.retire()
-        with self._kernels.layers(self._body):
-            self._advance()
-
-    def _advance(self) -> None:
-        if self._has_news and self._slots.fit():
-            self._steps = self._kind(self._body, self._slots.cache)
-        self._has_news = False
-        if fresh := self._slots.take_waiting(self._sizes.token_budget):
-            self._run_prompts(fresh)
-        elif behind := self._next_stretches():
-            self._run_stretches(behind)
+    def _step(self) -> None:
+        if self._may_need_room and self._scheduler.resize_cache() and self._use_graphs:
+            self._prepare_step = GraphRunner(self._backbone, self._cache).prepare  # old graphs read the old tensors
+        self._may_need_room = False
+        if admitted := self._scheduler.admit(self._tuning.token_budget):
+            self._prefill_prompts(admitted)
+        elif chunks := self._next_chunks():
+            self._prefill_chunks(chunks)
         else:
-            self._burst()
-        self._slots.retire()
+            self._decode()
+        self._scheduler.free_finished()
 
-    def _choose(self, drafts: Sequence[SequenceState], logits: Tensor) -> None:
-        add_tokens(drafts, [TokenSampler(drafts, self._params, self._device)(logits)])
+    def _prefill_prompts(self, groups: Sequence[SequenceGroup]) -> None:
+        """Cache the prompts of the groups that were just admitted, and sample the first token of each new answer."""
+        batch = pack([Pair(group.prompt, [0]) for group in groups])
+        ids, positions = torch.tensor([batch.ids, batch.positions], device=self._device)
+        first_group = len(self._scheduler.running) - len(groups)
+        attend = self._cache.prefill_prompts(batch, first_group, self._kernels.attention(batch, self._backbone))
+        states = forward_packed(self._backbone, ids, positions, attend)
+        # A sequence that is back from a preemption has tokens of its own, which must be prefilled first.
+        rows = {each: row for row, group in enumerate(groups) for each in group.sequences if not each.length}
+        if rows:
+            sample_once(list(rows), self._head.logits(states[batch.outputs])[list(rows.values())], self._params)
 
-    def _run_prompts(self, fresh: Sequence[Group]) -> None:
-        row = pack([Pair(group.prompt, [0]) for group in fresh])
-        ids, positions = torch.tensor([row.ids, row.positions], device=self._device)
-        first_slot, attention = len(self._slots.live) - len(fresh), self._kernels.attention(row, self._body)
-        states = run_row(self._body, ids, positions, self._slots.cache.prefill(row, first_slot, attention))
-        new = [(n, seat.draft) for n, group in enumerate(fresh) for seat in group.seats if not seat.length]
-        if new:
-            self._choose([draft for _, draft in new], self._head.logits(states[row.outputs])[[n for n, _ in new]])
-
-    def _next_stretches(self) -> list[Stretch]:
-        """A micro-batch of the tokens that active seats lack: replies, or all that an eviction lost."""
-        budget, live = self._sizes.token_budget, self._slots.live
-        behind = [
-            Stretch(slot, n, len(live[slot].prompt), seat.stored, seat.unstored()[:budget])
-            for slot, n, seat in self._slots.seats()
-            if seat.is_active and not seat.is_ready
-        ]
-        if not behind:
+    def _next_chunks(self) -> list[PrefillChunk]:
+        """Return a micro-batch of the tokens that active sequences need in the cache before they can decode."""
+        budget, chunks = self._tuning.token_budget, []
+        for group, index, sequence in self._scheduler.active_sequences():
+            if sequence.num_cached != sequence.length - 1:  # a decode step caches the last token itself
+                missing = sequence.all_ids()[sequence.prompt_length + sequence.num_cached :]
+                chunks.append(PrefillChunk(group, index, sequence.prompt_length, sequence.num_cached, missing[:budget]))
+        if not chunks:
             return []
-        behind.sort(key=lambda stretch: -len(stretch.ids))
-        longest, keys = len(behind[0].ids), max(each.prompt + each.start for each in behind)
-        return behind[: max(min(budget // longest, _KEYS_TO_A_TOKEN * budget // keys), 1)]
+        chunks.sort(key=lambda chunk: -len(chunk.ids))
+        most_keys = max(chunk.prompt_length + chunk.start for chunk in chunks)
+        return chunks[: max(min(budget // len(chunks[0].ids), _MAX_KEYS_PER_TOKEN * budget // most_keys), 1)]
 
-    def _run_stretches(self, stretches: Sequence[Stretch]) -> None:
-        ids = torch.tensor([token for stretch in stretches for token in stretch.ids], device=self._device)
-        states, caught_up = run_row(self._body, ids, *self._slots.cache.extend(stretches)), {}
-        for stretch, end in zip(stretches, itertools.accumulate(len(each.ids) for each in stretches), strict=True):
-            seat = self._slots.live[stretch.slot].seats[stretch.seat]
-            seat.stored += len(stretch.ids)
-            if seat.stored == seat.length:
-                caught_up[end - 1] = seat.draft
-        if caught_up:
-            self._choose(list(caught_up.values()), self._head.logits(states[list(caught_up)]))
+    def _prefill_chunks(self, chunks: Sequence[PrefillChunk]) -> None:
+        """Cache the chunks, and sample the next token of each sequence that is then wholly cached."""
+        ids = torch.tensor([token for chunk in chunks for token in chunk.ids], device=self._device)
+        states = forward_packed(self._backbone, ids, *self._cache.prefill_chunks(chunks))
+        rows, end = {}, 0
+        for chunk in chunks:
+            sequence = self._scheduler.running[chunk.group].sequences[chunk.sequence]
+            sequence.num_cached += len(chunk.ids)
+            end += len(chunk.ids)
+            if sequence.num_cached == sequence.length:
+                rows[sequence] = end - 1
+        if rows:
+            sample_once(list(rows), self._head.logits(states[list(rows.values())]), self._params)
 
-    def _burst(self) -> None:
-        """Decode a few tokens of every unfinished answer, and only then read them back."""
-        live, width = self._slots.live, self._slots.cache.capacity.seats
-        active = {slot * width + n: seat for slot, n, seat in self._slots.seats() if seat.is_active}
-        drafts = [seat.draft for seat in active.values()]
-        count = min(self._sizes.decode_burst, self._params.max_new_tokens - max(len(draft.ids) for draft in drafts))
-        stored = [[seat.stored for seat in group.seats] + [0] * (width - len(group.seats)) for group in live]
-        reach = max(seat.stored for seat in active.values()) + count
-        step = self._steps(Seating([len(group.prompt) for group in live], stored, list(active), reach))
-        choose = TokenSampler(drafts, self._params, self._device)
-        tokens = torch.tensor([(draft.ids or draft.prompt)[-1] for draft in drafts], device=self._device)
-        chosen = []
-        for _ in range(count):
-            chosen.append(choose(self._head.logits(step(tokens))))
-            tokens = chosen[-1].tokens
-        add_tokens(drafts, chosen)
-        for seat in active.values():
-            seat.stored = seat.length - 1
+    def _decode(self) -> None:
+        """Decode a few tokens of every active sequence, and only then read them back from the device."""
+        running, width = self._scheduler.running, self._cache.capacity.sequences
+        by_row = {group * width + index: sequence for group, index, sequence in self._scheduler.active_sequences()}
+        sequences = list(by_row.values())
+        steps = min(self._tuning.decode_burst, self._params.max_new_tokens - max(len(each.ids) for each in sequences))
+        prompt_lengths = [len(group.prompt) for group in running]
+        cached = [[each.num_cached for each in group.sequences] for group in running]
+        cached = [lengths + [0] * (width - len(lengths)) for lengths in cached]
+        answer_keys = max(sequence.num_cached for sequence in sequences) + steps
+        step = self._prepare_step(DecodeBatch(prompt_lengths, cached, list(by_row), answer_keys))
+        sample = TokenSampler(sequences, self._params, self._device)
+        tokens = torch.tensor([(each.ids or each.context)[-1] for each in sequences], device=self._device)
+        sampled = []
+        for _ in range(steps):
+            sampled.append(sample(self._head.logits(step(tokens))))
+            tokens = sampled[-1].tokens
+        append_tokens(sequences, sampled)
+        for sequence in sequences:
+            sequence.num_cached = sequence.length - 1

@@ -1,137 +1,158 @@
-"""Keys and values for decoding. A group of answers holds one slot: its prompt's once, and a seat for each answer."""
+"""The KV cache, and the attention functions that fill it during prefill.
+
+The cache is dense, not paged. It is indexed by group (the answers to one prompt), and within a group by sequence. A
+group's prompt is stored once, and each of its sequences has room for its own tokens.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ding_rlhf.distributed.hardware import cache_bytes, cache_dtype
-from ding_rlhf.model.backbone import attention_calls
-from ding_rlhf.model.kernels.attention import Attend, Scoring, bias_of, masked_attention
-from ding_rlhf.model.kernels.packing import PackedRow
+from ding_rlhf.model.backbone import AttentionSpec, trace_attention
+from ding_rlhf.model.kernels.attention import AttentionFn, AttentionOptions, mask_to_bias, masked_attention
+from ding_rlhf.model.kernels.packing import PackedBatch
 
 
-class Layer(NamedTuple):
-    prompt_keys: Tensor  # [slots, key heads, prompt tokens, width]
+class LayerCache(NamedTuple):
+    """One attention layer's keys and values."""
+
+    prompt_keys: Tensor  # [groups, KV heads, prompt tokens, head dim]
     prompt_values: Tensor
-    answer_keys: Tensor  # [slots, key heads, seats, answer tokens, width]
+    answer_keys: Tensor  # [groups, KV heads, sequences, answer tokens, head dim]
     answer_values: Tensor
 
-    def store(self, slots: Tensor, seats: Tensor, places: Tensor, key: Tensor, value: Tensor) -> None:
-        for store, fresh in ((self.answer_keys, key), (self.answer_values, value)):
-            store[slots, :, seats, places] = fresh.to(store.dtype)
+    def store(self, groups: Tensor, sequences: Tensor, offsets: Tensor, key: Tensor, value: Tensor) -> None:
+        """Write the keys and values of answer tokens. The three indices have an entry for each token."""
+        self.answer_keys[groups, :, sequences, offsets] = key.to(self.answer_keys.dtype)
+        self.answer_values[groups, :, sequences, offsets] = value.to(self.answer_values.dtype)
 
 
 class Capacity(NamedTuple):
-    slots: int = 0
-    seats: int = 0  # in a slot
-    prompt: int = 0  # tokens in a slot
-    answer: int = 0  # tokens in a seat
+    """The sizes of the cache's tensors."""
+
+    groups: int = 0
+    sequences: int = 0  # in each group
+    prompt_tokens: int = 0  # for each group
+    answer_tokens: int = 0  # for each sequence
 
 
-class Stretch(NamedTuple):
-    """Some tokens that go into one seat."""
+class PrefillChunk(NamedTuple):
+    """Some of a sequence's own tokens that the cache lacks: an env's reply, or what a preemption discarded."""
 
-    slot: int
-    seat: int
-    prompt: int  # the length of the slot's
-    start: int  # tokens that the seat holds already
+    group: int
+    sequence: int  # its index in the group
+    prompt_length: int
+    start: int  # how many of the sequence's own tokens are cached already
     ids: Sequence[int]
 
 
-class CacheShape:
-    """What a model's layers store for a token."""
+def hidden_keys(
+    prompt_lengths: Tensor, offsets: Tensor, prompt_keys: int, answer_keys: int, window: int | None
+) -> Tensor:
+    """Return a mask, [..., prompt_keys + answer_keys], that is True where a query may not see a cached key.
 
-    def __init__(self, body: Any) -> None:
-        self.layers = [(call.key_heads, call.key_width, call.value_width) for call in attention_calls(body)]
-
-    def tokens_that_fit(self, device: torch.device, dtype: torch.dtype) -> int:
-        numbers = sum(heads * (key + value) for heads, key, value in self.layers)
-        return cache_bytes(device) // (numbers * cache_dtype(device, dtype).itemsize)
-
-
-def unseen_keys(prompts: Tensor, places: Tensor, prompt_reach: int, answer_reach: int, window: int | None) -> Tensor:
-    """[..., prompt keys + answer keys], for queries at `places` [..., 1] in answers to prompts of those lengths."""
-    in_prompt, in_answer = (torch.arange(reach, device=places.device) for reach in (prompt_reach, answer_reach))
-    ages = torch.cat([prompts + places - in_prompt, places - in_answer], dim=-1)
-    unseen = ages < 0
-    unseen[..., :prompt_reach] = in_prompt >= prompts
-    return unseen | (ages >= window) if window else unseen
+    The queries are at `offsets` [..., 1] in answers to prompts of `prompt_lengths`. `window` is a sliding window.
+    """
+    in_prompt = torch.arange(prompt_keys, device=offsets.device)
+    in_answer = torch.arange(answer_keys, device=offsets.device)
+    distances = torch.cat([prompt_lengths + offsets - in_prompt, offsets - in_answer], dim=-1)
+    hidden = distances < 0
+    hidden[..., :prompt_keys] = in_prompt >= prompt_lengths
+    return hidden | (distances >= window) if window else hidden
 
 
-class SharedCache:
-    def __init__(self, shape: CacheShape, device: torch.device, dtype: torch.dtype) -> None:
-        self._shape, self._device, self._dtype = shape, device, cache_dtype(device, dtype)
+class KVCache:
+    """The keys and values of every layer. It starts empty, and the scheduler resizes it."""
+
+    def __init__(self, backbone: PreTrainedModel) -> None:
+        self._specs = trace_attention(backbone)
+        self._device, self._dtype = backbone.device, cache_dtype(backbone.device, backbone.dtype)
         self.capacity = Capacity()
-        self.layers = [self._new_layer(*sizes) for sizes in shape.layers]
+        self.layers = [self._new_layer(spec) for spec in self._specs]
 
-    def _new_layer(self, heads: int, *widths: int) -> Layer:
-        slots, seats, prompt, answer = self.capacity
-        sizes = [(slots, heads, *tokens, width) for tokens in ((prompt,), (seats, answer)) for width in widths]
-        # Not empty: a masked NaN would still spread through the product.
-        return Layer(*(torch.zeros(size, device=self._device, dtype=self._dtype) for size in sizes))
+    def tokens_that_fit(self) -> int:
+        """Return how many tokens fit in the memory that the cache may take."""
+        numbers_per_token = sum(spec.kv_heads * (spec.key_dim + spec.value_dim) for spec in self._specs)
+        return cache_bytes(self._device) // (numbers_per_token * self._dtype.itemsize)
+
+    def _new_layer(self, spec: AttentionSpec) -> LayerCache:
+        size = self.capacity
+        prompt = size.groups, spec.kv_heads, size.prompt_tokens
+        answer = size.groups, spec.kv_heads, size.sequences, size.answer_tokens
+        shapes = [(*tokens, dim) for tokens in (prompt, answer) for dim in (spec.key_dim, spec.value_dim)]
+        # Not `empty`: a NaN would spread through the matmul even where it is masked.
+        return LayerCache(*(torch.zeros(shape, device=self._device, dtype=self._dtype) for shape in shapes))
 
     def resize(self, capacity: Capacity) -> None:
-        """Keeps all that still fits. It goes a layer at a time, so there are never two whole caches."""
+        """Reallocate, keeping all that still fits. It goes layer by layer, so that two whole caches never coexist."""
         self.capacity = capacity
-        for number, sizes in enumerate(self._shape.layers):
-            fresh = self._new_layer(*sizes)
-            for new, old in zip(fresh, self.layers[number], strict=True):
-                common = tuple(slice(min(both)) for both in zip(new.shape, old.shape, strict=True))
-                new[common] = old[common]
-            self.layers[number] = fresh
+        for index, spec in enumerate(self._specs):
+            resized = self._new_layer(spec)
+            for new, old in zip(resized, self.layers[index], strict=True):
+                overlap = tuple(slice(min(sizes)) for sizes in zip(new.shape, old.shape, strict=True))
+                new[overlap] = old[overlap]
+            self.layers[index] = resized
 
-    def move(self, source: int, target: int, prompt: int, answer: int) -> None:
-        """Copy the used part of a slot, so that the slots in use stay at the front."""
+    def move_group(self, source: int, target: int, prompt_length: int, answer_length: int) -> None:
+        """Copy the used part of one group's cache to another index."""
         for layer in self.layers:
-            for part, used in zip(layer, (prompt, prompt, answer, answer), strict=True):
-                part[target, ..., :used, :] = part[source, ..., :used, :]
+            for tensor, used in zip(layer, (prompt_length, prompt_length, answer_length, answer_length), strict=True):
+                tensor[target, ..., :used, :] = tensor[source, ..., :used, :]
 
-    def prefill(self, row: PackedRow, first_slot: int, attention: Attend) -> Attend:
-        """`attention` over a row of prompts, which also stores each in the next slot."""
-        spots = [(first_slot + n, i, place) for n, prompt in enumerate(row.prompts) for i, place in enumerate(prompt)]
-        slots, positions, places = torch.tensor(spots, device=self._device).T
+    def prefill_prompts(self, batch: PackedBatch, first_group: int, attention: AttentionFn) -> AttentionFn:
+        """Wrap the `attention` of a packed batch of prompts, so that it caches them as consecutive groups."""
+        tokens = []
+        for group, prompt in enumerate(batch.prompts, first_group):
+            tokens += [(group, position, index) for position, index in enumerate(prompt)]
+        groups, positions, indices = torch.tensor(tokens, device=self._device).T
         layers = iter(self.layers)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             layer = next(layers)
-            for store, fresh in ((layer.prompt_keys, key), (layer.prompt_values, value)):
-                store[slots, :, positions] = fresh[places].to(store.dtype)
-            return attention(query, key, value, scoring)
+            layer.prompt_keys[groups, :, positions] = key[indices].to(self._dtype)
+            layer.prompt_values[groups, :, positions] = value[indices].to(self._dtype)
+            return attention(query, key, value, options)
 
         return attend
 
-    def extend(self, stretches: Sequence[Stretch]) -> tuple[Tensor, Attend]:
-        """The positions of the stretches' tokens in one row, and the attention that stores them as they run."""
-        slots, seats, prompts, starts = torch.tensor([each[:4] for each in stretches], device=self._device).T
-        spots = [(n, i) for n, stretch in enumerate(stretches) for i in range(len(stretch.ids))]
-        rows, columns = torch.tensor(spots, device=self._device).T
-        longest, prompt = max(len(s.ids) for s in stretches), max(s.prompt for s in stretches)
-        answer, layers = max(s.start + len(s.ids) for s in stretches), iter(self.layers)
-        places = starts[rows] + columns
-        # A padding query repeats its stretch's first, so that it has a key to see.
-        padded_places = starts[:, None].repeat(1, longest).index_put_((rows, columns), places)
-        where = slots[rows], seats[rows], places
+    def prefill_chunks(self, chunks: Sequence[PrefillChunk]) -> tuple[Tensor, AttentionFn]:
+        """Return the positions of the chunks' tokens, concatenated, and an attention function that caches them."""
+        locations = [(chunk.group, chunk.sequence, chunk.prompt_length, chunk.start) for chunk in chunks]
+        groups, sequences, prompt_lengths, starts = torch.tensor(locations, device=self._device).T
+        # Attention runs on a padded [chunks, longest] layout. These are each token's coordinates in it.
+        tokens = [(row, column) for row, chunk in enumerate(chunks) for column in range(len(chunk.ids))]
+        rows, columns = torch.tensor(tokens, device=self._device).T
+        longest = max(len(chunk.ids) for chunk in chunks)
+        prompt_keys = max(chunk.prompt_length for chunk in chunks)
+        answer_keys = max(chunk.start + len(chunk.ids) for chunk in chunks)
+        offsets = starts[rows] + columns
+        # A padding query repeats its chunk's first, so that it has a key to see.
+        padded_offsets = starts[:, None].repeat(1, longest).index_put_((rows, columns), offsets)[..., None]
+        destination, layers = (groups[rows], sequences[rows], offsets), iter(self.layers)
 
         @functools.cache
         def bias(window: int | None) -> Tensor:
-            unseen = unseen_keys(prompts[:, None, None], padded_places[..., None], prompt, answer, window)
-            return bias_of(unseen, self._dtype)
+            hidden = hidden_keys(prompt_lengths[:, None, None], padded_offsets, prompt_keys, answer_keys, window)
+            return mask_to_bias(hidden, self._dtype)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        def gather(prompts: Tensor, answers: Tensor) -> Tensor:
+            return torch.cat([prompts[groups, :, :prompt_keys], answers[groups, :, sequences, :answer_keys]], dim=2)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             layer = next(layers)
-            layer.store(*where, key, value)
-            keys, values = (
-                torch.cat([shared[slots, :, :prompt], own[slots, :, seats, :answer]], dim=2)
-                for shared, own in zip(layer[:2], layer[2:], strict=True)
-            )
-            padded = keys.new_zeros(len(stretches), longest, *query.shape[1:])
+            layer.store(*destination, key, value)
+            keys = gather(layer.prompt_keys, layer.answer_keys)
+            values = gather(layer.prompt_values, layer.answer_values)
+            padded = keys.new_zeros(len(chunks), longest, *query.shape[1:])
             padded[rows, columns] = query.to(keys.dtype)
-            output = masked_attention(padded.transpose(1, 2), keys, values, bias(scoring.window), scoring)
+            output = masked_attention(padded.transpose(1, 2), keys, values, bias(options.window), options)
             return output[rows, :, columns].to(query.dtype)
 
-        return prompts[rows] + places, attend
+        return prompt_lengths[rows] + offsets, attend

@@ -1,4 +1,4 @@
-"""Which groups of answers are in the cache, which wait, and how large the cache is."""
+"""The scheduler: which sequences are in the KV cache, which wait for room, and how large the cache is."""
 
 from __future__ import annotations
 
@@ -7,130 +7,119 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ding_rlhf.generation.local.kv_cache import CacheShape, Capacity, SharedCache
+from ding_rlhf.generation.local.kv_cache import Capacity, KVCache
 from ding_rlhf.generation.sequence import SequenceState
-from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.pairs import shared_prefix_length
 
 
 @dataclass(eq=False)
-class Seat:
-    draft: SequenceState  # the latest turn
-    stored: int = 0  # tokens after the group's prompt that are in the cache
-    is_closed: bool = False  # no turn will follow
+class SequenceGroup:
+    """Answers to one prompt. They share its keys and values, so they enter and leave the cache together."""
 
-    @property
-    def is_active(self) -> bool:
-        return not self.draft.finish_reason
-
-    @property
-    def opening(self) -> Sequence[int]:
-        """The first turn's prompt."""
-        return self.draft.prompt[: len(self.draft.prompt) - self.draft.offset]
-
-    @property
-    def length(self) -> int:
-        return self.draft.offset + len(self.draft.ids)
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether the cache lacks only its last token."""
-        return self.is_active and self.stored == self.length - 1
-
-    def unstored(self) -> list[int]:
-        draft = self.draft
-        return [*draft.prompt[len(draft.prompt) - draft.offset :], *draft.ids][self.stored :]
-
-
-@dataclass(eq=False)
-class Group:
     prompt: Sequence[int]
-    seats: list[Seat]
+    sequences: Sequence[SequenceState]
 
     @property
     def is_active(self) -> bool:
-        return any(seat.is_active for seat in self.seats)
+        """Whether any sequence needs more tokens now."""
+        return any(sequence.is_active for sequence in self.sequences)
 
     @property
-    def is_over(self) -> bool:
-        return all(seat.is_closed and not seat.is_active for seat in self.seats)
+    def is_finished(self) -> bool:
+        """Whether no sequence will ever need more tokens."""
+        return not any(sequence.is_active or sequence.is_open for sequence in self.sequences)
 
 
-class Slots:
-    """A group leaves the cache before it is over only if memory is short. Its tokens then run again."""
+class Scheduler:
+    """Admits waiting groups to the KV cache as finished ones leave it.
 
-    def __init__(self, model: CausalLM, max_rows: int, max_new_tokens: int) -> None:
-        shape = CacheShape(model.hf.base_model)
-        self.cache = SharedCache(shape, model.device, model.hf.dtype)
-        self._room = shape.tokens_that_fit(model.device, model.hf.dtype)
-        self._max_rows, self._turn = max_rows, max_new_tokens
-        self.live: list[Group] = []  # by slot
-        self.waiting: deque[Group] = deque()
-        self._parked: list[Group] = []  # out of the cache, and with nothing to decode
+    A group is preempted only when the cache is full. Its tokens are then computed again when it comes back.
+    """
 
-    def add(self, seats: Sequence[Seat]) -> None:
-        """Answers to one prompt."""
-        prompt = seats[0].opening
-        most = max(min(self._max_rows, (self._room - len(prompt)) // self._turn), 1)
-        self.waiting += (Group(prompt, list(seats[start : start + most])) for start in range(0, len(seats), most))
+    def __init__(self, cache: KVCache, max_rows: int, max_new_tokens: int) -> None:
+        self._cache, self._max_rows, self._max_new_tokens = cache, max_rows, max_new_tokens
+        self._max_tokens = cache.tokens_that_fit()
+        self.running: list[SequenceGroup] = []  # in the order of their indices in the cache
+        self.waiting: deque[SequenceGroup] = deque()
+        self._idle: list[SequenceGroup] = []  # preempted while they waited for an env's reply
 
-    def seats(self) -> Iterator[tuple[int, int, Seat]]:
-        return ((slot, n, seat) for slot, group in enumerate(self.live) for n, seat in enumerate(group.seats))
+    def add(self, sequences: Sequence[SequenceState]) -> None:
+        """Queue the answers to one prompt, as several groups if one would not fit. None of them counts as cached."""
+        prompt = sequences[0].context[: sequences[0].prompt_length]
+        size = max(min(self._max_rows, (self._max_tokens - len(prompt)) // self._max_new_tokens), 1)
+        for start in range(0, len(sequences), size):
+            self.waiting.append(SequenceGroup(prompt, sequences[start : start + size]))
+        for sequence in sequences:
+            sequence.num_cached = 0
 
-    def fit(self) -> bool:
-        """Make room for every turn that has begun. Returns whether the cache has new tensors."""
-        self.waiting += (group for group in self._parked if group.is_active)
-        self._parked = [group for group in self._parked if not (group.is_active or group.is_over)]
-        groups, now = [*self.live, *self.waiting], self.cache.capacity
-        answer = max(seat.draft.offset for group in groups for seat in group.seats) + self._turn
-        seats = max(now.seats, *(len(group.seats) for group in groups))
-        prompt = max(now.prompt, *(len(group.prompt) for group in groups))
-        answer, slots = _grown(now.answer, answer), _grown(now.slots, len(groups))
-        slots = max(min(slots, self._max_rows // seats, self._room // (prompt + seats * answer)), 1)
-        wanted = Capacity(slots, seats, prompt, answer)
-        if wanted != now:
-            self._evict(len(self.live) - slots)
-            self.cache.resize(wanted)
-        return wanted != now
+    def active_sequences(self) -> Iterator[tuple[int, int, SequenceState]]:
+        """Yield each running sequence that needs tokens, after its group's index and its own index in the group."""
+        for group_index, group in enumerate(self.running):
+            for index, sequence in enumerate(group.sequences):
+                if sequence.is_active:
+                    yield group_index, index, sequence
 
-    def take_waiting(self, token_budget: int) -> list[Group]:
-        """A micro-batch of groups, which are given the next slots."""
-        slots = self.cache.capacity.slots
-        if self.waiting and len(self.live) == slots and not any(group.is_active for group in self.live):
-            self._evict(min(len(self.waiting), max(slots // 4, 1)))  # slow replies must not hold up the others
-        fresh: list[Group] = []
-        stem = shared_prefix_length(group.prompt for group in itertools.islice(self.waiting, slots - len(self.live)))
-        while self.waiting and len(self.live) < slots:
-            token_budget -= len(self.waiting[0].prompt) - (stem if fresh else 0)
-            if fresh and token_budget < 0:
+    def resize_cache(self) -> bool:
+        """Make room for every turn that has begun, as far as memory allows. Return whether the cache changed."""
+        self.waiting += (group for group in self._idle if group.is_active)
+        self._idle = [group for group in self._idle if not (group.is_active or group.is_finished)]
+        groups, old = [*self.running, *self.waiting], self._cache.capacity
+        longest_history = max(sequence.history_length for group in groups for sequence in group.sequences)
+        answer_tokens = _grow(old.answer_tokens, longest_history + self._max_new_tokens)
+        prompt_tokens = max(old.prompt_tokens, *(len(group.prompt) for group in groups))
+        sequences = max(old.sequences, *(len(group.sequences) for group in groups))
+        max_groups = min(self._max_rows // sequences, self._max_tokens // (prompt_tokens + sequences * answer_tokens))
+        new = Capacity(max(min(_grow(old.groups, len(groups)), max_groups), 1), sequences, prompt_tokens, answer_tokens)
+        if new != old:
+            self._preempt(len(self.running) - new.groups)
+            self._cache.resize(new)
+        return new != old
+
+    def admit(self, token_budget: int) -> list[SequenceGroup]:
+        """Move one micro-batch of waiting groups to the end of `running`, and return them for prefill."""
+        room = self._cache.capacity.groups
+        if self.waiting and len(self.running) == room and not any(group.is_active for group in self.running):
+            self._preempt(min(len(self.waiting), max(room // 4, 1)))  # slow replies must not hold up the others
+        candidates = list(itertools.islice(self.waiting, room - len(self.running)))
+        shared_prefix = shared_prefix_length(group.prompt for group in candidates)
+        admitted: list[SequenceGroup] = []
+        for group in candidates:
+            token_budget -= len(group.prompt) - (shared_prefix if admitted else 0)
+            if admitted and token_budget < 0:
                 break
-            fresh.append(self.waiting.popleft())
-            self.live.append(fresh[-1])
-        return fresh
+            admitted.append(self.waiting.popleft())
+        self.running += admitted
+        return admitted
 
-    def retire(self) -> None:
-        for slot in reversed(range(len(self.live))):
-            if self.live[slot].is_over:
-                self._vacate(slot)
+    def free_finished(self) -> None:
+        """Take the finished groups out of the cache."""
+        for index in reversed(range(len(self.running))):
+            if self.running[index].is_finished:
+                self._remove(index)
 
-    def _evict(self, count: int) -> None:
-        def worth(slot: int) -> tuple[bool, int]:
-            return self.live[slot].is_active, sum(seat.stored for seat in self.live[slot].seats)
+    def _preempt(self, count: int) -> None:
+        """Take out `count` groups: idle ones first, and then those with the fewest tokens to compute again."""
+
+        def priority(group: SequenceGroup) -> tuple[bool, int]:
+            return group.is_active, sum(sequence.num_cached for sequence in group.sequences)
 
         for _ in range(count):
-            group = self._vacate(min(range(len(self.live)), key=worth))
-            for seat in group.seats:
-                seat.stored = 0
-            (self.waiting if group.is_active else self._parked).append(group)
+            group = min(self.running, key=priority)
+            self._remove(self.running.index(group))
+            for sequence in group.sequences:
+                sequence.num_cached = 0
+            queue = self.waiting if group.is_active else self._idle
+            queue.append(group)
 
-    def _vacate(self, slot: int) -> Group:
-        group, last = self.live[slot], self.live.pop()
-        if last is not group:
-            self.cache.move(len(self.live), slot, len(last.prompt), max(seat.stored for seat in last.seats))
-            self.live[slot] = last
-        return group
+    def _remove(self, index: int) -> None:
+        """Fill a group's place with the last group, so that the running ones stay contiguous in the cache."""
+        last = self.running.pop()
+        if index < len(self.running):
+            answer_length = max(sequence.num_cached for sequence in last.sequences)
+            self._cache.move_group(len(self.running), index, len(last.prompt), answer_length)
+            self.running[index] = last
 
 
-def _grown(size: int, needed: int) -> int:
-    """By at least half, so that growing costs little in all."""
+def _grow(size: int, needed: int) -> int:
+    """Return a size of at least `needed`. Growing by half or more keeps the total cost of copying low."""
     return size if needed <= size else max(needed, size + size // 2)

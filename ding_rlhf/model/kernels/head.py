@@ -1,39 +1,46 @@
-"""The output layer, a chunk of tokens at a time, so that no tokens-by-vocabulary tensor ever exists."""
+"""The output layer, run on a chunk of tokens at a time, so that no [tokens, vocabulary] tensor ever exists.
+
+Backward needs the logits again. If the loss is handed in as a `TokenLoss`, each chunk's gradient is taken during the
+forward pass, while its logits are at hand. Otherwise backward recomputes them, which costs one more matmul.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ding_rlhf.distributed.gradients import gradient_total
 from ding_rlhf.distributed.hardware import tuning
-from ding_rlhf.model.kernels import spare
-from ding_rlhf.model.kernels.matmul import add_product, product
+from ding_rlhf.model.kernels.matmul import add_matmul, matmul
+from ding_rlhf.model.loading import config_value
 from ding_rlhf.model.sampling_masks import SamplingMasks
 
-# The log-probs and entropies of some tokens, and which tokens those are, give their summed loss.
+# Takes the log-probs and entropies of some tokens, and the slice of the micro-batch's tokens that those are. Returns
+# their summed loss.
 TokenLoss = Callable[[Tensor, Tensor, slice], Tensor]
-# The same arguments give the gradients of the log-probs and, if they have any, of the entropies.
-_Upstream = Callable[[Tensor, Tensor, slice], tuple[Tensor, Tensor | None]]
+# Takes the same. Returns the loss's gradients for the log-probs and, where it has them, for the entropies and for the
+# masked log-probs.
+_LossGradients = Callable[[Tensor, Tensor, slice], tuple[Tensor, Tensor | None, Tensor | None]]
+
+# At most one CPU buffer of logits, kept for reuse: fresh pages take several times as long to fill as used ones.
+_free_buffer: list[Tensor] = []
 
 
 class TokenScores(NamedTuple):
-    log_probs: Tensor  # [tokens], fp32
-    entropy: Tensor  # [tokens], fp32; zeros unless asked for
-    loss: Tensor | None = None  # given a token loss; then only this carries a gradient
-    masked_log_probs: Tensor | None = None  # [tokens], fp32; given sampling masks, the log-probs under those
+    """What the output head gives for the answer tokens of a micro-batch, in fp32."""
 
-
-class _Swept(NamedTuple):
-    log_probs: Tensor
-    entropy: Tensor
-    masked_log_probs: Tensor  # zeros without sampling masks
-    gradients: _Gradients
+    log_probs: Tensor  # [tokens]
+    entropy: Tensor  # [tokens]; may be zeros unless it was asked for
+    loss: Tensor | None = None  # the sum of a `TokenLoss`, if one was given. Then only this is sure to have a gradient
+    masked_log_probs: Tensor | None = None  # [tokens], under the sampling masks, if they were given
 
 
 def score_logits(
@@ -43,57 +50,40 @@ def score_logits(
     token_loss: TokenLoss | None = None,
     masks: SamplingMasks | None = None,
 ) -> TokenScores:
-    """The plain twin of `OutputHead.score`."""
-    every = (logits.float() / temperature).log_softmax(-1)
-    log_probs = every.gather(1, targets[:, None])[:, 0]
-    entropy = -(every.exp() * every.clamp(min=-1e30)).sum(-1)
+    """Score `targets` from all their logits at once. This is the reference implementation of `OutputHead.score`."""
+    all_log_probs = (logits.float() / temperature).log_softmax(-1)
+    log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
+    entropy = -(all_log_probs.exp() * all_log_probs.clamp(min=-1e30)).sum(-1)
     loss = token_loss(log_probs, entropy, slice(None)) if token_loss else None
     if masks is None:
         return TokenScores(log_probs, entropy, loss)
-    drawn_from, _ = masks.apply(logits.float() / temperature, slice(None))
-    return TokenScores(log_probs, entropy, loss, drawn_from.log_softmax(-1).gather(1, targets[:, None])[:, 0])
+    masked_logits, _ = masks.apply(logits.float() / temperature, slice(None))
+    return TokenScores(log_probs, entropy, loss, masked_logits.log_softmax(-1).gather(1, targets[:, None])[:, 0])
 
 
 @dataclass(frozen=True)
 class OutputHead:
-    weight: Tensor  # [rows, width]
+    """A model's output layer: `logits = softcap(scale * (hidden @ weight.T + bias))`."""
+
+    weight: Tensor  # [rows, hidden size]
     bias: Tensor | None
-    vocab_size: int  # rows past it are padding that the tokenizer cannot write
+    vocab_size: int  # any rows past it are padding, which the tokenizer has no tokens for
     scale: float = 1.0
     softcap: float | None = None
 
     @classmethod
-    def of(cls, model: Any, vocab_size: int) -> OutputHead:
-        layer, config = model.get_output_embeddings(), model.config.get_text_config()
-
-        def setting(*names: str) -> Any:
-            return next((value for name in names if (value := getattr(config, name, None))), None)
-
-        scale = (setting("logit_scale", "lm_head_multiplier") or 1.0) / (setting("logits_scaling") or 1.0)
-        return cls(layer.weight, layer.bias, vocab_size, scale, setting("final_logit_softcapping", "logits_soft_cap"))
+    def of(cls, model: PreTrainedModel, vocab_size: int) -> OutputHead:
+        """Return the head of a stock causal LM. It shares the model's weights."""
+        layer, config = model.get_output_embeddings(), model.config
+        scale = config_value(config, "logit_scale", "lm_head_multiplier", default=1.0)
+        scale /= config_value(config, "logits_scaling", default=1.0)
+        softcap = config_value(config, "final_logit_softcapping", "logits_soft_cap")
+        return cls(layer.weight, layer.bias, vocab_size, scale, softcap)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, vocabulary] in fp32. No gradient."""
-        raw, centre = self._product(hidden.to(self.weight.dtype))
-        return self._finish(raw if centre is None else raw.float().add_(centre))
-
-    def _product(self, hidden: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """`hidden` times the weight, and what was subtracted from each row of that."""
-        weight = self.weight[: self.vocab_size]
-        if weight.dtype == torch.float32 or self.softcap:
-            return product(hidden, weight.T, out=out), None
-        # GPT-2's logits lie near -100, where bf16 steps by 0.5. The product centres them before it rounds.
-        typical = weight[:: max(len(weight) // 64, 1)].float().mean(0)
-        centre = (hidden.float() @ typical).to(weight.dtype)[:, None]
-        return product(hidden, weight.T, -centre, out=out), centre
-
-    def _finish(self, raw: Tensor) -> Tensor:
-        logits = raw.float()
-        if self.bias is not None:
-            logits += self.bias[: self.vocab_size]
-        if self.scale != 1:
-            logits *= self.scale
-        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+        """Return all the logits, [tokens, vocabulary], in fp32. This is for sampling, and is not differentiable."""
+        raw, centre = self._project(hidden.to(self.weight.dtype))
+        return self._to_logits(raw if centre is None else raw.float().add_(centre))
 
     def score(
         self,
@@ -104,165 +94,227 @@ class OutputHead:
         token_loss: TokenLoss | None = None,
         masks: SamplingMasks | None = None,
     ) -> TokenScores:
-        """With `token_loss`, a chunk's gradient is taken while its logits are at hand; else backward remakes them."""
+        """Return the log-probs of `targets` [tokens], given the `hidden` states [tokens, hidden size] before them."""
         inputs = hidden.to(self.weight.dtype), self.weight, self.bias
+        scoring = _ChunkedScoring(self, targets, temperature, entropy or bool(token_loss), masks)
         if token_loss is not None and masks is None and torch.is_grad_enabled():
-            return TokenScores(*_LossInOnePass.apply(*inputs, self, targets, temperature, token_loss))
-        options = temperature, entropy or bool(token_loss), masks
-        log_probs, entropies, masked = _RemadeInBackward.apply(*inputs, self, targets, *options)
+            return TokenScores(*_GradientInForward.apply(*inputs, scoring, token_loss))
+        log_probs, entropies, masked_log_probs = _RecomputeInBackward.apply(*inputs, scoring)
         loss = token_loss(log_probs, entropies, slice(None)) if token_loss else None
-        return TokenScores(log_probs, entropies, loss, None if masks is None else masked)
+        return TokenScores(log_probs, entropies, loss, None if masks is None else masked_log_probs)
 
-    def sweep(
-        self,
-        hidden: Tensor,
-        targets: Tensor,
-        temperature: float,
-        entropy: bool,
-        upstream: _Upstream | None = None,
-        needs: tuple[bool, ...] = (False, False, False),
-        masks: SamplingMasks | None = None,
-        of_masked: Tensor | None = None,
-    ) -> _Swept:
-        """Log-probs, entropies, and the gradients of hidden, weight and bias that `needs` asks for.
+    def _project(self, hidden: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Return `hidden @ weight.T` less a centre for each row, and those centres, or None if there are none."""
+        weight = self.weight[: self.vocab_size]
+        if weight.dtype == torch.float32 or self.softcap:
+            return matmul(hidden, weight.T, out=out), None
+        # GPT-2's logits lie near -100, where bf16 has steps of 0.5. So centre them inside the matmul, before it rounds.
+        mean_row = weight[:: max(len(weight) // 64, 1)].float().mean(0)
+        centre = (hidden.float() @ mean_row).to(weight.dtype)[:, None]
+        return matmul(hidden, weight.T, -centre, out=out), centre
 
-        With `masks` it gives the log-probs under those too, and `of_masked` is the loss's gradient for them.
+    def _to_logits(self, raw: Tensor) -> Tensor:
+        """Apply the bias, the scale and the soft cap in fp32. An fp32 input is overwritten."""
+        logits = raw.float()
+        if self.bias is not None:
+            logits += self.bias[: self.vocab_size]
+        if self.scale != 1:
+            logits *= self.scale
+        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+
+
+@dataclass(frozen=True)
+class _ChunkedScoring:
+    """The arguments of one call of `OutputHead.score`, and the loop over its chunks."""
+
+    head: OutputHead
+    targets: Tensor
+    temperature: float
+    entropy: bool
+    masks: SamplingMasks | None
+
+    def run(
+        self, hidden: Tensor, loss_gradients: _LossGradients | None = None, needs_grad: tuple[bool, ...] = (False,) * 3
+    ) -> tuple[list[Tensor], _Gradients]:
+        """Return the log-probs, the entropies and the masked log-probs, each [tokens], and the head's gradients.
+
+        `needs_grad` says which gradients are wanted: those of the hidden states, of the weight and of the bias.
         """
-        count, vocab, sizes = len(hidden), self.vocab_size, tuning(hidden.device)
-        log_probs, entropies, masked = (hidden.new_zeros(count, dtype=torch.float32) for _ in range(3))
-        chunks = _slices(0, count, sizes.head_elements // vocab)
-        buffer, gradients = spare.take(chunks[0].stop, vocab, hidden), _Gradients(self, hidden, needs)
+        vocab, sizes = self.head.vocab_size, tuning(hidden.device)
+        scores = [hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3)]
+        chunks = _split_evenly(0, len(hidden), sizes.head_elements // vocab)
+        buffer, gradients = _take_buffer(chunks[0].stop, vocab, hidden), _Gradients(self.head, hidden, needs_grad)
         for chunk in chunks:
-            gradients.settle()
-            raw, centre = self._product(hidden[chunk], out=buffer[: chunk.stop - chunk.start])
-            for part in _slices(chunk.start, chunk.stop, sizes.softmax_elements // vocab):
-                within = slice(part.start - chunk.start, part.stop - chunk.start)
-                rows, chosen = raw[within], targets[part, None]
-                logits = self._finish(rows)
-                if masks is not None:
-                    # A repetition penalty depends on a logit's sign, so the centre must be put back.
-                    uncentred = logits if centre is None else logits + self.scale * centre[within].float()
-                    drawn_from, factors = masks.apply(uncentred / temperature, part)
-                    drawn_from = drawn_from.log_softmax(-1)
-                    masked[part] = drawn_from.gather(1, chosen)[:, 0]
-                every = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-                log_probs[part] = every.gather(1, chosen)[:, 0]
-                if not entropy and upstream is None:
-                    continue
-                # The logits are spent, unless a cap's slope is still to be read from them.
-                probs = torch.exp(every, out=None if self.softcap else logits)
-                weighted = every.mul_(probs)
-                entropies[part] = -weighted.sum(-1)
-                if upstream is not None:
-                    of_log_prob, of_entropy = upstream(log_probs[part], entropies[part], part)
-                    factor = self.scale / temperature
-                    pull = of_log_prob if of_entropy is None else of_log_prob + of_entropy * entropies[part]
-                    gradient = probs.mul_(-factor * pull[:, None])
-                    gradient.scatter_add_(1, chosen, factor * of_log_prob[:, None])
-                    if of_entropy is not None:
-                        gradient.addcmul_(weighted, of_entropy[:, None], value=-factor)
-                    if of_masked is not None:
-                        slope = drawn_from.exp_().neg_().scatter_add_(1, chosen, torch.ones_like(masked[part, None]))
-                        slope = slope if factors is None else slope.mul_(factors)
-                        gradient.addcmul_(slope, of_masked[part, None], value=factor)
-                    if self.softcap:
-                        gradient *= 1 - (logits / self.softcap).square()
-                    rows.copy_(gradient)  # the buffer now holds the logits' gradient in their place
+            gradients.flush()
+            raw, centre = self.head._project(hidden[chunk], out=buffer[: chunk.stop - chunk.start])
+            # The matmul is fastest on large chunks, and the softmax on parts that fit the CPU's cache.
+            for part in _split_evenly(chunk.start, chunk.stop, sizes.softmax_elements // vocab):
+                rows = slice(part.start - chunk.start, part.stop - chunk.start)
+                self._score_part(raw[rows], None if centre is None else centre[rows], part, scores, loss_gradients)
             gradients.add(raw, chunk)
-        if not needs[1]:
-            spare.give_back(buffer)
-        return _Swept(log_probs, entropies, masked, gradients)
+        if not gradients.needs_weight:
+            _release_buffer(buffer)
+        return scores, gradients
+
+    def _score_part(
+        self, raw: Tensor, centre: Tensor | None, part: slice, scores: list[Tensor], gradients: _LossGradients | None
+    ) -> None:
+        """Write the tokens in `part` to `scores`. Given `gradients`, overwrite `raw` with its own gradient."""
+        head, temperature, targets = self.head, self.temperature, self.targets[part, None]
+        log_probs, entropies, masked_log_probs = scores
+        logits = head._to_logits(raw)
+        if self.masks is not None:
+            # A repetition penalty depends on a logit's sign, so the centre must be put back.
+            uncentred = logits if centre is None else logits + head.scale * centre.float()
+            masked, penalty_factors = self.masks.apply(uncentred / temperature, part)
+            masked = masked.log_softmax(-1)
+            masked_log_probs[part] = masked.gather(1, targets)[:, 0]
+        all_log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        log_probs[part] = all_log_probs.gather(1, targets)[:, 0]
+        if not self.entropy and gradients is None:
+            return
+        # Reuse the logits' memory, unless the soft cap's slope is still to be read from them.
+        probs = torch.exp(all_log_probs, out=None if head.softcap else logits)
+        p_log_p = all_log_probs.mul_(probs)
+        entropies[part] = -p_log_p.sum(-1)
+        if gradients is None:
+            return
+        # By the logits, a log-prob's derivative is `one_hot - p`, and the entropy's is `-p * (log p + entropy)`.
+        grad_log_probs, grad_entropy, grad_masked = gradients(log_probs[part], entropies[part], part)
+        factor = head.scale / temperature
+        weight_of_p = grad_log_probs if grad_entropy is None else grad_log_probs + grad_entropy * entropies[part]
+        grad_raw = probs.mul_(-factor * weight_of_p[:, None])
+        grad_raw.scatter_add_(1, targets, factor * grad_log_probs[:, None])
+        if grad_entropy is not None:
+            grad_raw.addcmul_(p_log_p, grad_entropy[:, None], value=-factor)
+        if grad_masked is not None:
+            slope = masked.exp_().neg_().scatter_add_(1, targets, torch.ones_like(masked_log_probs[part, None]))
+            slope = slope if penalty_factors is None else slope.mul_(penalty_factors)
+            grad_raw.addcmul_(slope, grad_masked[:, None], value=factor)
+        if head.softcap:
+            grad_raw *= 1 - (logits / head.softcap).square()
+        raw.copy_(grad_raw)
 
 
 class _Gradients:
-    """Summed over chunks. The weight's share of the latest chunk waits, so that it can go straight to its total."""
+    """The gradients of the hidden states, the weight and the bias, summed over chunks.
 
-    def __init__(self, head: OutputHead, hidden: Tensor, needs: tuple[bool, ...]) -> None:
-        self._head, self._hidden, self._needs_weight = head, hidden, needs[1]
-        self._of_hidden = torch.empty_like(hidden) if needs[0] else None
-        self._of_weight: Tensor | None = None
-        self._of_bias = hidden.new_zeros(len(head.weight), dtype=torch.float32) if needs[2] else None
-        self._shape = head.weight.shape  # ZeRO-3 may have emptied the weight by the time of backward
-        self._waiting: tuple[Tensor, Tensor] | None = None
+    The last chunk's share of the weight's gradient is put off until `finish`, which can add it straight to the engine's
+    total. So a micro-batch of one chunk needs no temporary of the weight's size.
+    """
 
-    def add(self, of_logits: Tensor, chunk: slice) -> None:
-        if self._of_hidden is not None:
-            product(of_logits, self._head.weight[: self._head.vocab_size], out=self._of_hidden[chunk])
-        if self._of_bias is not None:
-            self._of_bias[: self._head.vocab_size] += of_logits.sum(0)
-        if self._needs_weight:
-            self._waiting = of_logits, self._hidden[chunk]
+    def __init__(self, head: OutputHead, hidden: Tensor, needs_grad: tuple[bool, ...]) -> None:
+        needs_hidden, self.needs_weight, needs_bias = needs_grad[:3]
+        self._head, self._hidden = head, hidden
+        self._grad_hidden = torch.empty_like(hidden) if needs_hidden else None
+        self._grad_weight: Tensor | None = None
+        self._grad_bias = hidden.new_zeros(len(head.weight), dtype=torch.float32) if needs_bias else None
+        self._weight_shape = head.weight.shape  # ZeRO-3 may have emptied the weight by the time of backward
+        self._pending: tuple[Tensor, Tensor] | None = None  # a chunk's `grad_raw` and its hidden states
 
-    def settle(self) -> None:
-        """Free the buffer for another chunk."""
-        if self._waiting is not None:
-            if self._of_weight is None:
-                self._of_weight = self._hidden.new_zeros(self._shape)
-            add_product(self._of_weight[: self._head.vocab_size], self._waiting[0].T, self._waiting[1])
+    def add(self, grad_raw: Tensor, chunk: slice) -> None:
+        """Take in a chunk's gradient, [chunk, vocabulary]. It must stay intact until `flush` or `finish`."""
+        if self._grad_hidden is not None:
+            matmul(grad_raw, self._head.weight[: self._head.vocab_size], out=self._grad_hidden[chunk])
+        if self._grad_bias is not None:
+            self._grad_bias[: self._head.vocab_size] += grad_raw.sum(0)
+        if self.needs_weight:
+            self._pending = grad_raw, self._hidden[chunk]
 
-    def finish(self, factor: Tensor | float, total: Tensor | None) -> list[Tensor | None]:
-        """The three, times `factor`. The weight's is added to `total` instead, if there is one."""
-        of_bias = None if self._of_bias is None else self._of_bias.to(self._hidden.dtype)
-        parts = [None if part is None else part.mul_(factor) for part in (self._of_hidden, self._of_weight, of_bias)]
-        if self._waiting is not None:
-            of_logits, hidden = self._waiting
-            if total is None:
-                total = parts[1] = hidden.new_zeros(self._shape) if parts[1] is None else parts[1]
-            add_product(total[: self._head.vocab_size], of_logits.T, hidden * factor)
-            spare.give_back(of_logits)
-        return parts
+    def flush(self) -> None:
+        """Add the pending chunk to the weight's gradient, so that its buffer can take the next chunk."""
+        if self._pending is not None:
+            grad_raw, hidden = self._pending
+            if self._grad_weight is None:
+                self._grad_weight = hidden.new_zeros(self._weight_shape)
+            add_matmul(self._grad_weight[: self._head.vocab_size], grad_raw.T, hidden)
+
+    def finish(self, factor: Tensor | float, weight_total: Tensor | None) -> list[Tensor | None]:
+        """Return the three gradients times `factor`. The pending chunk goes to `weight_total`, if there is one."""
+        grad_bias = None if self._grad_bias is None else self._grad_bias.to(self._hidden.dtype)
+        for gradient in (self._grad_hidden, self._grad_weight, grad_bias):
+            if gradient is not None:
+                gradient.mul_(factor)
+        if self._pending is not None:
+            grad_raw, hidden = self._pending
+            if weight_total is None:
+                if self._grad_weight is None:
+                    self._grad_weight = hidden.new_zeros(self._weight_shape)
+                weight_total = self._grad_weight
+            add_matmul(weight_total[: self._head.vocab_size], grad_raw.T, hidden * factor)
+            _release_buffer(grad_raw)
+        return [self._grad_hidden, self._grad_weight, grad_bias]
 
 
-def _slices(start: int, stop: int, most: int) -> list[slice]:
-    """Equal parts of at most `most`."""
-    parts = -(-(stop - start) // max(most, 1))
-    size = -(-(stop - start) // parts)
+class _RecomputeInBackward(torch.autograd.Function):
+    """Gives differentiable scores, and computes the logits a second time in backward."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: _ChunkedScoring) -> Any:
+        ctx.scoring = scoring
+        ctx.save_for_backward(hidden, weight, bias)
+        scores, _ = scoring.run(hidden)
+        return tuple(scores)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_scores: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, weight, bias), scoring = ctx.saved_tensors, ctx.scoring
+
+        def given_gradients(_: Tensor, __: Tensor, part: slice) -> tuple[Tensor, Tensor | None, Tensor | None]:
+            grad_log_probs, grad_entropy, grad_masked = (gradient[part] for gradient in grad_scores)
+            has_masks = scoring.masks is not None
+            return grad_log_probs, grad_entropy if scoring.entropy else None, grad_masked if has_masks else None
+
+        saved_head = dataclasses.replace(scoring.head, weight=weight, bias=bias)
+        _, gradients = dataclasses.replace(scoring, head=saved_head).run(hidden, given_gradients, ctx.needs_input_grad)
+        return *gradients.finish(1.0, gradient_total(scoring.head.weight)), None
+
+
+class _GradientInForward(torch.autograd.Function):
+    """Gives the summed loss, and takes its gradients in the same pass. Backward only has to scale them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: _ChunkedScoring, token_loss: TokenLoss
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.weight = weight
+        total_loss = hidden.new_zeros((), dtype=torch.float32)
+
+        def differentiate_loss(log_probs: Tensor, entropy: Tensor, part: slice) -> tuple[Tensor, Tensor | None, None]:
+            with torch.enable_grad():
+                leaves = log_probs.clone().requires_grad_(), entropy.clone().requires_grad_()
+                loss = token_loss(*leaves, part)
+                grad_log_probs, grad_entropy = torch.autograd.grad(loss, leaves, allow_unused=True)
+            total_loss.add_(loss.detach())
+            return torch.zeros_like(log_probs) if grad_log_probs is None else grad_log_probs, grad_entropy, None
+
+        (log_probs, entropy, _), ctx.gradients = scoring.run(hidden, differentiate_loss, ctx.needs_input_grad)
+        ctx.mark_non_differentiable(log_probs, entropy)
+        return log_probs, entropy, total_loss
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *gradients.finish(grad_outputs[-1], gradient_total(ctx.weight)), None, None
+
+
+def _split_evenly(start: int, stop: int, max_size: int) -> list[slice]:
+    """Cut a range into as few slices of at most `max_size` as possible, of nearly equal size."""
+    count = math.ceil((stop - start) / max(max_size, 1))
+    size = math.ceil((stop - start) / count)
     return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
-class _RemadeInBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-        ctx.head, targets, ctx.temperature, ctx.entropy, ctx.masks = rest
-        ctx.save_for_backward(hidden, weight, bias, targets)
-        swept = ctx.head.sweep(hidden, targets, ctx.temperature, ctx.entropy, masks=ctx.masks)
-        return swept.log_probs, swept.entropy, swept.masked_log_probs
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
-
-        def given(log_probs: Tensor, entropy: Tensor, part: slice) -> tuple[Tensor, Tensor | None]:
-            return upstream[0][part], upstream[1][part] if ctx.entropy else None
-
-        head = dataclasses.replace(ctx.head, weight=weight, bias=bias)
-        of_masked = None if ctx.masks is None else upstream[2]
-        swept = head.sweep(hidden, targets, ctx.temperature, False, given, ctx.needs_input_grad, ctx.masks, of_masked)
-        return *swept.gradients.finish(1.0, gradient_total(ctx.head.weight)), None, None, None, None, None
+def _take_buffer(rows: int, columns: int, like: Tensor) -> Tensor:
+    """Return an uninitialised [rows, columns] tensor, which is the caller's until `_release_buffer`."""
+    if like.is_cpu:
+        with contextlib.suppress(IndexError):  # not a check first, since another thread may take it in between
+            storage = _free_buffer.pop().untyped_storage()
+            if storage.nbytes() >= rows * columns * like.element_size():
+                return like.new_empty(0).set_(storage, 0, (rows, columns))  # type: ignore[call-overload]
+    return like.new_empty(rows, columns)
 
 
-class _LossInOnePass(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-        head, targets, temperature, token_loss = rest
-        ctx.weight = weight
-        total = hidden.new_zeros((), dtype=torch.float32)
-
-        def from_loss(log_probs: Tensor, entropy: Tensor, part: slice) -> tuple[Tensor, Tensor | None]:
-            with torch.enable_grad():
-                leaves = [log_probs.clone().requires_grad_(), entropy.clone().requires_grad_()]
-                loss = token_loss(*leaves, part)
-                gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
-            total.add_(loss.detach())
-            return torch.zeros_like(log_probs) if gradients[0] is None else gradients[0], gradients[1]
-
-        log_probs, entropy, _, ctx.gradients = head.sweep(
-            hidden, targets, temperature, True, from_loss, ctx.needs_input_grad
-        )
-        ctx.mark_non_differentiable(log_probs, entropy)
-        return log_probs, entropy, total
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *gradients.finish(upstream[2], gradient_total(ctx.weight)), None, None, None, None
+def _release_buffer(buffer: Tensor) -> None:
+    if buffer.is_cpu:
+        _free_buffer[:] = [buffer]

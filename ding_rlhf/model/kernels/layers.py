@@ -1,6 +1,7 @@
-"""Leaner forwards for a stock model's common layers, in place for the length of a `with` block.
+"""Lean layers: replacements for the forward of a stock model's linear, norm, MLP and embedding layers.
 
-They keep fewer activations, and add weight gradients straight to the engine's totals. The stock layers are their twins.
+They keep fewer activations for backward, and add each weight's gradient straight to the engine's fp32 total, without a
+temporary of the weight's size. The stock layers are their reference implementation.
 """
 
 from __future__ import annotations
@@ -20,56 +21,158 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from ding_rlhf.distributed.gradients import gradient_total
-from ding_rlhf.model.kernels.matmul import add_product, is_turned, product
+from ding_rlhf.model.kernels.matmul import add_matmul, matmul, prefers_transposed
+
+
+@contextmanager
+def lean_layers(model: nn.Module) -> Iterator[None]:
+    """Inside the block, each layer of `model` that has a lean forward uses it. Under autocast, none does."""
+    replaced = []
+    if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
+        for layer in model.modules():
+            forward = _lean_forward(type(layer))  # type: ignore[arg-type]
+            if forward and "forward" not in vars(layer) and _is_supported(layer, forward):
+                vars(layer)["forward"] = MethodType(forward, layer)
+                replaced.append(layer)
+    try:
+        yield
+    finally:
+        for layer in replaced:
+            del vars(layer)["forward"]
+
+
+@functools.cache
+def _lean_forward(layer_class: type) -> Callable[..., Tensor] | None:
+    if _has_same_forward(layer_class, LlamaRMSNorm):
+        return _rms_norm
+    if _has_same_forward(layer_class, LlamaMLP):
+        return _gated_mlp
+    return {nn.Linear: _linear, Conv1D: _linear, nn.Embedding: _embedding}.get(layer_class)
+
+
+def _has_same_forward(layer_class: Any, known_class: Any) -> bool:
+    """Compare two classes' bytecode. Dozens of architectures hold a copy of a Llama layer under their own name."""
+    code, known = getattr(layer_class.forward, "__code__", None), known_class.forward.__code__
+    parts = ("co_code", "co_names", "co_consts")
+    return code is not None and all(getattr(code, part) == getattr(known, part) for part in parts)
+
+
+def _is_supported(layer: Any, forward: Callable[..., Tensor]) -> bool:
+    """Return whether this layer's settings are ones that its lean `forward` implements."""
+    if forward is _gated_mlp:
+        return type(layer.act_fn) in (nn.SiLU, SiLUActivation)
+    if forward is _embedding and (layer.max_norm or layer.sparse or layer.scale_grad_by_freq):
+        return False
+    return type(layer.weight) is nn.Parameter  # a quantised weight brings its own matmul
+
+
+def _linear(layer: nn.Linear | Conv1D, inputs: Tensor) -> Tensor:
+    rows, weight, is_conv1d = inputs.reshape(-1, inputs.shape[-1]), layer.weight, type(layer) is Conv1D
+    if torch.is_grad_enabled():
+        outputs = _Linear.apply(rows, weight, layer.bias, is_conv1d)
+    else:
+        outputs = matmul(rows, weight if is_conv1d else weight.T, layer.bias)
+    return outputs.view(*inputs.shape[:-1], outputs.shape[1])
+
+
+def _gated_mlp(mlp: LlamaMLP, inputs: Tensor) -> Tensor:
+    rows, down, needs_grad = inputs.flatten(0, -2), mlp.down_proj, torch.is_grad_enabled()
+    layers = mlp.gate_proj, mlp.up_proj, down
+    if not needs_grad and all(map(_can_bypass, layers)) and prefers_transposed(rows, down.weight):
+        columns = rows.T.contiguous()  # the wide tensors stay transposed throughout
+        inner = functional.silu(mlp.gate_proj.weight @ columns, inplace=True).mul_(mlp.up_proj.weight @ columns)
+        return (down.weight @ inner).T.contiguous().unflatten(0, inputs.shape[:-1])
+    gate, up = mlp.gate_proj(inputs), mlp.up_proj(inputs)
+    if not needs_grad:
+        return down(mlp.act_fn(gate).mul_(up))
+    if not _can_bypass(down):
+        return down(mlp.act_fn(gate) * up)
+    return _GatedOutput.apply(gate.flatten(0, -2), up.flatten(0, -2), down.weight).unflatten(0, inputs.shape[:-1])
+
+
+def _can_bypass(layer: Any) -> bool:
+    """Return whether a layer's weight can be used without calling it. LoRA, and hooks such as ZeRO-3's, forbid that."""
+    is_plain = type(layer) is nn.Linear and layer.bias is None and type(layer.weight) is nn.Parameter
+    return is_plain and not (layer._forward_pre_hooks or layer._forward_hooks)
+
+
+def _rms_norm(norm: LlamaRMSNorm, inputs: Tensor) -> Tensor:
+    weight = norm.weight
+    if weight.dtype != inputs.dtype or weight.dtype == torch.float64:
+        return type(norm).forward(norm, inputs)
+    if not inputs.is_cpu:  # a GPU has one fused kernel for forward, and one for backward
+        return functional.rms_norm(inputs, weight.shape, weight, norm.variance_epsilon)
+    if torch.is_grad_enabled():
+        return _RMSNorm.apply(inputs, weight, norm.variance_epsilon)
+    return (inputs * _inverse_rms(inputs, norm.variance_epsilon)).to(inputs.dtype).mul_(weight)
+
+
+def _inverse_rms(rows: Tensor, epsilon: float) -> Tensor:
+    norm = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
+    return norm.square_().div_(rows.shape[-1]).add_(epsilon).rsqrt_()
+
+
+def _embedding(table: nn.Embedding, ids: Tensor) -> Tensor:
+    return _Embedding.apply(ids, table.weight, table.padding_idx)
 
 
 def _weight_gradient(weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
-    if (total := gradient_total(weight)) is None:
-        return product(left, right)
-    add_product(total, left, right)
+    """Add `left @ right` to the weight's gradient total. If it has none, return the gradient for autograd."""
+    total = gradient_total(weight)
+    if total is None:
+        return matmul(left, right)
+    add_matmul(total, left, right)
     return None
 
 
-# Weights are kept on `ctx`, and not saved: checkpointing would hand back a copy, which has no gradient total.
+# These functions keep weights on `ctx`, not in `save_for_backward`: under gradient checkpointing that would hand back
+# a copy, which has no gradient total.
 class _Linear(torch.autograd.Function):
+    """A linear layer. GPT-2's `Conv1D` is one too, with its weight stored as [inputs, outputs]."""
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
-        ctx.weight, ctx.inputs_first = weight, inputs_first
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, is_conv1d: bool) -> Tensor:
+        ctx.weight, ctx.is_conv1d = weight, is_conv1d
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None)
-        return product(rows, weight if inputs_first else weight.T, bias)
+        return matmul(rows, weight if is_conv1d else weight.T, bias)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (rows,), weight, needs = ctx.saved_tensors, ctx.weight, ctx.needs_input_grad
-        of_weight = None
-        if needs[1]:
-            of_weight = _weight_gradient(weight, *((rows.T, upstream) if ctx.inputs_first else (upstream.T, rows)))
-        of_rows = product(upstream, weight.T if ctx.inputs_first else weight) if needs[0] else None
-        return of_rows, of_weight, upstream.sum(0) if needs[2] else None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,), weight = ctx.saved_tensors, ctx.weight
+        needs_rows, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        grad_weight = None
+        if needs_weight:
+            left, right = (rows.T, grad_output) if ctx.is_conv1d else (grad_output.T, rows)
+            grad_weight = _weight_gradient(weight, left, right)
+        grad_rows = matmul(grad_output, weight.T if ctx.is_conv1d else weight) if needs_rows else None
+        return grad_rows, grad_weight, grad_output.sum(0) if needs_bias else None, None
 
 
 class _GatedOutput(torch.autograd.Function):
-    """`(silu(gate) * up) @ weight.T`. It keeps two of the four wide tensors, and remakes the others."""
+    """`(silu(gate) * up) @ weight.T`. It saves two of the four wide tensors, and recomputes the others in backward."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(gate, up)
-        return product(functional.silu(gate).mul_(up), weight.T)
+        return matmul(functional.silu(gate).mul_(up), weight.T)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        opened = functional.silu(gate)
-        of_weight = _weight_gradient(ctx.weight, upstream.T, opened * up) if ctx.needs_input_grad[2] else None
-        inner = product(upstream, ctx.weight)
-        of_up = opened.mul_(inner)
-        return torch.ops.aten.silu_backward.grad_input(inner.mul_(up), gate, grad_input=inner), of_up, of_weight
+        activated = functional.silu(gate)
+        grad_weight = _weight_gradient(ctx.weight, grad_output.T, activated * up) if ctx.needs_input_grad[2] else None
+        grad_inner = matmul(grad_output, ctx.weight)
+        grad_up = activated.mul_(grad_inner)
+        grad_gate = torch.ops.aten.silu_backward.grad_input(grad_inner.mul_(up), gate, grad_input=grad_inner)
+        return grad_gate, grad_up, grad_weight
 
 
 class _RMSNorm(torch.autograd.Function):
+    """RMS normalisation that saves only its input and one scale for each row."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         scale = _inverse_rms(rows, epsilon)
@@ -79,119 +182,33 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         (rows, scale), weight = ctx.saved_tensors, ctx.weight.float()
         normed = rows * scale
-        weighed = normed * upstream
-        along = (weighed @ weight).unsqueeze(-1)
-        of_rows = (upstream * weight).addcmul_(normed, along, value=-1 / len(weight)).mul_(scale)
-        of_weight = weighed.flatten(0, -2).sum(0).to(rows.dtype) if ctx.needs_input_grad[1] else None
-        return of_rows.to(rows.dtype), of_weight, None
+        normed_times_grad = normed * grad_output
+        projection = (normed_times_grad @ weight).unsqueeze(-1)
+        grad_rows = (grad_output * weight).addcmul_(normed, projection, value=-1 / len(weight)).mul_(scale)
+        grad_weight = normed_times_grad.flatten(0, -2).sum(0).to(rows.dtype) if ctx.needs_input_grad[1] else None
+        return grad_rows.to(rows.dtype), grad_weight, None
 
 
-def _inverse_rms(rows: Tensor, epsilon: float) -> Tensor:
-    length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
-    return length.square_().div_(rows.shape[-1]).add_(epsilon).rsqrt_()
-
-
-class _Lookup(torch.autograd.Function):
-    """An embedding whose backward touches only the rows that were read."""
+class _Embedding(torch.autograd.Function):
+    """An embedding whose backward touches only the rows that were looked up."""
 
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-        ctx.weight, ctx.padding, ctx.shape = weight, padding, weight.shape
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.weight, ctx.padding_idx, ctx.vocab_size = weight, padding_idx, len(weight)
         ctx.save_for_backward(ids)
         return functional.embedding(ids, weight)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        ids, rows, total = ctx.saved_tensors[0].flatten(), upstream.flatten(0, -2), gradient_total(ctx.weight)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        ids, rows, total = ctx.saved_tensors[0].flatten(), grad_output.flatten(0, -2), gradient_total(ctx.weight)
         if total is None:
-            padding = -1 if ctx.padding is None else ctx.padding
-            return None, torch.ops.aten.embedding_dense_backward(rows, ids, ctx.shape[0], padding, False), None
-        if ctx.padding is not None:
-            rows = rows.masked_fill((ids == ctx.padding)[:, None], 0)
+            padding_idx = -1 if ctx.padding_idx is None else ctx.padding_idx
+            return None, torch.ops.aten.embedding_dense_backward(rows, ids, ctx.vocab_size, padding_idx, False), None
+        if ctx.padding_idx is not None:
+            rows = rows.masked_fill((ids == ctx.padding_idx)[:, None], 0)
         total.index_add_(0, ids, rows.to(total.dtype))
         return None, None, None
-
-
-def _linear(layer: Any, inputs: Tensor) -> Tensor:
-    rows, weight, inputs_first = inputs.reshape(-1, inputs.shape[-1]), layer.weight, type(layer) is Conv1D
-    if torch.is_grad_enabled():
-        outputs = _Linear.apply(rows, weight, layer.bias, inputs_first)
-    else:
-        outputs = product(rows, weight if inputs_first else weight.T, layer.bias)
-    return outputs.view(*inputs.shape[:-1], outputs.shape[1])
-
-
-def _is_bare(layer: Any) -> bool:
-    """An adapter, or a hook such as ZeRO-3's, must see its layer called."""
-    is_plain = type(layer) is nn.Linear and layer.bias is None and type(layer.weight) is nn.Parameter
-    return is_plain and not (layer._forward_pre_hooks or layer._forward_hooks)
-
-
-def _gated_mlp(mlp: Any, inputs: Tensor) -> Tensor:
-    rows, down, learns = inputs.flatten(0, -2), mlp.down_proj, torch.is_grad_enabled()
-    if not learns and all(map(_is_bare, (mlp.gate_proj, mlp.up_proj, down))) and is_turned(rows, down.weight):
-        columns = rows.T.contiguous()  # the wide tensors stay turned throughout
-        inner = functional.silu(mlp.gate_proj.weight @ columns, inplace=True).mul_(mlp.up_proj.weight @ columns)
-        return (down.weight @ inner).T.contiguous().unflatten(0, inputs.shape[:-1])
-    gate, up = mlp.gate_proj(inputs), mlp.up_proj(inputs)
-    if not (learns and _is_bare(down)):
-        return down(mlp.act_fn(gate) * up if learns else mlp.act_fn(gate).mul_(up))
-    return _GatedOutput.apply(gate.flatten(0, -2), up.flatten(0, -2), down.weight).unflatten(0, inputs.shape[:-1])
-
-
-def _rms_norm(norm: Any, inputs: Tensor) -> Tensor:
-    weight = norm.weight
-    if weight.dtype != inputs.dtype or weight.dtype == torch.float64:
-        return type(norm).forward(norm, inputs)
-    if not inputs.is_cpu:  # one kernel there, forward and backward
-        return functional.rms_norm(inputs, weight.shape, weight, norm.variance_epsilon)
-    if torch.is_grad_enabled():
-        return _RMSNorm.apply(inputs, weight, norm.variance_epsilon)
-    return (inputs * _inverse_rms(inputs, norm.variance_epsilon)).to(inputs.dtype).mul_(weight)
-
-
-def _embedding(table: Any, ids: Tensor) -> Tensor:
-    return _Lookup.apply(ids, table.weight, table.padding_idx)
-
-
-def _same_code(kind: Any, known: Any) -> bool:
-    """Dozens of architectures hold a copy of Llama's layer under a name of their own."""
-    ours, theirs = getattr(kind.forward, "__code__", None), known.forward.__code__
-    parts = ("co_code", "co_names", "co_consts")
-    return ours is not None and all(getattr(ours, part) == getattr(theirs, part) for part in parts)
-
-
-@functools.cache
-def _forward_for(kind: type) -> Callable[..., Tensor] | None:
-    if _same_code(kind, LlamaRMSNorm):
-        return _rms_norm
-    if _same_code(kind, LlamaMLP):
-        return _gated_mlp
-    return {nn.Linear: _linear, Conv1D: _linear, nn.Embedding: _embedding}.get(kind)
-
-
-def _applies(forward: Callable[..., Tensor], layer: Any) -> bool:
-    if forward is _gated_mlp:
-        return type(layer.act_fn) in (nn.SiLU, SiLUActivation)
-    if forward is _embedding and (layer.max_norm or layer.sparse or layer.scale_grad_by_freq):
-        return False
-    return type(layer.weight) is nn.Parameter  # a quantised weight brings its own product
-
-
-@contextmanager
-def lean_layers(model: Any) -> Iterator[None]:
-    changed = []
-    for layer in () if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda") else model.modules():
-        forward = _forward_for(type(layer))  # type: ignore[arg-type]
-        if forward and "forward" not in vars(layer) and _applies(forward, layer):
-            vars(layer)["forward"] = MethodType(forward, layer)
-            changed.append(layer)
-    try:
-        yield
-    finally:
-        for layer in changed:
-            del vars(layer)["forward"]

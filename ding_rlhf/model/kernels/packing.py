@@ -1,6 +1,9 @@
-"""Many pairs as one row, `[prompt A, answer A1, answer A2, prompt B, ...]`, with no padding and each prompt once.
+"""Packs a micro-batch into one sequence, with no padding and with each prompt once:
 
-A start that all the prompts share, the stem, comes once before them.
+    [shared prefix, rest of prompt A, answer A1, answer A2, rest of prompt B, answer B1, ...]
+
+The shared prefix is what all the prompts start with, such as a system prompt. An "index" is a token's place in this
+sequence, and its "position" is its place in its own text, which is what the model's position encoding sees.
 """
 
 from __future__ import annotations
@@ -11,11 +14,11 @@ from typing import NamedTuple
 
 from ding_rlhf.model.pairs import Pair, group_by_prompt, shared_prefix_length
 
-MAX_QUERIES = 256  # in a block: bounds its mask, and spares long sequences the keys that lie ahead
+MAX_QUERIES = 256  # in one block. This bounds its mask, and lets a long sequence skip the keys that lie ahead
 
 
 class Block(NamedTuple):
-    """Places in the row: some neighbouring queries, and every key that the last of them may see."""
+    """A unit of attention: the indices of some consecutive queries, and of every key that the last of them may see."""
 
     queries: range
     keys: tuple[range, ...]
@@ -26,40 +29,43 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PackedRow:
-    ids: list[int]
-    positions: list[int]  # each answer's go on from its prompt's
-    blocks: list[Block]  # every place is a query in exactly one
-    outputs: list[int]  # for each answer token, in the order of the pairs, the place that predicts it
-    prompts: list[list[int]]  # for each pair, the places of its prompt
+class PackedBatch:
+    """A micro-batch of pairs as one sequence."""
+
+    ids: list[int]  # [tokens]
+    positions: list[int]  # [tokens]; each answer's continue from its prompt's
+    blocks: list[Block]  # every token is a query in exactly one block
+    outputs: list[int]  # [answer tokens], in the order of the pairs: the index of the token that predicts each
+    prompts: list[list[int]]  # for each pair, the indices of its prompt's tokens
 
 
-def pack(pairs: Sequence[Pair]) -> PackedRow:
+def pack(pairs: Sequence[Pair]) -> PackedBatch:
+    """Lay `pairs` out as one sequence. The last token of each answer is left out, since it predicts nothing."""
     ids: list[int] = []
     positions: list[int] = []
     blocks: list[Block] = []
-    places: dict[int, tuple[list[int], range]] = {}
+    prompts: dict[int, list[int]] = {}
+    answers: dict[int, range] = {}
 
     def append(tokens: Sequence[int], first_position: int) -> range:
         ids.extend(tokens)
         positions.extend(range(first_position, first_position + len(tokens)))
         return range(len(ids) - len(tokens), len(ids))
 
-    def add_blocks(own: range, *seen: range) -> None:
-        for start in range(0, len(own), MAX_QUERIES):
-            blocks.append(Block(own[start : start + MAX_QUERIES], (*seen, own[: start + MAX_QUERIES])))
+    def add_blocks(queries: range, *context: range) -> None:
+        for start in range(0, len(queries), MAX_QUERIES):
+            blocks.append(Block(queries[start : start + MAX_QUERIES], (*context, queries[: start + MAX_QUERIES])))
 
-    stem = append(pairs[0].prompt[: shared_prefix_length(pair.prompt for pair in pairs)], 0)
-    add_blocks(stem)
+    prefix = append(pairs[0].prompt[: shared_prefix_length(pair.prompt for pair in pairs)], 0)
+    add_blocks(prefix)
     for first, *others in group_by_prompt(pairs):
-        rest = append(pairs[first].prompt[len(stem) :], len(stem))
-        prompt = [*stem, *rest]
-        for index in (first, *others):
-            places[index] = prompt, append(pairs[index].answer[:-1], len(prompt))  # the last token predicts nothing
-        # The first answer adjoins its prompt, so the two make one plain causal sequence.
-        add_blocks(range(rest.start, places[first][1].stop), stem)
-        for index in others:
-            add_blocks(places[index][1], stem, rest)
-    ordered = [places[index] for index in range(len(pairs))]
-    outputs = [place for prompt, answer in ordered for place in (prompt[-1], *answer)]
-    return PackedRow(ids, positions, blocks, outputs, [prompt for prompt, _ in ordered])
+        rest = append(pairs[first].prompt[len(prefix) :], len(prefix))
+        prompt = [*prefix, *rest]
+        for row in (first, *others):
+            prompts[row], answers[row] = prompt, append(pairs[row].answer[:-1], len(prompt))
+        # The first answer directly follows its prompt, so the two form one ordinary causal sequence.
+        add_blocks(range(rest.start, answers[first].stop), prefix)
+        for row in others:
+            add_blocks(answers[row], prefix, rest)
+    outputs = [index for row in range(len(pairs)) for index in (prompts[row][-1], *answers[row])]
+    return PackedBatch(ids, positions, blocks, outputs, [prompts[row] for row in range(len(pairs))])

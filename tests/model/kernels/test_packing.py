@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ding_rlhf.model.kernels import attention, packing
-from ding_rlhf.model.kernels.attention import Scoring
+from ding_rlhf.model.kernels.attention import AttentionOptions
 from ding_rlhf.model.micro_batches import plan_micro_batches
 from ding_rlhf.model.pairs import Pair
 
@@ -19,12 +19,14 @@ def pair_lists(draw):
 
 
 @given(pair_lists())
-def test_a_row_holds_each_prompt_once_and_no_padding(pairs):
-    row = packing.pack(pairs)
+def test_a_packed_batch_holds_each_prompt_once_and_no_padding(pairs):
+    batch = packing.pack(pairs)
     prompts = {tuple(pair.prompt) for pair in pairs}
-    assert len(row.ids) == sum(map(len, prompts)) + sum(len(pair.answer) - 1 for pair in pairs)
-    assert [row.ids[place] for place in row.outputs] == [t for p, a in pairs for t in (p[-1], *a[:-1])]
-    assert [row.positions[place] for place in row.outputs] == [len(p) - 1 + i for p, a in pairs for i in range(len(a))]
+    assert len(batch.ids) == sum(map(len, prompts)) + sum(len(pair.answer) - 1 for pair in pairs)
+    assert [batch.ids[index] for index in batch.outputs] == [t for p, a in pairs for t in (p[-1], *a[:-1])]
+    assert [batch.positions[index] for index in batch.outputs] == [
+        len(p) - 1 + i for p, a in pairs for i in range(len(a))
+    ]
 
 
 @given(
@@ -32,19 +34,21 @@ def test_a_row_holds_each_prompt_once_and_no_padding(pairs):
 )
 def test_packed_attention_equals_plain_attention_on_each_sequence(pairs, window, softcap, block, explicit):
     with mock.patch.object(packing, "MAX_QUERIES", block):
-        row = packing.pack(pairs)
-    query, key, value = (torch.randn(len(row.ids), heads, 4, dtype=torch.float64) for heads in (4, 2, 2))
-    with mock.patch.object(attention, "prefers_plain_attention", return_value=explicit):
-        output = attention.PackedAttention(row, torch.device("cpu"))(query, key, value, Scoring(0.7, window, softcap))
-    outputs = iter(row.outputs)
-    for pair, prompt in zip(pairs, row.prompts, strict=True):
-        places = [*prompt[:-1], *(next(outputs) for _ in pair.answer)]
-        scores = torch.einsum("qhd,khd->hqk", query[places], key[places].repeat_interleave(2, 1)) * 0.7
+        batch = packing.pack(pairs)
+    query, key, value = (torch.randn(len(batch.ids), heads, 4, dtype=torch.float64) for heads in (4, 2, 2))
+    with mock.patch.object(attention, "prefers_unfused_attention", return_value=explicit):
+        output = attention.PackedAttention(batch, torch.device("cpu"))(
+            query, key, value, AttentionOptions(0.7, window, softcap)
+        )
+    outputs = iter(batch.outputs)
+    for pair, prompt in zip(pairs, batch.prompts, strict=True):
+        indices = [*prompt[:-1], *(next(outputs) for _ in pair.answer)]
+        scores = torch.einsum("qhd,khd->hqk", query[indices], key[indices].repeat_interleave(2, 1)) * 0.7
         scores = (scores / softcap).tanh() * softcap if softcap else scores
-        back = torch.arange(len(places))[:, None] - torch.arange(len(places))
+        back = torch.arange(len(indices))[:, None] - torch.arange(len(indices))
         weights = scores.masked_fill((back < 0) | (back >= (window or 999)), -torch.inf).softmax(-1)
         torch.testing.assert_close(
-            output[places], torch.einsum("hqk,khd->qhd", weights, value[places].repeat_interleave(2, 1))
+            output[indices], torch.einsum("hqk,khd->qhd", weights, value[indices].repeat_interleave(2, 1))
         )
 
 

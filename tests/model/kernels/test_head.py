@@ -30,20 +30,22 @@ def inputs():
 
 @pytest.mark.parametrize("in_one_pass", [True, False])
 @pytest.mark.parametrize(("scale", "softcap", "temperature", "bonus"), [(1, None, 1, 0), (0.5, 2.0, 0.7, 0.3)])
-def test_the_chunked_head_gives_the_plain_ones_values_and_gradients(in_one_pass, scale, softcap, temperature, bonus):
+def test_the_chunked_head_gives_the_reference_values_and_gradients(in_one_pass, scale, softcap, temperature, bonus):
     (hidden, weight, bias), targets, weights = inputs()
 
     def token_loss(log_probs, entropy, part):
         return (weights[part] * log_probs.exp()).sum() - (bonus * entropy.square().sum() if bonus else 0)
 
     logits = (hidden @ weight.T + bias)[:, :VOCAB] * scale
-    plain = score_logits((logits / softcap).tanh() * softcap if softcap else logits, targets, temperature, token_loss)
+    reference = score_logits(
+        (logits / softcap).tanh() * softcap if softcap else logits, targets, temperature, token_loss
+    )
     head = OutputHead(weight, bias, VOCAB, scale, softcap)
-    tuned = head.score(hidden, targets, temperature, entropy=True, token_loss=token_loss if in_one_pass else None)
-    loss = tuned.loss if in_one_pass else token_loss(tuned.log_probs, tuned.entropy, slice(None))
-    torch.testing.assert_close([tuned.log_probs, tuned.entropy, loss], list(plain[:3]))
+    chunked = head.score(hidden, targets, temperature, entropy=True, token_loss=token_loss if in_one_pass else None)
+    loss = chunked.loss if in_one_pass else token_loss(chunked.log_probs, chunked.entropy, slice(None))
+    torch.testing.assert_close([chunked.log_probs, chunked.entropy, loss], list(reference[:3]))
     torch.testing.assert_close(
-        *(torch.autograd.grad(3 * total, [hidden, weight, bias]) for total in (loss, plain.loss))
+        *(torch.autograd.grad(3 * total, [hidden, weight, bias]) for total in (loss, reference.loss))
     )
 
 
@@ -71,8 +73,8 @@ def test_logits_far_from_zero_keep_their_precision_in_bf16():
     hidden[:, 0], weight[:, 0] = 20, -10  # every logit near -200, as GPT-2 has them
     exact = score_logits(hidden.float() @ weight[:VOCAB].float().T, targets, 1.0).log_probs
     rounded = score_logits(hidden @ weight[:VOCAB].T, targets, 1.0).log_probs
-    tuned = OutputHead(weight, None, VOCAB).score(hidden, targets).log_probs
-    assert (tuned - exact).abs().max() < 0.02 < 0.2 < (rounded - exact).abs().max()
+    chunked = OutputHead(weight, None, VOCAB).score(hidden, targets).log_probs
+    assert (chunked - exact).abs().max() < 0.02 < 0.2 < (rounded - exact).abs().max()
 
 
 def masks_for(targets, penalty):
@@ -85,15 +87,17 @@ def masks_for(targets, penalty):
 
 
 @pytest.mark.parametrize(("scale", "softcap", "temperature", "penalty"), [(1, None, 1, 1), (0.5, 2.0, 0.7, 1.4)])
-def test_under_sampling_masks_the_chunked_head_gives_the_plain_ones_values_and_gradients(
+def test_under_sampling_masks_the_chunked_head_gives_the_reference_values_and_gradients(
     scale, softcap, temperature, penalty
 ):
     (hidden, weight, bias), targets, weights = inputs()
     masks, logits = masks_for(targets, penalty), (hidden @ weight.T + bias)[:, :VOCAB] * scale
-    plain = score_logits((logits / softcap).tanh() * softcap if softcap else logits, targets, temperature, masks=masks)
-    tuned = OutputHead(weight, bias, VOCAB, scale, softcap).score(hidden, targets, temperature, True, masks=masks)
-    torch.testing.assert_close(tuned, plain)
-    losses = [(weights * s.masked_log_probs + s.log_probs.exp() + s.entropy).sum() for s in (tuned, plain)]
+    reference = score_logits(
+        (logits / softcap).tanh() * softcap if softcap else logits, targets, temperature, masks=masks
+    )
+    chunked = OutputHead(weight, bias, VOCAB, scale, softcap).score(hidden, targets, temperature, True, masks=masks)
+    torch.testing.assert_close(chunked, reference)
+    losses = [(weights * s.masked_log_probs + s.log_probs.exp() + s.entropy).sum() for s in (chunked, reference)]
     torch.testing.assert_close(*(torch.autograd.grad(loss, [hidden, weight, bias]) for loss in losses))
 
 
@@ -103,8 +107,8 @@ def test_a_repetition_penalty_sees_the_logits_own_sign_in_bf16():
     hidden[:, 0], weight[:, 0] = 2, -4
     masks = masks_for(targets, 1.3)
     exact = score_logits(hidden.float() @ weight[:VOCAB].float().T, targets, 1.0, masks=masks).masked_log_probs
-    tuned = OutputHead(weight, None, VOCAB).score(hidden, targets, masks=masks).masked_log_probs
-    torch.testing.assert_close(tuned, exact, atol=0.03, rtol=0)
+    chunked = OutputHead(weight, None, VOCAB).score(hidden, targets, masks=masks).masked_log_probs
+    torch.testing.assert_close(chunked, exact, atol=0.03, rtol=0)
 
 
 @given(st.integers(1, 700), st.lists(st.sampled_from([0, 0.01, 0.3, 0.99, 1]), min_size=1), st.integers(0, 99))

@@ -9,8 +9,7 @@ from ding_rlhf import InputError
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.distributed import hardware
 from ding_rlhf.generation import LocalSampler
-from ding_rlhf.generation.local.engine import decode_eagerly
-from ding_rlhf.generation.local.fallback import decode_with_generate, decode_without_cache
+from ding_rlhf.generation.local.loops import decode_eagerly, decode_with_generate, decode_without_cache
 from ding_rlhf.generation.sequence import StopConditions
 
 PROMPTS = [row["prompt"] for row in tiny.ROWS]
@@ -34,13 +33,13 @@ def test_answers_do_not_depend_on_the_loop_the_batch_or_the_burst(kind, params, 
         return chosen.generate(PROMPTS, n=3, max_new_tokens=14, stop_ids=range(3, 8), **params)
 
     expected = answers(sampler(kind))
-    assert len(set(map(len, expected.ids))) > 4  # so that slots free up at different times
+    assert len(set(map(len, expected.ids))) > 4  # so that room frees up at different times
     for rows in (2, 7):
         assert_same_answers(answers(sampler(kind, max_rows=rows)), expected)
     for loop in (decode_with_generate, decode_without_cache):
-        plain = sampler(kind, path="plain")
-        plain._loop = loop
-        assert_same_answers(answers(plain), expected)
+        fallback = sampler(kind, path="plain")
+        fallback._loop = loop
+        assert_same_answers(answers(fallback), expected)
     monkeypatch.setattr(hardware, "_CPU", dataclasses.replace(hardware._CPU, decode_burst=8))  # as on a GPU
     assert_same_answers(answers(sampler(kind, max_rows=9)), expected)
 
@@ -103,21 +102,21 @@ def test_min_new_tokens_holds_back_stop_ids_as_stock_generate_does_and_leaves_lo
 def test_a_stop_string_counts_only_if_it_ends_at_or_after_min_new_tokens():
     chat, text = ChatFormat(tiny.tokenizer()), "abcdabab"
     ids = chat.encode(text)
-    for least, expected in enumerate([2, 2, 2, 6, 6, 6, 6, 8, 8]):
-        rules = StopConditions(99, strings=["ab", "never said"], chat=chat, min_tokens=least)
-        assert next(end for end in range(1, 9) if rules.finish_reason([5], ids[:end])) == expected
+    for min_tokens, expected in enumerate([2, 2, 2, 6, 6, 6, 6, 8, 8]):
+        stop = StopConditions(99, stop_strings=["ab", "never said"], chat=chat, min_tokens=min_tokens)
+        assert next(end for end in range(1, 9) if stop.finish_reason([5], ids[:end])) == expected
 
 
 @pytest.mark.parametrize("loop", [decode_eagerly, decode_with_generate, decode_without_cache])
-def test_a_watcher_hears_each_token_as_it_is_sampled_and_may_stop_the_call(loop):
+def test_watch_gets_each_token_as_it_is_sampled_and_may_stop_the_call(loop):
     local, events = sampler(), []
     local._loop, options = loop, {"n": 2, "max_new_tokens": 6, "stop_ids": range(3, 9)}
     local.model.hf.get_input_embeddings().register_forward_hook(lambda *_: events.append(None))
     samples = local.generate(PROMPTS, watch=events.append, **options)
     for number, sample in enumerate(samples):
-        heard = [token for token in events if token and (token.prompt, token.answer) == divmod(number, 2)]
-        assert [token.id for token in heard] == sample.ids
-        assert [token.finish_reason for token in heard] == [None] * (len(heard) - 1) + [sample.finish_reason]
+        streamed = [token for token in events if token and (token.prompt, token.answer) == divmod(number, 2)]
+        assert [token.id for token in streamed] == sample.ids
+        assert [token.finish_reason for token in streamed] == [None] * (len(streamed) - 1) + [sample.finish_reason]
     assert None in events[next(place for place, token in enumerate(events) if token) :]  # the model ran on
     with pytest.raises(ZeroDivisionError):
         local.generate(PROMPTS, watch=lambda token: 1 / 0, **options)
@@ -187,7 +186,7 @@ def test_an_answer_keeps_its_leading_space_and_bytes_under_a_sentencepiece_token
     assert chat.decode(chat.encode_answer(answer, after=prompt), after=chat.encode(prompt)) == answer
 
 
-def test_the_plain_loops_round_their_logits_no_more_than_the_learner_in_bf16():
+def test_the_fallback_loops_round_their_logits_no_more_than_the_learner_in_bf16():
     model = tiny.lm("bloom")
     model.transformer.ln_f.bias.data[0], model.transformer.ln_f.weight.data[0] = 20, 0
     model.lm_head.weight.data[:, 0] = -10  # every logit near -200

@@ -18,8 +18,8 @@ def test_frequencies_match_the_softmax_and_log_probs_are_untruncated(vocab, opti
     logits = torch.randn(1, vocab, generator=torch.Generator().manual_seed(vocab)) * 2
     shaped = TopKLogitsWarper(params.top_k or vocab)(None, logits / params.temperature)
     expected = TopPLogitsWarper(params.top_p)(None, shaped).softmax(1)[0] * DRAWS
-    drafts = [SequenceState([0], key, StopConditions(1)) for key in range(DRAWS)]
-    tokens, log_probs, *_ = TokenSampler(drafts, params, torch.device("cpu"))(logits.expand(DRAWS, -1))
+    sequences = [SequenceState([0], key, StopConditions(1)) for key in range(DRAWS)]
+    tokens, log_probs, *_ = TokenSampler(sequences, params, torch.device("cpu"))(logits.expand(DRAWS, -1))
     counts = tokens.bincount(minlength=vocab)
     assert not counts[expected == 0].any()
     common = expected > 5
@@ -28,7 +28,7 @@ def test_frequencies_match_the_softmax_and_log_probs_are_untruncated(vocab, opti
     torch.testing.assert_close(log_probs, (logits[0] / params.temperature).log_softmax(0)[tokens])
 
 
-def test_noise_is_gumbel_and_unrelated_between_neighbouring_keys_positions_and_slots():
+def test_noise_is_gumbel_and_unrelated_between_neighbouring_keys_positions_and_candidates():
     keys, positions = torch.arange(4000), torch.zeros(4000, dtype=torch.int64)
     noise, later = gumbel_noise(keys, positions, 8), gumbel_noise(keys, positions + 1, 8)
     assert (noise.mean().item(), noise.var().item()) == pytest.approx((0.5772, 1.645), abs=0.04)

@@ -1,4 +1,4 @@
-"""Each tuned kernel against its plain twin."""
+"""Each part of the fast path against its reference implementation."""
 
 import itertools
 
@@ -10,33 +10,39 @@ from hypothesis import strategies as st
 import runs
 import tiny
 from ding_rlhf.distributed import engine
-from ding_rlhf.model import LanguageVAC, Pair, probe
-from ding_rlhf.model import backbone as body
+from ding_rlhf.model import LanguageVAC, Pair, backbone, probe
 from ding_rlhf.model.backbone import Kernels
-from ding_rlhf.model.kernels import flash as varlen
-from ding_rlhf.model.kernels import layers
-from ding_rlhf.model.kernels import matmul as products
-from ding_rlhf.model.kernels.attention import PackedAttention, Scoring
+from ding_rlhf.model.kernels import flash, layers, matmul
+from ding_rlhf.model.kernels.attention import AttentionOptions, PackedAttention
 from ding_rlhf.model.kernels.packing import pack
 
 PAIRS = [Pair([5, 6, 7, 0, 9], [11, 12, 13, 0]), Pair([3], [4]), Pair([5, 6, 7, 0, 9], [20, 21, 5])]
-KERNELS = [("strips", torch.float32), ("turned", torch.float32), ("widened", torch.bfloat16), ("stock", torch.bfloat16)]
+KERNELS = [
+    ("strips", torch.float32),
+    ("transposed", torch.float32),
+    ("upcast", torch.bfloat16),
+    ("stock", torch.bfloat16),
+]
 KERNELS += [("onednn", torch.float32)] * torch.backends.mkldnn.is_available()
 
 
 @pytest.mark.parametrize(("kernel", "dtype"), KERNELS)
-def test_every_product_kernel_gives_the_product(kernel, dtype, monkeypatch):
-    monkeypatch.setattr(products, "product_kernel", lambda *_: kernel)
-    monkeypatch.setattr(products, "SMALLEST", 0)
+def test_every_matmul_kernel_gives_the_product(kernel, dtype, monkeypatch):
+    monkeypatch.setattr(matmul, "matmul_kernel", lambda *_: kernel)
+    monkeypatch.setattr(matmul, "MIN_ELEMENTS", 0)
     torch.manual_seed(0)
     close = {"atol": 1e-4, "rtol": 1e-4} if dtype == torch.float32 else {"atol": 0.1, "rtol": 0.02}
-    for rows, columns, turn_left, turn_right in itertools.product((1, 5, 24, 100), (7, 64, 75), *[(False, True)] * 2):
+    for rows, columns, transpose_left, transpose_right in itertools.product(
+        (1, 5, 24, 100), (7, 64, 75), *[(False, True)] * 2
+    ):
         left, right, bias = (torch.randn(size).to(dtype) for size in ((rows, 20), (20, columns), (columns,)))
-        left, right = (m.T.contiguous().T if turn else m for m, turn in ((left, turn_left), (right, turn_right)))
+        left, right = (
+            m.T.contiguous().T if turn else m for m, turn in ((left, transpose_left), (right, transpose_right))
+        )
         exact, out, total = left.float() @ right.float(), left.new_empty(rows, columns), torch.ones(rows, columns)
-        products.product(left, right, bias, out)
-        products.add_product(total, left, right)
-        found = products.product(left, right)
+        matmul.matmul(left, right, bias, out)
+        matmul.add_matmul(total, left, right)
+        found = matmul.matmul(left, right)
         assert (found.dtype, found.is_contiguous()) == (dtype, True)
         torch.testing.assert_close([found.float(), out.float(), total], [exact, exact + bias, exact + 1], **close)
 
@@ -56,18 +62,18 @@ def test_lean_layers_add_to_the_engines_total_what_stock_layers_do(kind, checkpo
     torch.testing.assert_close(gradients(True), gradients(False), atol=2e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("kernel", ["turned", "strips"])
+@pytest.mark.parametrize("kernel", ["transposed", "strips"])
 @torch.no_grad()
 def test_lean_layers_give_the_stock_outputs_on_few_rows(kernel, monkeypatch):
-    monkeypatch.setattr(products, "product_kernel", lambda *_: kernel)
-    monkeypatch.setattr(products, "SMALLEST", 0)
+    monkeypatch.setattr(matmul, "matmul_kernel", lambda *_: kernel)
+    monkeypatch.setattr(matmul, "MIN_ELEMENTS", 0)
     model, ids = tiny.lm("llama"), torch.arange(24).view(2, 12)
     with layers.lean_layers(model):
         found = model(ids).logits
     torch.testing.assert_close(found, model(ids).logits, atol=1e-4, rtol=1e-4)
 
 
-def test_lean_layers_that_are_wrong_step_aside(monkeypatch, caplog):
+def test_lean_layers_that_are_wrong_fall_back(monkeypatch, caplog):
     caplog.set_level("INFO", "ding_rlhf")
     right = layers._GatedOutput.backward
     monkeypatch.setattr(layers._GatedOutput, "backward", lambda ctx, upstream: right(ctx, 2 * upstream))
@@ -95,15 +101,15 @@ def flash_as_documented(query, key, value, query_starts, key_starts, *longest, s
     st.sampled_from([None, 1, 3]),
     st.booleans(),
 )
-def test_the_flash_layout_gives_packed_attention_and_its_gradients(sizes, window, shares_key_heads):
+def test_the_flash_layout_gives_packed_attention_and_its_gradients(sizes, window, supports_gqa):
     row, results = pack([Pair([1] * prompt, [2] * answer) for prompt, answer in sizes]), []
     torch.manual_seed(0)
     parts = [torch.randn(len(row.ids), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(varlen, "varlen_attn", flash_as_documented)
-        patch.setattr(varlen, "_SHARES_KEY_HEADS", shares_key_heads)
-        for kind in (varlen.VarlenAttention, PackedAttention):
-            output = kind(row, torch.device("cpu"))(*parts, Scoring(0.4, window, None))
+        patch.setattr(flash, "varlen_attn", flash_as_documented)
+        patch.setattr(flash, "_SUPPORTS_GQA", supports_gqa)
+        for kind in (flash.FlashAttention, PackedAttention):
+            output = kind(row, torch.device("cpu"))(*parts, AttentionOptions(0.4, window, None))
             results.append([output, *torch.autograd.grad(output.square().sum(), parts)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
@@ -123,13 +129,13 @@ def drops_a_gradient(query, key, *args, **options):
         ("mistral", ignores_the_window, "other outputs"),
         ("llama", drops_a_gradient, "other gradients"),
         ("gemma2", flash_as_documented, "cannot cap"),
-        ("llama", varlen.varlen_attn, "CPU"),
+        ("llama", flash.varlen_attn, "CPU"),
     ],
 )
-def test_flash_attention_proves_itself_at_start_up_or_steps_aside(kind, kernel, reason, monkeypatch, caplog):
+def test_flash_attention_is_checked_at_start_up_or_falls_back(kind, kernel, reason, monkeypatch, caplog):
     caplog.set_level("INFO", "ding_rlhf")
     monkeypatch.setattr(probe, "has_flash_attention", lambda device: True)
-    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    monkeypatch.setattr(flash, "varlen_attn", kernel)
     model = LanguageVAC(tiny.lm(kind), None, tokenizer=tiny.tokenizer())
     assert (model.packed, model.actor.kernels.flash) == (True, not reason)
     assert (reason or "the fast path") in caplog.text
@@ -148,7 +154,7 @@ def test_many_short_answers_to_a_long_prompt_keep_no_copies_of_its_keys(checkpoi
         return torch.autograd.grad(out.log_probs.sum(), [*model.parameters()]), max(sizes)
 
     found, largest = run()
-    monkeypatch.setattr(body, "_MOST_KEY_COPIES", 1000)
+    monkeypatch.setattr(backbone, "_MAX_KEY_COPIES", 1000)
     expected, with_copies = run()
     torch.testing.assert_close(found, expected)
     assert checkpointing or largest < with_copies / 4
@@ -162,7 +168,7 @@ def test_a_hook_on_a_weight_sees_its_gradient():
     assert all((gradient == 1).all() for gradient in runs.gradients(policy).values())
 
 
-def test_a_fused_optimizer_that_fails_steps_aside(monkeypatch, caplog):
+def test_a_fused_optimizer_that_fails_falls_back(monkeypatch, caplog):
     def trained():
         engine.can_fuse_adamw.cache_clear()
         policy = runs.make_policy("llama", None)
@@ -173,7 +179,7 @@ def test_a_fused_optimizer_that_fails_steps_aside(monkeypatch, caplog):
 
     caplog.set_level("INFO", "ding_rlhf")
     expected = trained()
-    assert "not fused" not in caplog.text
+    assert "unfused kernel" not in caplog.text
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *args, **options: None)
     torch.testing.assert_close(trained(), expected)
-    assert "not fused" in caplog.text
+    assert "unfused kernel" in caplog.text
