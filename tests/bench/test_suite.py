@@ -11,6 +11,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+import launching
 import runs
 from ding_rlhf.bench import calibration
 from ding_rlhf.bench.micro import MICROBENCHMARKS
@@ -158,7 +159,7 @@ def test_rounds_take_turns_in_new_processes_and_outlive_the_death_of_one(write_s
 @pytest.mark.slow
 def test_a_suite_that_is_killed_keeps_what_it_had_and_leaves_no_process(write_suite):
     write_suite(experiment("first"), experiment("hangs", "hangs"))
-    with subprocess.Popen([sys.executable, "-m", "ding_rlhf", "bench", "suite", "s.yaml", "--out=out"]) as suite:
+    with launching.start([*launching.COMMAND, "bench", "suite", "s.yaml", "--out=out"], stdout=None) as suite:
         try:
             wait_until(lambda: Path("pids").exists() or suite.poll() is not None)
             assert bench("suite", "s.yaml", "--out=out").exit_code == 2  # the folder is in use
@@ -177,3 +178,9 @@ def test_the_projects_suite_fails_on_a_sign_error_in_the_advantage(kind, code, v
     script["plant"](kind, tmp_path)
     assert script["run"](tmp_path, ["learn[algorithm=ppo]", "learn[algorithm=grpo]"]) == code
     assert [each.verdict for each in read_result(tmp_path / "results").benchmarks] == [verdict] * 2
+
+
+@pytest.mark.slow
+def test_the_projects_suite_passes_in_smoke_mode_through_the_installed_command(tmp_path):
+    command = [Path(sys.executable).with_name("ding-rlhf"), "bench", "suite", "configs/bench/suite.yaml", "--smoke"]
+    subprocess.run([*command, "--out", tmp_path], cwd=ROOT, check=True)
