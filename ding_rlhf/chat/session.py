@@ -1,4 +1,4 @@
-"""Talking to a trained model, and to the one that it started from."""
+"""Loading the models of `ding-rlhf chat`, and holding a conversation with each."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ding_rlhf.chat.target import ChatSampling, ChatSubject
+from ding_rlhf.chat.target import ChatSampling, ChatTarget
 from ding_rlhf.config.files import is_template_file
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.data.chat.detokenize import TextStream
@@ -22,32 +22,39 @@ from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.generation import LocalSampler, Request, SamplingParams
 from ding_rlhf.generation.protocol import Token
 from ding_rlhf.run.checkpoint import Checkpoint, export_checkpoint
+from ding_rlhf.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
-USUAL_ANSWER = 256  # tokens, where no run or override sets a limit
+
+_DEFAULT_NEW_TOKENS = 256  # where no run or override sets a limit
 
 
 class Conversation:
-    """With `is_text`, each line is continued on its own, and nothing is remembered."""
+    """A conversation with one model.
+
+    Attributes:
+        params: How answers are sampled.
+        is_text: Whether each line is continued as plain text, on its own. Nothing is remembered then.
+        messages: The turns so far.
+    """
 
     def __init__(self, sampler: LocalSampler, params: SamplingParams, is_text: bool, seed: int) -> None:
         self.params, self.is_text = params, is_text
         self.messages: Messages = []
-        self._sampler, self._chat, self._seed, self._asked = sampler, sampler.chat, seed, 0
-        self._room = room_for_prompt(sampler.context, params.max_new_tokens)
+        self._sampler, self._chat, self._seed = sampler, sampler.chat, seed
+        self._lines = 0
+        self._max_prompt = room_for_prompt(sampler.context, params.max_new_tokens)
 
-    def pose(self, text: str) -> list[int] | None:
-        """Return the ids to answer from, or None if the line is too long by itself. The log says what had to go."""
-        self._asked += 1
+    def encode_line(self, text: str) -> list[int] | None:
+        """Return the prompt's ids for the user's next line, dropping old turns if need be. None if it is too long."""
+        self._lines += 1
         prompt: str | Messages = Rendered(text) if self.is_text else [*self.messages, said("user", text)]
         if self._fits(prompt):
             return self._chat.encode(prompt)
         shorter = None if self.is_text else drop_old_turns(prompt, self._fits)
         if shorter is None:
-            log.warning(
-                "That line is skipped: its prompt is longer than the %d tokens that there is room for. Shorten it, or "
-                "lower max_new_tokens.", self._room,
-            )  # fmt: skip
+            cause = f"its prompt is longer than the {self._max_prompt} tokens that there is room for."
+            log.warning("That line is skipped: %s Shorten it, or lower max_new_tokens.", cause)
             return None
         dropped = len(prompt) - len(shorter)
         for question in self.messages[:dropped:2]:
@@ -55,11 +62,8 @@ class Conversation:
         del self.messages[:dropped]
         return self._chat.encode(shorter)
 
-    def _fits(self, prompt: str | Messages) -> bool:
-        return len(self._chat.encode(prompt, self._room)) <= self._room
-
     def answer(self, text: str, ids: list[int], write: Callable[[str], None]) -> FinishReason:
-        """`ids` are from `pose(text)`. An answer that is interrupted is remembered as far as it came."""
+        """Stream the answer to `ids`, from `encode_line(text)`, to `write`. If it is interrupted, its start is kept."""
         stream = TextStream(self._chat, ids if self.is_text else ())
 
         def watch(token: Token) -> None:
@@ -67,7 +71,7 @@ class Conversation:
                 write(stream.add(token.id))
 
         try:
-            request = Request(ids, key=stable_key(self._seed, self._asked))
+            request = Request(ids, key=stable_key(self._seed, self._lines))
             ((completion,),) = self._sampler.complete([request], self.params, watch=watch)
             write(stream.end())
         finally:
@@ -75,53 +79,60 @@ class Conversation:
                 self.messages += [said("user", text), said("assistant", stream.text)]
         return completion.finish_reason
 
+    def _fits(self, prompt: str | Messages) -> bool:
+        return len(self._chat.encode(prompt, self._max_prompt)) <= self._max_prompt
+
 
 @contextlib.contextmanager
-def conversations(subject: ChatSubject, start: str | None, is_text: bool | None) -> Iterator[dict[str, Conversation]]:
-    """With the trained model, and with `start` under the same template, stop ids and noise."""
-    settings = subject.settings
+def conversations(target: ChatTarget, start: str | None, is_text: bool | None) -> Iterator[dict[str, Conversation]]:
+    """Load the models, and yield a conversation with the "trained" one, and with the "start" if one is named.
+
+    Both get the same template, stop ids and sampling noise. If `is_text` is None, they are asked as in training.
+    """
+    settings = target.settings
     options = settings.model_dump(exclude={*ChatSampling.model_fields, "seed"})
     if settings.chat_template and is_template_file(settings.chat_template):
-        # The file may have changed since, and the model was saved with the text that it had.
-        is_runs = settings.chat_template == subject.config.get("chat_template")
+        # The run's own file may have changed since, and the model was saved with the text that it had.
+        is_from_run = settings.chat_template == target.config.get("chat_template")
         with blaming("chat_template"):
-            options["chat_template"] = None if is_runs else read_text(Path(settings.chat_template))
+            options["chat_template"] = None if is_from_run else read_text(Path(settings.chat_template))
     with tempfile.TemporaryDirectory(prefix="ding-rlhf-chat-") as scratch:
-        folder = _exported(subject, Path(scratch, "model")) if subject.needs_export else subject.weights
-        samplers = {"trained": (trained := LocalSampler(str(folder), **options))}
+        folder = _export_latest(target, Path(scratch, "model")) if target.needs_export() else target.weights
+        trained = LocalSampler(str(folder), **options)
+        samplers = {"trained": trained}
         if start:
             with blaming("The starting model"):
                 samplers["start"] = LocalSampler(start, trained.chat.tokenizer, **options)
         sampling = settings.model_dump(include=set(ChatSampling.model_fields))
-        sampling["max_new_tokens"] = settings.max_new_tokens or min(USUAL_ANSWER, trained.context // 2)
+        sampling["max_new_tokens"] = settings.max_new_tokens or min(_DEFAULT_NEW_TOKENS, trained.context // 2)
         sampling["stop_ids"] = [*trained.model.stop_ids, *settings.stop_ids]
-        is_text = _is_text(subject, trained) if is_text is None else is_text
-        yield {
-            name: Conversation(sampler, SamplingParams(**sampling), is_text, settings.seed)
-            for name, sampler in samplers.items()
-        }
+        params = SamplingParams(**sampling)
+        is_text = _should_continue_text(target, trained) if is_text is None else is_text
+        yield {name: Conversation(sampler, params, is_text, settings.seed) for name, sampler in samplers.items()}
 
 
-def _is_text(subject: ChatSubject, sampler: LocalSampler) -> bool:
+def _should_continue_text(target: ChatTarget, sampler: LocalSampler) -> bool:
     for key in ("chat_template", "system_prompt"):  # overriding one asks for a chat
-        if getattr(subject.settings, key) not in (None, subject.config.get(key)):
+        if getattr(target.settings, key) not in (None, target.config.get(key)):
             return False
-    if (found := subject.continues_text(sampler.chat)) is None:
+    is_text = target.was_trained_on_plain_text(sampler.chat.tokenizer)
+    if is_text is None:
         log.warning("The run's data cannot be read here, so chat is assumed. If it was plain text, add --text.")
-    return bool(found)
+    return bool(is_text)
 
 
-def _exported(subject: ChatSubject, folder: Path) -> Path:
-    """A live run may remove a checkpoint while it is being read. There is a newer one then."""
+def _export_latest(target: ChatTarget, folder: Path) -> Path:
+    """Export the target's checkpoint to `folder`. If a live run removes it meanwhile, start again with the next."""
+    run = RunFolder(target.weights.parent)  # it lists no checkpoints if the user has named a single one
     while True:
-        listed = set(subject.weights.glob("iter_*"))
+        listed = run.checkpoint_paths()
         try:
-            checkpoint = Checkpoint.find(subject.weights)
-            export_checkpoint(checkpoint, folder, subject.settings.trust_remote_code)
+            checkpoint = Checkpoint.find(target.weights)
+            export_checkpoint(checkpoint, folder, target.settings.trust_remote_code)
         except Exception:
-            if not subject.weights.exists():
-                raise InputError(f"{subject.weights} was removed while it was being read.") from None
-            if listed == set(subject.weights.glob("iter_*")):
+            if not target.weights.exists():
+                raise InputError(f"{target.weights} was removed while it was being read.") from None
+            if listed == run.checkpoint_paths():
                 raise
         else:
             if checkpoint.path.exists():

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -20,12 +20,15 @@ from ding_rlhf.config.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, PromptSet
 from ding_rlhf.data.messages import Rendered
 from ding_rlhf.errors import InputError
-from ding_rlhf.run.folder import RunFolder, is_checkpoint, run_of, suggest_run, weights_in
+from ding_rlhf.run.folder import CheckpointFolder, RunFolder, is_checkpoint, run_of, suggest_run, weights_in
 
-_ROWS_SEEN = 20
+_ROWS_CHECKED = 20  # of the training data, to tell whether it is plain text
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError)  # what reading a missing or damaged file raises
 
 
 class ChatSampling(Section):
+    """The settings that become `SamplingParams`. Each is as in the config's `collect` section."""
+
     max_new_tokens: Count | None = None
     min_new_tokens: NonNegativeInt = 0
     temperature: NonNegative = 1.0
@@ -37,6 +40,8 @@ class ChatSampling(Section):
 
 
 class ChatSettings(ChatSampling):
+    """All that the command's overrides may set: sampling, the seed, and the arguments of `LocalSampler`."""
+
     seed: NonNegativeInt = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     path: Literal["auto", "plain"] = "auto"
@@ -47,95 +52,112 @@ class ChatSettings(ChatSampling):
 
 
 @dataclass(frozen=True)
-class ChatSubject:
-    weights: Path  # a model's folder, a checkpoint, or a ckpt/ folder, which stands for its latest whole one
+class ChatTarget:
+    """The model to talk to.
+
+    Attributes:
+        weights: A model's folder, a checkpoint, or a run's folder of checkpoints, meaning the latest intact one.
+        settings: Those of the run's evaluation, with the user's overrides.
+        run: The run that the weights are from, or None.
+        config: That run's config, or {}.
+    """
+
+    weights: Path
     settings: ChatSettings
-    run: Path | None
-    config: dict[str, Any]  # the run's
+    run: RunFolder | None
+    config: dict[str, Any]
 
-    @property
     def needs_export(self) -> bool:
-        return self.weights.name == "ckpt" or is_checkpoint(self.weights)
+        """Return whether the weights are in a checkpoint, which must become a Hugging Face folder to be loaded."""
+        return _is_folder_of_checkpoints(self.weights) or is_checkpoint(self.weights)
 
-    @property
-    def start(self) -> str:
-        """The model that the run started from."""
+    def starting_model(self) -> str:
+        """Return the name or path of the model that the run started from."""
         model = section_of(self.config, "model")
         if not (name := model.get("actor") or model.get("base")):
             raise InputError(f"{self.weights} is not part of a run with a config, so its starting model is not known.")
         return str(name)
 
-    def continues_text(self, chat: ChatFormat) -> bool | None:
-        """Whether it was trained on plain text, with no template around it. None if nothing tells any more."""
-        if not chat.tokenizer.chat_template:  # a model is saved with whatever template it was trained with
+    def was_trained_on_plain_text(self, tokenizer: Any) -> bool | None:
+        """Return whether its prompts had no chat template around them, or None if nothing is left that would tell."""
+        if not tokenizer.chat_template:  # a model is saved with whatever template it was trained with
             return True
         if self.run is None:
             return False
-        system_prompt, has_turns = self.config.get("system_prompt"), bool(self.config.get("env"))
-        for prompts in (self._prompts_in_data, self._prompts_on_record):
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                if found := list(prompts(self.run)):
-                    plain = ChatFormat(chat.tokenizer, system_prompt=system_prompt).is_plain
-                    return all(isinstance(p, Rendered) if has_turns else plain(p) for p in found)
-        return False if system_prompt is not None or has_turns else None
+        system_prompt, has_env = self.config.get("system_prompt"), bool(self.config.get("env"))
+        for read_prompts in (self._training_prompts, _evaluated_prompts):
+            with contextlib.suppress(*_UNREADABLE):
+                if prompts := read_prompts(self.run):
+                    chat = ChatFormat(tokenizer, system_prompt=system_prompt)
+                    return all(isinstance(p, Rendered) if has_env else chat.is_plain(p) for p in prompts)
+        return False if system_prompt is not None or has_env else None
 
-    def _prompts_in_data(self, run: Path) -> Iterator[Any]:
-        """From files only: a chat downloads no data, and runs none of the user's code."""
-        data, stage = section_of(self.config, "data"), RunFolder(run).stage()
+    def _training_prompts(self, run: RunFolder) -> list[Any]:
+        """Return the first training prompts, from files only: a chat downloads no data, and runs no user code."""
+        data = section_of(self.config, "data")
         if not all(os.path.isabs(name) and ".py:" not in name for name in as_list(data["train"])):
-            return
-        kind: Any = {"sft": DemonstrationSet, "dpo": PreferenceSet}.get(stage, PromptSet)
-        key = {"key": data.get("prompt_key")} if kind is PromptSet else {}
-        rows = kind(
-            data["train"], layout=data.get("layout"), encoding=data.get("encoding"), quoting=data.get("quoting"), **key
-        )
-        for row in rows.take(range(min(len(rows), _ROWS_SEEN))):
-            yield row.completion if isinstance(getattr(row, "completion", None), list) else row.prompt
-
-    def _prompts_on_record(self, run: Path) -> Iterator[Any]:
-        for sample in json.loads((run / "eval" / "samples_before.json").read_bytes()):
-            yield sample["input"]
+            return []
+        row_set: Any = {"sft": DemonstrationSet, "dpo": PreferenceSet}.get(run.stage(), PromptSet)
+        options = {key: data.get(key) for key in ("layout", "encoding", "quoting")}
+        if row_set is PromptSet:
+            options["key"] = data.get("prompt_key")
+        rows = row_set(data["train"], **options)
+        return [row.prompt for row in rows.take(range(min(len(rows), _ROWS_CHECKED)))]
 
 
-def find_chat_subject(source: Path, overrides: Sequence[str] = ()) -> ChatSubject:
-    """An override may name its key as the run's config does, or without the section."""
+def _evaluated_prompts(run: RunFolder) -> list[Any]:
+    return [sample["input"] for sample in json.loads(run.eval.samples_before.read_bytes())]
+
+
+def find_chat_target(source: Path, overrides: Sequence[str] = ()) -> ChatTarget:
+    """Find the weights in a run, a checkpoint or a model's folder, and the settings to sample from them with.
+
+    An override such as "temperature=0.7" may name its key with its section in the run's config, or without it.
+    """
     path = Path(os.path.abspath(source.expanduser()))
     if not path.is_dir():
         fault = "is a file" if path.exists() else "does not exist"
         hint = suggest_run(source) or " Give a run folder, a checkpoint or a model's folder."
         raise InputError(f"{source} {fault}.{hint}")
     if (path / "adapter_config.json").is_file() and (path.parent / "config.json").is_file():
-        path = path.parent  # the same weights, merged, and with the tokenizer trained with
-    run = run_of(path)
-    if (run and RunFolder(run).stage() == "reward") or _is_classifier(weights := _weights(path)):
+        path = path.parent  # the same weights, merged, and with the tokenizer that they were trained with
+    run_path = run_of(path)
+    run = RunFolder(run_path) if run_path else None
+    if (run and run.stage() == "reward") or _is_classifier(weights := _find_weights(path)):
         raise InputError(
             f"{source} holds a reward model, which scores text and cannot write any. Train with it as "
             "`reward: [{model: ...}]`, or serve it with `ding-rlhf serve-reward`."
         )
-    config = read_mapping(run / "config.yaml") if run else {}
+    config = read_mapping(run.config) if run else {}
     evaluation = {key: value for key, value in section_of(config, "eval").items() if value is not None}
-    known = config | section_of(config, "model") | section_of(config, "collect") | evaluation
-    # Code that comes with a model runs only when this command is told to run it.
-    given = {key: known[key] for key in ChatSettings.model_fields.keys() & known.keys() - {"trust_remote_code"}}
+    stored = config | section_of(config, "model") | section_of(config, "collect") | evaluation
+    stored.pop("trust_remote_code", None)  # code that comes with a model runs only when this command is told to run it
+    settings = {key: value for key, value in stored.items() if key in ChatSettings.model_fields}
     flat = [re.sub(r"^(collect|eval|model)\.", "", override) for override in overrides]
-    return ChatSubject(weights, validate(apply_overrides(given, flat, ChatSettings), ChatSettings), run, config)
+    return ChatTarget(weights, validate(apply_overrides(settings, flat, ChatSettings), ChatSettings), run, config)
 
 
-def _weights(path: Path) -> Path:
+def _is_folder_of_checkpoints(path: Path) -> bool:
+    return path == RunFolder(path.parent).checkpoints
+
+
+def _find_weights(path: Path) -> Path:
+    """Return `path` if it holds weights; or a run's final model, else its checkpoints, else its best model."""
     if is_checkpoint(path) or any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
         return path
-    run = path.parent if path.name == "ckpt" else path  # a hand-written list's folder has no config
+    run = RunFolder(path.parent if _is_folder_of_checkpoints(path) else path)  # it need not have a config
     try:
-        latest = weights_in(path, run)
+        return run.model if weights_in(path, run.path) == run.model else run.checkpoints
     except InputError:
-        if (path / "best").is_dir():
-            return path / "best"
+        if path == run.path and run.best.is_dir():
+            return run.best
         raise
-    return latest if latest.name == "model" else run / "ckpt"
 
 
 def _is_classifier(weights: Path) -> bool:
-    for file in [weights / "config.json", *weights.glob("**/description/config.json")]:
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # loading will name any damage
-            return "SequenceClassification" in json.loads(file.read_bytes())["architectures"][0]
+    """Return whether the model in a folder, or in the checkpoints there, is a reward model."""
+    checkpoints = RunFolder(weights.parent).checkpoint_paths() if _is_folder_of_checkpoints(weights) else [weights]
+    for folder in [weights, *(CheckpointFolder(path).description for path in checkpoints)]:
+        with contextlib.suppress(*_UNREADABLE):  # loading will name any damage
+            return "SequenceClassification" in json.loads((folder / "config.json").read_bytes())["architectures"][0]
     return False

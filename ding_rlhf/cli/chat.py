@@ -1,3 +1,5 @@
+"""`ding-rlhf chat`: the terminal side of talking to a model."""
+
 from __future__ import annotations
 
 import contextlib
@@ -9,8 +11,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ding_rlhf.chat.target import ChatSubject, find_chat_subject
-from ding_rlhf.cli.quiet import quietly
+from ding_rlhf.chat.target import ChatTarget, find_chat_target
+from ding_rlhf.cli.quiet import quiet_logs
 from ding_rlhf.cli.results import escape_controls
 from ding_rlhf.data.messages import check_text
 from ding_rlhf.errors import InputError
@@ -29,46 +31,52 @@ _RESET = "/reset"
 def chat(source: Path, overrides: tuple[str, ...], compare: bool, is_text: bool | None) -> None:
     """Talk to a trained model.
 
-    RUN is a run, a checkpoint or a model's folder. It samples as the run's evaluation does, but for overrides such as
-    temperature=0.7 max_new_tokens=200.
+    RUN is a run, a checkpoint or a model's folder. It samples as the run's evaluation does, unless you override
+    keys, as in temperature=0.7 max_new_tokens=200.
     """
-    subject = find_chat_subject(source, overrides)
-    start = subject.start if compare else None
-    from ding_rlhf.chat.session import conversations
+    target = find_chat_target(source, overrides)
+    start = target.starting_model() if compare else None
+    from ding_rlhf.chat.session import conversations  # late: it loads torch
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")
-    # How the run's data is laid out, and which path each model takes, are matters of training.
-    with quietly("data", "model", "generation"), conversations(subject, start, is_text) as talks:
-        _introduce(subject, talks["trained"])
-        for text in _typed() if sys.stdin.isatty() else _piped():
-            for name, talk in talks.items():
+    # The logs on the data's layout and on each model's fast path are of no use in a chat.
+    with quiet_logs("data", "model", "generation"), conversations(target, start, is_text) as chats:
+        _introduce(target, chats["trained"])
+        lines = _read_terminal() if sys.stdin.isatty() else _read_pipe()
+        for text in lines:
+            for name, conversation in chats.items():
                 if text.strip() == _RESET:
-                    talk.messages.clear()
+                    conversation.messages.clear()
                 elif text.strip():
-                    _answer(talk, text, f"{name + ':':<9}" if compare else "")
+                    _answer(conversation, text, f"{name + ':':<9}" if compare else "")
 
 
-def _introduce(subject: ChatSubject, talk: Conversation) -> None:
-    _note(f"{subject.weights}: temperature={talk.params.temperature:g} max_new_tokens={talk.params.max_new_tokens}")
-    if talk.is_text:
+def _introduce(target: ChatTarget, conversation: Conversation) -> None:
+    """Print what the user is talking to, and how."""
+    params = conversation.params
+    _note(f"{target.weights}: temperature={params.temperature:g} max_new_tokens={params.max_new_tokens}")
+    if conversation.is_text:
         _note("It continues each line as plain text. --chat puts a chat template around them instead.")
-    if subject.config.get("env"):
+    if target.config.get("env"):
         _note(
             "The run's tools or env are not started, and the model is not told of them: a call that it writes is only "
             "shown. `ding-rlhf evaluate` plays whole episodes."
         )
     if sys.stdin.isatty():
-        _note(f"Ctrl-C stops an answer, {'' if talk.is_text else f'{_RESET} forgets the chat, '}and Ctrl-D leaves.")
+        reset = "" if conversation.is_text else f"{_RESET} forgets the chat, "
+        _note(f"Ctrl-C stops an answer, {reset}and Ctrl-D leaves.")
 
 
 def _note(text: str) -> None:
+    """Print a remark on stderr, so that stdout has only the answers."""
     click.secho(escape_controls(text), dim=True, err=True)
 
 
-def _piped() -> Iterator[str]:
+def _read_pipe() -> Iterator[str]:
+    """Yield the lines of a redirected stdin."""
     for number, line in enumerate(sys.stdin, 1):
         try:
             yield check_text(line, "").removeprefix("\ufeff").rstrip("\r\n")
@@ -76,14 +84,15 @@ def _piped() -> Iterator[str]:
             raise InputError(f"Line {number} of the input is not {sys.stdin.encoding} text.") from None
 
 
-def _typed() -> Iterator[str]:
+def _read_terminal() -> Iterator[str]:
+    """Yield the lines that the user types, until Ctrl-D."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - gives `input` line editing and a history
     while True:
         try:
             if not sys.stdout.isatty():  # keep the prompt out of the file that takes the answers
                 click.echo("> ", nl=False, err=True)
-            yield check_text(input("> " * sys.stdout.isatty()), "")
+            yield check_text(input("> " if sys.stdout.isatty() else ""), "")
         except InputError:
             _note(f"That line is not {sys.stdin.encoding} text.")
         except KeyboardInterrupt:
@@ -93,21 +102,23 @@ def _typed() -> Iterator[str]:
             return
 
 
-def _answer(talk: Conversation, text: str, label: str) -> None:
+def _answer(conversation: Conversation, text: str, label: str) -> None:
+    """Print one model's answer as it is sampled, after `label`. At a terminal, Ctrl-C stops just the answer."""
+
     def write(piece: str) -> None:
         # Later lines are indented, so that one model's answer cannot pass for the other's.
         click.echo(escape_controls(piece).replace("\n", "\n" + " " * len(label)), nl=False)
 
     try:
-        ids = talk.pose(text)
+        ids = conversation.encode_line(text)
         if ids is None:
             click.echo(label)  # in a pipe, later answers stay in step with their lines
             return
         if label:
             click.secho(label, bold=True, nl=False)
-        if talk.is_text and sys.stdout.isatty():
+        if conversation.is_text and sys.stdout.isatty():
             click.secho(escape_controls(text), dim=True, nl=False)
-        is_cut = talk.answer(text, ids, write) == "length"
+        is_cut = conversation.answer(text, ids, write) == "length"
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
@@ -115,5 +126,5 @@ def _answer(talk: Conversation, text: str, label: str) -> None:
         _note("Stopped.")
         return
     click.echo()
-    if is_cut and not talk.is_text:
-        _note(f"Cut off at max_new_tokens={talk.params.max_new_tokens}.")
+    if is_cut and not conversation.is_text:
+        _note(f"Cut off at max_new_tokens={conversation.params.max_new_tokens}.")

@@ -1,4 +1,4 @@
-"""`ding-rlhf data`: what a data file is read as."""
+"""`ding-rlhf data`: showing how a data file is read, before any training."""
 
 from __future__ import annotations
 
@@ -10,31 +10,22 @@ from typing import Any
 import click
 import numpy as np
 
-from ding_rlhf.cli.quiet import quietly
+from ding_rlhf.cli.quiet import quiet_logs
 from ding_rlhf.cli.results import printable
-from ding_rlhf.data import (
-    ChatFormat,
-    Demonstration,
-    DemonstrationSet,
-    Preference,
-    PreferenceSet,
-    PromptSet,
-    encode_demonstration,
-    encode_preference,
-)
+from ding_rlhf.data import ChatFormat, Demonstration, DemonstrationSet, Preference, PreferenceSet, PromptSet
+from ding_rlhf.data.chat.training_ids import encode_demonstration, encode_preference
 from ding_rlhf.data.layouts.columns import LAYOUTS
-from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply
-from ding_rlhf.data.layouts.survey import kind_of_source
+from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply, kind_of_source
 from ding_rlhf.data.messages import Messages
-from ding_rlhf.data.readers.text import Reading
+from ding_rlhf.data.readers.text import TextOptions
 from ding_rlhf.errors import InputError, blaming
 
 _SETS: dict[str, Any] = {kind.kind: kind for kind in (PromptSet, DemonstrationSet, PreferenceSet)}
-_SAMPLE = 2000
+_SAMPLED_ROWS = 2000
 _PERCENTILES = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
 _SHOWN_CHARACTERS = 4000
 
-Pieces = list[tuple[Any, bool]]  # stretches of text or of ids, and whether each is trained
+Segments = list[tuple[Any, bool]]  # a sequence in parts: each is text or ids, with whether it is trained
 
 
 @click.command()
@@ -59,8 +50,8 @@ def data(
     It prints the layout, the lengths, and one row as the model sees it.
     """
     if kind is None:
-        with quietly("data", below=logging.ERROR):  # the set below logs the same
-            kind = kind_of_source(files[0], layout, Reading(encoding, quoting))
+        with quiet_logs("data", below=logging.ERROR):  # the set below logs the same
+            kind = kind_of_source(files[0], layout, TextOptions(encoding, quoting))
     rows = _SETS[kind](list(files), layout=layout, encoding=encoding, quoting=quoting)
     check_text_options_apply([rows])
     if row > len(rows):
@@ -82,20 +73,21 @@ def data(
 
 
 def _chat_format(model: str) -> ChatFormat:
-    from ding_rlhf.model.loading import ModelSource
+    from ding_rlhf.model.loading import ModelSource  # late: it loads torch
 
     with blaming("--model"):
         return ChatFormat(ModelSource(model).tokenizer())
 
 
-def _sequences(row: Any, chat: ChatFormat | None) -> list[Pieces]:
-    """What the model reads of a row: one sequence, or one for each answer of a preference."""
+def _sequences(row: Any, chat: ChatFormat | None) -> list[Segments]:
+    """Return what the model reads of a row: one sequence, or one for each answer. Without `chat`, as text."""
     if chat is None:
-        prompt = _spelled(row.prompt, trained=False)
+        prompt = _text_segments(row.prompt, trained=False)
         if isinstance(row, Preference):
             speaker = "" if isinstance(row.prompt, str) else "assistant: "
             return [[*prompt, (speaker, False), (answer, True)] for answer in row.answers]
-        return [prompt + _spelled(row.completion, trained=True) if isinstance(row, Demonstration) else prompt]
+        completion = _text_segments(row.completion, trained=True) if isinstance(row, Demonstration) else []
+        return [prompt + completion]
     with blaming(row.origin):
         if isinstance(row, Preference):
             prompt_ids, answers = encode_preference(chat, row)
@@ -106,22 +98,24 @@ def _sequences(row: Any, chat: ChatFormat | None) -> list[Pieces]:
         return [[(chat.encode(row.prompt), False)]]
 
 
-def _spelled(turns: str | Messages, trained: bool) -> Pieces:
+def _text_segments(turns: str | Messages, trained: bool) -> Segments:
+    """Return text, or messages as "role: content" lines. With `trained`, the text or the assistant's turns are."""
     if isinstance(turns, str):
         return [(turns, trained)]
-    pieces: Pieces = []
+    segments: Segments = []
     for turn in turns:
         text = (turn.get("content") or "") + str(turn.get("tool_calls") or "")
-        pieces += [(f"{turn['role']}: ", False), (text, trained and turn["role"] == "assistant"), ("\n", False)]
-    return pieces
+        segments += [(f"{turn['role']}: ", False), (text, trained and turn["role"] == "assistant"), ("\n", False)]
+    return segments
 
 
 def _print_lengths(rows: RowSet[Any], chat: ChatFormat | None) -> None:
-    sample = sorted(random.Random(0).sample(range(len(rows)), min(len(rows), _SAMPLE)))
-    sequences = [pieces for row in rows.take(sample) for pieces in _sequences(row, chat)]
+    """Print percentiles of the whole and the trained length of the rows, or of a random sample of them."""
+    sample = sorted(random.Random(0).sample(range(len(rows)), min(len(rows), _SAMPLED_ROWS)))
+    sequences = [segments for row in rows.take(sample) for segments in _sequences(row, chat)]
     lengths = {
-        "whole": [sum(len(piece) for piece, _ in pieces) for pieces in sequences],
-        "trained": [sum(len(piece) for piece, trained in pieces if trained) for pieces in sequences],
+        "whole": [sum(len(segment) for segment, _ in segments) for segments in sequences],
+        "trained": [sum(len(segment) for segment, trained in segments if trained) for segments in sequences],
     }
     source = "all rows" if len(sample) == len(rows) else f"a random sample of {len(sample):,} rows"
     click.echo(f"\nLength in {'tokens' if chat else 'characters'}, from {source}")
@@ -133,21 +127,21 @@ def _print_lengths(rows: RowSet[Any], chat: ChatFormat | None) -> None:
 
 
 def _print_row(row: Any, chat: ChatFormat | None) -> None:
+    """Print a row as the model sees it, with its trained parts in double brackets."""
     sequences = _sequences(row, chat)
     has_trained = any(trained for _, trained in sequences[0])
     click.echo(f"\n{printable(row.origin, 1000)}{', with [[trained text]] marked' if has_trained else ''}")
-    for rank, pieces in enumerate(sequences, 1):
+    for rank, segments in enumerate(sequences, 1):
         if len(sequences) > 1:
             click.echo(f"Answer {rank} of {len(sequences)}{' (the best)' if rank == 1 else ''}")
         shown = ""
-        before: Any = []
-        for piece, trained in pieces:
-            text = _abridged(chat.decode(piece, after=before, specials=True) if chat else piece)
-            shown, before = shown + (f"[[{text}]]" if trained else text), piece
+        for (before, _), (segment, trained) in itertools.pairwise([([], False), *segments]):
+            text = _clip(chat.decode(segment, after=before, specials=True) if chat else segment)
+            shown += f"[[{text}]]" if trained else text
         for line in shown.removesuffix("\n").split("\n"):
             click.echo(f"  | {printable(line, len(line))}")
 
 
-def _abridged(text: str) -> str:
+def _clip(text: str) -> str:
     half, hidden = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
     return text if hidden <= 0 else f"{text[:half]} ... {hidden:,} more characters ... {text[-half:]}"

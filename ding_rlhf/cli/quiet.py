@@ -1,18 +1,18 @@
+"""Silencing our own logs, for commands whose output they would clutter."""
+
 from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 
 @contextmanager
-def quietly(*packages: str, below: int = logging.WARNING) -> Iterator[None]:
-    """Leaves out what these packages of ours log below a level."""
-    levels = {logger: logger.level for logger in (logging.getLogger(f"ding_rlhf.{name}") for name in packages)}
-    for logger in levels:
-        logger.setLevel(max(below, logger.getEffectiveLevel()))
-    try:
+def quiet_logs(*packages: str, below: int = logging.WARNING) -> Iterator[None]:
+    """Drop what these subpackages of ding_rlhf log below a level, inside this block."""
+    with ExitStack() as restore:
+        for package in packages:
+            logger = logging.getLogger(f"ding_rlhf.{package}")
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(max(below, logger.getEffectiveLevel()))
         yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)

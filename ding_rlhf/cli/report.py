@@ -1,3 +1,5 @@
+"""`ding-rlhf report`: the command around `ding_rlhf.report.write_report`."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -11,8 +13,8 @@ import click
 def report(runs: tuple[Path, ...], output: Path | None) -> None:
     """Draw runs, finished or live, as one page.
 
-    The page is report.html, in the first one's folder.
+    The page is written to report.html in the first run's folder.
     """
-    from ding_rlhf.report import write_report
+    from ding_rlhf.report import write_report  # late: it loads plotly
 
     click.echo(f"The report is in {write_report(*runs, output=output)}")

@@ -1,19 +1,32 @@
-"""Readers and record types. The readers import no torch, so that a broken file is reported at once."""
+"""Training data, from the bytes of a file to token ids.
+
+    containers.py, readers/   bytes to rows: finding a source's files, and a reader for each format
+    cells.py, layouts/        rows to conversations: `PromptSet`, `DemonstrationSet` and `PreferenceSet`
+    chat/                     conversations to token ids and loss masks: `ChatFormat`
+    order.py, splits.py       the order in which rows are drawn, and which are held out
+    messages.py, tool_turns.py, batch.py   the types that the other packages exchange
+
+Only batch.py imports torch, so a broken file is reported at once.
+"""
 
 from typing import TYPE_CHECKING
 
+from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.chat.training_ids import encode_demonstration, encode_preference, end_of_turn_ids
-from ding_rlhf.data.layouts.demonstrations import Demonstration, DemonstrationSet
-from ding_rlhf.data.layouts.preferences import Preference, PreferenceSet
+from ding_rlhf.data.containers import read_tables
+from ding_rlhf.data.layouts.examples import Demonstration, DemonstrationSet, Preference, PreferenceSet
 from ding_rlhf.data.layouts.prompts import PromptSet
+from ding_rlhf.data.messages import said
 from ding_rlhf.data.splits import hold_out, split_by_prompt
+from ding_rlhf.data.tool_turns import answering, calling
 from ding_rlhf.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ding_rlhf.data.batch import EpisodeBatch
 
 __all__ = [
+    "Cells",
     "ChatFormat",
     "Demonstration",
     "DemonstrationSet",
@@ -21,10 +34,14 @@ __all__ = [
     "Preference",
     "PreferenceSet",
     "PromptSet",
+    "answering",
+    "calling",
     "encode_demonstration",
     "encode_preference",
     "end_of_turn_ids",
     "hold_out",
+    "read_tables",
+    "said",
     "split_by_prompt",
 ]
 __getattr__ = lazy_exports(__name__, EpisodeBatch="batch")

@@ -1,4 +1,8 @@
-"""Rows out of files and datasets, whatever the rows mean."""
+"""From a data source to tables of rows: finding its files or dataset, choosing the split, and choosing the reader.
+
+A source is a file, a folder, a glob, a hub id, "file.py:name", a list of any of these, or rows in memory. Nothing here
+knows what the columns mean.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +16,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.data.readers.csv_rows import is_csv_header, read_csv, starts_with_tsv_header
+from ding_rlhf.data.readers.csv_rows import is_csv_header, is_tsv_header, read_csv
 from ding_rlhf.data.readers.digests import digest_of_bytes
-from ding_rlhf.data.readers.json_rows import first_line_value, read_json
-from ding_rlhf.data.readers.lines import first_line, read_plain_text
-from ding_rlhf.data.readers.snapshot import Bytes, chunks, copied, snapshot
-from ding_rlhf.data.readers.table import HELD_OUT, MAX_NESTING, Spans, Table
-from ding_rlhf.data.readers.text import Reading, Stream, decoded, opened
+from ding_rlhf.data.readers.json_rows import HELD_OUT_SPLITS, parse_first_line, read_json
+from ding_rlhf.data.readers.snapshot import Snapshot, chunks, snapshot_of
+from ding_rlhf.data.readers.table import MAX_NESTING, LazyRows, Table, check_unique_columns, first_line, read_lines
+from ding_rlhf.data.readers.text import Stream, TextOptions, decode_chunks, open_file, value_for
 from ding_rlhf.errors import InputError, ResourceError, describe
 from ding_rlhf.user_code import describe_with_line, load_object
 
@@ -28,64 +31,82 @@ _JSON = (".jsonl", ".json", ".ndjson")
 _CSV = (".csv", ".tsv", ".tab")
 _SUFFIXES = (*_JSON, *_CSV, ".parquet", ".txt")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b", re.IGNORECASE)
-_ENCODING_ADVICE = (
-    "Set data.encoding to the file's encoding, such as cp1252, cp1251, gbk or utf-16le, or save it as UTF-8."
-)
 _JSON_ARRAY = re.compile(rb'\s*\[\s*(\{\s*"|\n\s*["\[])')
+_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # zip and xlsx, xls
 _COMPRESSED = (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY")  # zstd, xz, bzip2
 _HUB_ID = re.compile(r"(?P<id>[\w-][\w.-]*/[\w-]+(\.\d[\w-]*)*)(:(?P<subset>[\w.-]+))?(#(?P<split>\w+))?")
 
 
-def is_hub_id(source: str, base: Path = Path()) -> bool:
-    """Whether `source` can only mean a dataset on the hub: it has the form of an id and no local folder fits it."""
-    return bool(_HUB_ID.fullmatch(source)) and not (base / source).parent.exists()
+class MissingSplit(InputError):
+    """A folder or dataset lacks the wanted split. `instead` has names that would read the rows that it does have."""
+
+    def __init__(self, message: str, instead: list[str]) -> None:
+        super().__init__(message)
+        self.instead = instead
 
 
 def read_tables(
-    source: Any, known: Collection[str] = (), held_out: bool = False, reading: Reading | None = None
+    source: Any, known: Collection[str] = (), held_out: bool = False, options: TextOptions | None = None
 ) -> list[Table]:
-    """One table for each file. `known` are column names that mark a header; `held_out` picks among splits."""
-    tables = []
+    """Read a source, and return a `Table` for each of its files or datasets.
+
+    Args:
+        known: Column names by which the header of a CSV is told from a title above it.
+        held_out: Read the validation or test split of a folder or dataset, and not the training split.
+        options: The encoding and quoting of text files.
+    """
+    tables, options = [], options or TextOptions()
     for name in names_in(source):
         if is_generator(name):
-            tables.append(_in_memory(name, _generated(name), held_out))
+            tables.append(_read_in_memory(name, _generate_rows(name), held_out))
         elif is_dataset(name):
-            tables.append(_in_memory(name, load_dataset(name), held_out))
+            tables.append(_read_in_memory(name, load_dataset(name), held_out))
         else:
-            tables += [read_file(file, known, held_out, reading or Reading()) for file in files_named(name, held_out)]
-    if not tables:
-        tables = [_in_memory("the given data", source, held_out)]
+            tables += [read_file(path, known, held_out, options) for path in find_files(name, held_out)]
+    tables = tables or [_read_in_memory("the given data", source, held_out)]
     for table in tables:
         if len(table.rows) == 0:
             raise InputError(f"{table.name} is empty: it holds no rows.")
     return tables
 
 
+# What a name stands for
+
+
 def names_in(source: Any) -> list[str]:
-    """The files, folders and ids that a source names. Rows in memory name none."""
+    """Return the files, folders and ids that a source names. Rows in memory name none."""
     names = source if isinstance(source, list | tuple) else [source]
     return [os.fspath(name) for name in names] if all(isinstance(name, str | os.PathLike) for name in names) else []
 
 
 def is_generator(name: str) -> bool:
+    """Return whether `name` has the form "file.py:function"."""
     return bool(re.search(r"\.py:\w+$", name))
 
 
+def is_hub_id(source: str, base: Path = Path()) -> bool:
+    """Return whether `source` can only mean a dataset on the hub: it looks like an id, and like no path in `base`."""
+    return bool(_HUB_ID.fullmatch(source)) and not (base / source).parent.exists()
+
+
 def is_dataset(name: str) -> bool:
-    """Whether `name` is a hub id, or a folder saved by `datasets`."""
+    """Return whether `name` is a hub id, or a folder saved by `datasets`."""
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         return (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow")))
     return not os.path.exists(path) and is_hub_id(name)
 
 
-def files_named(name: str, held_out: bool) -> list[Path]:
-    """The data files that a file's name, a glob or a folder stands for."""
+# Files
+
+
+def find_files(name: str, held_out: bool) -> list[Path]:
+    """Return the data files that a file name, a glob or a folder stands for."""
     path = Path(os.path.expanduser(name))
     if not name:
         raise InputError("The name of the data file is empty.")
     if os.path.isdir(path):
-        return _files_in(path, held_out)
+        return _files_of_split(path, held_out)
     if os.path.exists(path):
         return [path]
     files = [Path(file) for file in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(file)]
@@ -94,96 +115,77 @@ def files_named(name: str, held_out: bool) -> list[Path]:
     return files
 
 
-def _generated(reference: str) -> Any:
-    """The rows that "file.py:name" is, returns or yields."""
-    found = load_object(reference)
-    try:
-        rows = found() if callable(found) else found
-        return list(rows) if isinstance(rows, Iterator) else rows
-    except Exception as error:
-        raise InputError(f"{reference} fails: {describe_with_line(error)}.") from error
+def _files_of_split(folder: Path, held_out: bool) -> list[Path]:
+    """Return a folder's data files for training, or for evaluation. Neither may take in the other's files."""
+    found = [file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file()]
+    visible = [file for file in found if not any(part.startswith(".") for part in file.parts)]
+    files = [file for file in visible if _suffix(file) in _SUFFIXES and not _NOT_DATA.match(file.name)]
+    splits = {file: _split_of(file) for file in files}
+    if not splits:
+        raise InputError(f"The folder {folder} holds no data files ({', '.join(_SUFFIXES)}).")
+    wanted: list[str | None] = ["train", None]
+    if held_out and any(splits.values()):
+        wanted = [next((name for name in HELD_OUT_SPLITS if name in splits.values()), "validation")]
+    chosen = [file for file, split in splits.items() if split in wanted]
+    if not chosen:
+        example = next(file for file, split in splits.items() if split)
+        raise MissingSplit(
+            f"The folder {folder} has no {'validation or test' if held_out else 'training'} files: {example} is named "
+            f"for the '{splits[example]}' split. If such files are meant, name them, as in {folder / example}.",
+            [str(folder / file) for file in splits],
+        )
+    if unread := sorted(map(str, set(visible) - set(chosen))):
+        log.info("%s: %d of its files are not read, such as %s.", folder, len(unread), ", ".join(unread[:3]))
+    return [folder / file for file in chosen]
+
+
+def _split_of(file: Path) -> str | None:
+    """Return the last word of the path that is the name of a split, or None."""
+    words = re.findall("[a-z]+", str(file).lower())
+    return next((word for word in reversed(words) if word in ("train", *HELD_OUT_SPLITS)), None)
 
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-class MissingSplit(InputError):
-    """A folder or dataset that has only the other side's rows. `instead` names those rows outright, if a name can."""
-
-    def __init__(self, message: str, instead: list[str]) -> None:
-        super().__init__(message)
-        self.instead = instead
-
-
-def _files_in(folder: Path, held_out: bool) -> list[Path]:
-    found = [file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file()]
-    visible = [file for file in found if not any(part.startswith(".") for part in file.parts)]
-    files = [file for file in visible if _suffix(file) in _SUFFIXES and not _NOT_DATA.match(file.name)]
-    if not files:
-        raise InputError(f"The folder {folder} holds no data files ({', '.join(_SUFFIXES)}).")
-    # Training on a whole folder must not take in its test files, nor evaluation its training files.
-    splits = {file: _split_named(str(file)) for file in files}
-    if not held_out:
-        chosen = [file for file in files if splits[file] in ("train", None)]
-    elif any(splits.values()):
-        best = next((name for name in HELD_OUT if name in splits.values()), "validation")
-        chosen = [file for file in files if splits[file] == best]
-    else:
-        chosen = files
-    if not chosen:
-        wanted = "validation or test" if held_out else "training"
-        example = next(file for file in files if splits[file])
-        raise MissingSplit(
-            f"The folder {folder} has no {wanted} files: {example} is named for the '{splits[example]}' split. "
-            f"If such files are meant, name them, as in {folder / example}.",
-            [str(folder / file) for file in files],
-        )
-    if left := sorted(map(str, set(visible) - set(chosen))):
-        log.info("%s: %d of its files are not read, such as %s.", folder, len(left), ", ".join(left[:3]))
-    return [folder / file for file in chosen]
-
-
-def _split_named(name: str) -> str | None:
-    words = re.findall("[a-z]+", name.lower())
-    return next((word for word in reversed(words) if word in ("train", *HELD_OUT)), None)
-
-
 def is_parquet(path: Path, file: Stream) -> bool:
+    """Return whether an open file is Parquet, by its name or its first bytes."""
     return _suffix(path) == ".parquet" or file.peek(5).startswith(b"PAR1\x15")
 
 
-def read_file(path: Path, known: Collection[str], held_out: bool, reading: Reading) -> Table:
-    """The rows of one file, from a private copy of it."""
-    with opened(path) as file:
+def read_file(path: Path, known: Collection[str], held_out: bool, options: TextOptions) -> Table:
+    """Take a snapshot of one file, and return its rows. The other arguments are those of `read_tables`."""
+    with open_file(path) as file:
         if is_parquet(path, file):
             from ding_rlhf.data.readers.arrow_rows import read_parquet
 
             return read_parquet(path, file)
-        if file.peek(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        if file.peek(4).startswith(_ARCHIVES):
             raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
         if file.peek(7).startswith(_COMPRESSED):
             raise InputError(f"{path} is compressed, and not with gzip. Unpack it.")
-        texts = decoded(path, file, reading.encoding_of(path), _ENCODING_ADVICE)
-        data = snapshot(str(path), (text.encode() for text in texts))
-    quoting = reading.quoting_of(path)
-    table = _read_text_rows(path, data, known, held_out, quoting)
-    if not isinstance(table.rows, Spans):  # one list out of a larger document
-        return dataclasses.replace(table, is_text_file=True)
+        advice = "Set data.encoding to its encoding, such as cp1252, cp1251, gbk or utf-16le, or save it as UTF-8."
+        texts = decode_chunks(path, file, value_for(path, options.encoding) or "utf-8", advice)
+        data = snapshot_of(str(path), (text.encode() for text in texts))
+    quoting = value_for(path, options.quoting)
+    table = _read_text_file(path, data, known, held_out, quoting)
 
     def digest() -> str:
         end = len(data) - (data[-1:] == b"\n")  # editors add a last line feed
-        is_unquoted = table.only_text and quoting is False and data.find(b'"') >= 0
-        return f"{table.container} {is_unquoted} {digest_of_bytes(chunks(data, end))}"
+        has_literal_quotes = table.only_text and quoting is False and data.find(b'"') >= 0
+        return f"{table.container} {has_literal_quotes} {digest_of_bytes(chunks(data, end))}"
 
-    return dataclasses.replace(table, is_text_file=True, digest=digest)
+    is_whole_file = isinstance(table.rows, LazyRows)  # and not one list out of a larger document
+    return dataclasses.replace(table, is_text_file=True, digest=digest if is_whole_file else None)
 
 
-def _read_text_rows(path: Path, data: Bytes, known: Collection[str], held_out: bool, quoting: bool | None) -> Table:
+def _read_text_file(path: Path, data: Snapshot, known: Collection[str], held_out: bool, quoting: bool | None) -> Table:
+    """Choose the reader by the file's suffix, unless its first line plainly shows another format."""
     name, suffix = str(path), _suffix(path)
-    if suffix in _JSON or isinstance(first_line_value(data), dict):
+    if suffix in _JSON or isinstance(parse_first_line(data), dict):
         return read_json(name, data, held_out)
-    if suffix in _CSV or starts_with_tsv_header(data, known):
+    if suffix in _CSV or is_tsv_header(first_line(data), known):
         return read_csv(name, data, known, quoting)
     if suffix == ".txt":
         if is_csv_header(first_line(data), known) or _JSON_ARRAY.match(data):
@@ -194,8 +196,18 @@ def _read_text_rows(path: Path, data: Bytes, known: Collection[str], held_out: b
     raise InputError(f"{name}: the kind of file is not known. Its name should end in one of {', '.join(_SUFFIXES)}.")
 
 
+def read_plain_text(name: str, data: Snapshot) -> Table:
+    """Read a row from each line. Trailing spaces are dropped: nobody sees them, yet they would change the tokens."""
+    if padded := sum(chunk.count(b" \n") + chunk.count(b"\t\n") for chunk in chunks(data)):
+        log.info("%s: spaces are dropped from the end of %d of its lines.", name, padded)
+    return read_lines(name, data, "plain text", lambda line: line.rstrip(" \t"))
+
+
+# Datasets and rows in memory
+
+
 def load_dataset(name: str) -> Any:
-    """What `datasets` loads for a hub id or a saved folder: one dataset, or one for each split."""
+    """Return what `datasets` loads for a hub id or a saved folder: one dataset, or one for each split."""
     import datasets
 
     folder = os.path.expanduser(name)
@@ -213,12 +225,37 @@ def load_dataset(name: str) -> Any:
         raise InputError(f"{name} is not {kind} ({describe(error)}).") from error
 
 
-def _in_memory(name: str, rows: Any, held_out: bool) -> Table:
+def choose_split(name: str, splits: Mapping[Any, Any], held_out: bool) -> Any:
+    """Return the rows of the training split, or of the preferred held-out one. Raise `MissingSplit` without it."""
+    for split in HELD_OUT_SPLITS if held_out else ("train",):
+        if split in splits:
+            log.info("%s: the '%s' split is read.", name, split)
+            return splits[split]
+    missing = "validation or test" if held_out else "'train'"
+    cause = f"{name} has no {missing} split, only: {', '.join(map(str, splits))}."
+    if not (splits and is_dataset(name)):
+        raise MissingSplit(f"{cause} Pass one split.", [])
+    other = "train" if "train" in splits else next(iter(splits))
+    explicit = f"{name}#{other}" if is_hub_id(name) else os.path.join(name, other)
+    raise MissingSplit(f"{cause} If one of these is meant, name it, as in {explicit}.", [explicit])
+
+
+def _generate_rows(reference: str) -> Any:
+    """Return the rows that "file.py:name" is, returns or yields."""
+    found = load_object(reference)
+    try:
+        rows = found() if callable(found) else found
+        return list(rows) if isinstance(rows, Iterator) else rows
+    except Exception as error:
+        raise InputError(f"{reference} fails: {describe_with_line(error)}.") from error
+
+
+def _read_in_memory(name: str, rows: Any, held_out: bool) -> Table:
+    """Read a list, a DataFrame, an Arrow table or a dataset. They are told apart without importing their libraries."""
     if isinstance(rows, Mapping):
-        rows = one_split(name, rows, held_out)
+        rows = choose_split(name, rows, held_out)
     if hasattr(rows, "iloc") and hasattr(rows, "columns"):  # a DataFrame is indexed by column
-        if repeated := list(rows.columns[rows.columns.duplicated()]):
-            raise InputError(f"{name}: two columns are named {repeated[0]!r}.")
+        check_unique_columns(name, list(rows.columns))
         rows = rows.to_dict("records")
     elif hasattr(rows, "to_pylist"):  # and so is an Arrow table
         rows = rows.to_pylist()
@@ -229,20 +266,20 @@ def _in_memory(name: str, rows: Any, held_out: bool) -> Table:
 
         return read_dataset(name, rows)
     if isinstance(rows, list | tuple):
-        rows = [copied(row, MAX_NESTING, {}) for row in rows]
+        rows = [_copy_containers(row, MAX_NESTING, {}) for row in rows]
     return Table(name, "rows in memory" if isinstance(rows, Sequence) else "dataset", rows)
 
 
-def one_split(name: str, splits: Mapping[Any, Any], held_out: bool) -> Any:
-    wanted = HELD_OUT if held_out else ("train",)
-    split = next((split for split in wanted if split in splits), None)
-    if split is not None:
-        log.info("%s: the '%s' split is read.", name, split)
-        return splits[split]
-    missing = "validation or test" if held_out else "'train'"
-    cause = f"{name} has no {missing} split, only: {', '.join(map(str, splits))}."
-    if not (splits and is_dataset(name)):
-        raise MissingSplit(f"{cause} Pass one split.", [])
-    other = "train" if "train" in splits else next(iter(splits))
-    outright = f"{name}#{other}" if is_hub_id(name) else os.path.join(name, other)
-    raise MissingSplit(f"{cause} If one of these is meant, name it, as in {outright}.", [outright])
+def _copy_containers(value: Any, depth: int, copies: dict[int, Any]) -> Any:
+    """Copy the dicts and lists in a row, to `depth` levels. Unlike `deepcopy`, leave the user's other objects alone.
+
+    `copies` holds those made so far, by the identity of the original, since a row may contain itself.
+    """
+    if type(value) not in (dict, list) or not depth:
+        return value
+    if id(value) not in copies:
+        copy = copies[id(value)] = value.copy()
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(item) in (dict, list):
+                copy[key] = _copy_containers(item, depth - 1, copies)
+    return copies[id(value)]

@@ -1,4 +1,8 @@
-"""Holding rows out for evaluation."""
+"""Holding rows out for evaluation so that no prompt is on both sides, and counting the prompts that are on both.
+
+`hold_out` splits prompts for RL, and `split_by_prompt` splits demonstrations and preferences. Both choose by a hash of
+the prompt, so every rank makes the same choice, whatever the order of the rows.
+"""
 
 from __future__ import annotations
 
@@ -14,27 +18,67 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from ding_rlhf.data.layouts.demonstrations import Demonstration, DemonstrationSet
-from ding_rlhf.data.layouts.preferences import Preference, PreferenceSet
+from ding_rlhf.data.layouts.examples import Demonstration, DemonstrationSet, Preference, PreferenceSet
 from ding_rlhf.data.layouts.prompts import PromptRow, PromptSet
 from ding_rlhf.data.layouts.row_set import CHECKED_WHOLE, RowSet
 from ding_rlhf.data.messages import Messages
-from ding_rlhf.data.order import Source, row_at, stratified, survey
+from ding_rlhf.data.order import Stratum, row_at, rows_with_strata, stratified_order
 from ding_rlhf.errors import InputError
 
 log = logging.getLogger(__name__)
 
-Rows = TypeVar("Rows", DemonstrationSet, PreferenceSet)
+# Where no share is given, RL holds out this share of the prompts, up to a limit, and none of a very small set.
+_DEFAULT_SHARE, _MAX_HELD_OUT, FEWEST_PROMPTS = 0.1, 128, 20
 _GENERIC_ROWS, _GENERIC_SHARE = 20, 0.2  # a prompt with more rows than both is generic
+_ONE_PROMPT = "{} has only one prompt, so none can be held out. Set data.held_out to 0."
+Examples = TypeVar("Examples", DemonstrationSet, PreferenceSet)
+
+
+# Telling rows apart
+
+
+def prompt_key(row: Any, seed: int = 0) -> int:
+    """Return a hash of the row's prompt, or of its content if it has none. It is the same in every process."""
+    return _hash([seed, *_texts(row.prompt)]) if row.prompt else content_key(row, seed)
+
+
+def content_key(row: Any, seed: int = 0) -> int:
+    """Return a hash of an example's answers, or of all the columns of a `PromptRow`."""
+    if isinstance(row, Preference):
+        return _hash([seed, *(answer.strip() for answer in sorted(row.answers))])
+    if isinstance(row, Demonstration):
+        return _hash([seed, *_texts(row.completion)])
+    # An object given from Python may print its address in memory, which differs between ranks.
+    cells = (f"{name}=" + re.sub(r" at 0x[0-9a-fA-F]+>", ">", repr(value)) for name, value in row.columns.items())
+    return _hash([seed, *sorted(cells)])
+
+
+def generic_prompts(row_counts: Counter[int]) -> set[int]:
+    """Return the keys of prompts that, like "Review:", open so many rows that they do not tell examples apart."""
+    if len(row_counts) == 1:
+        return set(row_counts)
+    most = max(_GENERIC_ROWS, _GENERIC_SHARE * row_counts.total())
+    return {key for key, count in row_counts.items() if count > most}
+
+
+def _texts(turns: str | Messages) -> list[str]:
+    return [turns.strip()] if isinstance(turns, str) else [(turn.get("content") or "").strip() for turn in turns]
+
+
+def _hash(values: list[Any]) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(values).encode(), digest_size=8).digest(), signed=True)
+
+
+# Demonstrations and preferences
 
 
 def split_by_prompt(
-    dataset: Rows, share: float, seed: int, by: Literal["auto", "prompt"] = "auto"
-) -> tuple[Rows, Rows]:
-    """Return views for training and for holding out. The second has about `share` of the rows, and at least one.
+    dataset: Examples, share: float, seed: int, by: Literal["auto", "prompt"] = "auto"
+) -> tuple[Examples, Examples]:
+    """Return views for training and for evaluation. The second has about `share` of the rows, and at least one.
 
-    Rows with one prompt stay together. Rows with no prompt are split by their answers, and so are those of a generic
-    prompt that has too many rows to be held out, unless `by` is "prompt".
+    Rows with the same prompt stay together. Rows with no prompt are split by their answers, and so are those of a
+    generic prompt that has too many rows to be held out, unless `by` is "prompt".
     """
     if not 0 < share < 1:
         raise InputError(f"The share to hold out must be between 0 and 1, but is {share}.")
@@ -43,8 +87,8 @@ def split_by_prompt(
         usable.append(index)
         keys.append(prompt_key(row, seed))
     if by == "auto":
-        rows_of = Counter(keys)
-        too_large = {key for key in generic_prompts(rows_of) if rows_of[key] > share * len(keys)}
+        row_counts = Counter(keys)
+        too_large = {key for key in generic_prompts(row_counts) if row_counts[key] > share * len(keys)}
         places = [place for place, key in enumerate(keys) if key in too_large]
         for place in places:
             keys[place] = content_key(dataset[usable[place]], seed)
@@ -52,69 +96,35 @@ def split_by_prompt(
             log.info("%d rows share a prompt with too many others, so they are split by their answers.", len(places))
     _, groups, sizes = np.unique(np.array(keys), return_inverse=True, return_counts=True)
     if len(sizes) < 2:
-        raise InputError(f"{dataset.name} has only one prompt, so none can be held out. Set data.held_out to 0.")
-    count = 1 + np.abs(np.cumsum(sizes[:-1]) - share * len(usable)).argmin()
+        raise InputError(_ONE_PROMPT.format(dataset.name))
+    count = 1 + np.abs(np.cumsum(sizes[:-1]) - share * len(usable)).argmin()  # of groups, in the order of their hashes
     return dataset.select(np.array(usable)[groups >= count]), dataset.select(np.array(usable)[groups < count])
 
 
-def generic_prompts(rows_of: Counter[int]) -> set[int]:
-    """Return the prompts that, like "Review:", open so many rows that they do not tell one example from another."""
-    if len(rows_of) == 1:
-        return set(rows_of)
-    most = max(_GENERIC_ROWS, _GENERIC_SHARE * rows_of.total())
-    return {key for key, count in rows_of.items() if count > most}
-
-
-def prompt_key(row: Any, seed: int = 0) -> int:
-    """Return a hash of the row's prompt, or of its content if it has none. It is the same in every process."""
-    return _hash([seed, *_texts([row.prompt])]) if row.prompt else content_key(row, seed)
-
-
-def content_key(row: Any, seed: int = 0) -> int:
-    """Return a hash of a row's answers; for a row of prompts, of all its columns."""
-    if isinstance(row, Preference):
-        return _hash([seed, *_texts(sorted(row.answers))])
-    if isinstance(row, Demonstration):
-        return _hash([seed, *_texts([row.completion])])
-    return _hash([seed, *sorted(f"{name}={_without_addresses(value)}" for name, value in row.columns.items())])
-
-
-def _without_addresses(value: Any) -> str:
-    """An object given from Python may print its address in memory, which differs between ranks."""
-    return re.sub(r" at 0x[0-9a-fA-F]+>", ">", repr(value))
-
-
-def _texts(parts: Iterable[str | Messages]) -> list[str]:
-    texts: list[str] = []
-    for part in parts:
-        texts += [part] if isinstance(part, str) else [turn.get("content") or "" for turn in part]
-    return [text.strip() for text in texts]
-
-
-def _hash(values: list[Any]) -> int:
-    return int.from_bytes(hashlib.blake2b(json.dumps(values).encode(), digest_size=8).digest(), signed=True)
-
-
-USUAL_SHARE = 0.1
-MOST_PROMPTS = 128  # that are held out where no share is given
-FEWEST_PROMPTS = 20  # with fewer, none is held out where no share is given
+# Prompts for RL
 
 
 @dataclass(frozen=True)
 class Split:
-    """Prompts for training and for evaluation. `held_out` has one row of each held-out prompt, or is None.
+    """Prompts for training and for evaluation.
 
-    A large set is not read whole, so its `train` still has the rows of held-out prompts. Whoever draws from it passes
-    over those for which `is_held_out` is true.
+    Attributes:
+        train: The training rows. A large set is not read whole, so there it still has the rows of held-out prompts,
+            and whoever draws from it must skip those for which `is_held_out` is true.
+        held_out: One row of each held-out prompt, or None if there are none.
+        keys: The `key` of each held-out prompt.
+        rows_are_tasks: Whether an env builds each episode from the whole row, so that its prompt may be a placeholder.
+        key: Returns the hash by which rows count as the same prompt.
     """
 
     train: PromptSet
     held_out: PromptSet | None = None
-    keys: frozenset[int] = frozenset()  # of the held-out prompts
-    rows_are_tasks: bool = False  # an env builds each episode from the whole row
+    keys: frozenset[int] = frozenset()
+    rows_are_tasks: bool = False
     key: Callable[[Any], int] = prompt_key
 
     def is_held_out(self, row: PromptRow) -> bool:
+        """Return whether the row has a held-out prompt."""
         return bool(self.keys) and self.key(row) in self.keys
 
     def count_trained(self, evaluated: Sequence[PromptRow]) -> int:
@@ -128,91 +138,88 @@ class Split:
 
 
 def hold_out(prompts: PromptSet, share: float | None = None, rows_are_tasks: bool = False) -> Split:
-    """Hold out `share` of the distinct prompts, from every source. The choice depends on the rows alone.
+    """Hold out `share` of the distinct prompts, from every file and `data_source`. Only the rows decide which.
 
-    With no share, a tenth is held out, up to MOST_PROMPTS, or none if there are under FEWEST_PROMPTS. With
-    `rows_are_tasks`, rows that have only a few prompts between them are told apart by all their columns.
+    With no share, a tenth is held out, up to 128 prompts, or none if there are under 20. With `rows_are_tasks`, rows
+    that have only a few prompts between them are told apart by all their columns.
     """
     if share is not None and not 0 <= share < 1:
         raise InputError(f"The share to hold out must be at least 0 and less than 1, but is {share}.")
-    nothing_held_out = Split(prompts, rows_are_tasks=rows_are_tasks)
     if share == 0:
-        return nothing_held_out
+        return Split(prompts, rows_are_tasks=rows_are_tasks)
+    read_all = share is not None or len(prompts) <= CHECKED_WHOLE
     key: Callable[[Any], int] = prompt_key
-    found = _group(prompts, key, whole=share is not None)
-    if rows_are_tasks and len(found) < FEWEST_PROMPTS:
+    groups, strata = _group_rows(prompts, key, read_all)
+    if rows_are_tasks and len(groups) < FEWEST_PROMPTS:
         key = content_key
-        found = _group(prompts, key, whole=share is not None)
-    if share is None and len(found) < FEWEST_PROMPTS:
-        return nothing_held_out
-    if len(found) < 2:
-        raise InputError(f"{prompts.name} has only one prompt, so none can be held out. Set data.held_out to 0.")
-    count = min(round(USUAL_SHARE * len(found)), MOST_PROMPTS) if share is None else round(share * len(found))
-    chosen = _choose(found, min(max(count, 1), len(found) - 1))
+        groups, strata = _group_rows(prompts, key, read_all)
+    if share is None and len(groups) < FEWEST_PROMPTS:
+        return Split(prompts, rows_are_tasks=rows_are_tasks)
+    if len(groups) < 2:
+        raise InputError(_ONE_PROMPT.format(prompts.name))
+    count = min(round(_DEFAULT_SHARE * len(groups)), _MAX_HELD_OUT) if share is None else round(share * len(groups))
+    chosen = frozenset(_rank_for_holding_out(groups, strata)[: min(max(count, 1), len(groups) - 1)])
     train = prompts
-    if share is not None or len(prompts) <= CHECKED_WHOLE:
-        kept = [index for name, group in found.items() if name not in chosen for index in group.indices]
-        train = prompts.select(np.sort(kept))
-    held_out = prompts.select(np.sort([found[name].indices[0] for name in chosen]))
-    return Split(train, held_out, chosen, rows_are_tasks, key)
+    if read_all:
+        train = prompts.select(np.sort([index for name in groups.keys() - chosen for index in groups[name]]))
+    return Split(train, prompts.select(np.sort([groups[name][0] for name in chosen])), chosen, rows_are_tasks, key)
 
 
-@dataclass(frozen=True)
-class _Group:
-    """The rows that have one prompt, and the source of the first."""
-
-    source: Source
-    indices: list[int]
-
-
-def _group(prompts: PromptSet, key: Callable[[Any], int], whole: bool) -> dict[int, _Group]:
-    groups: dict[int, _Group] = {}
-    for index, row, source in survey(prompts, whole):
-        groups.setdefault(key(row), _Group(source, [])).indices.append(index)
-    return groups
+def _group_rows(
+    prompts: PromptSet, key: Callable[[Any], int], read_all: bool
+) -> tuple[dict[int, list[int]], dict[int, Stratum]]:
+    """Return, by key, the indices of its rows and the stratum of the first of them."""
+    groups: dict[int, list[int]] = {}
+    strata: dict[int, Stratum] = {}
+    for index, row, stratum in rows_with_strata(prompts, read_all):
+        name = key(row)
+        groups.setdefault(name, []).append(index)
+        strata.setdefault(name, stratum)
+    return groups, strata
 
 
-def _choose(groups: dict[int, _Group], count: int) -> frozenset[int]:
-    """Keys are hashes, so their order is random, and it does not change when the rows are shuffled."""
+def _rank_for_holding_out(groups: dict[int, list[int]], strata: dict[int, Stratum]) -> list[int]:
+    """Return the keys in the order in which they are held out. They are hashes, so sorting them is a fixed shuffle."""
     keys = sorted(groups)
-    keys = [keys[place] for place in stratified([groups[key].source for key in keys])]
-    # Training must not lose a large part of its rows to one prompt, or a source's only prompt, while others will do.
-    generic = generic_prompts(Counter({key: len(group.indices) for key, group in groups.items()}))
-    prompts_in = Counter(group.source for group in groups.values())
-    keys.sort(key=lambda key: (key in generic, prompts_in[groups[key].source] == 1))
-    return frozenset(keys[:count])
+    keys = [keys[place] for place in stratified_order([strata[key] for key in keys])]
+    # Last come prompts that would take a large part of the training rows with them, or a stratum's only prompt.
+    generic = generic_prompts(Counter({key: len(indices) for key, indices in groups.items()}))
+    stratum_sizes = Counter(strata.values())
+    return sorted(keys, key=lambda key: (key in generic, stratum_sizes[strata[key]] == 1))
 
 
 class TrainedPrompts:
     """The prompts of the training rows, for counting the evaluated rows that share one.
 
-    With `by_content`, a row with a generic prompt is shared only if the rest of it is the same too.
+    With `by_content`, a row with a generic prompt counts as shared only if the rest of it is the same too.
     """
 
     def __init__(self, rows: RowSet[Any], by_content: bool) -> None:
         self._rows, self._by_content = rows, by_content
-        self._rows_of: Counter[int] = Counter()  # by prompt
+        self._row_counts: Counter[int] = Counter()  # by prompt
         self._contents: set[int] = set()
         self._rows_read = 0
 
     def read(self, indices: Iterable[int]) -> None:
-        view = self._rows.select(np.fromiter(indices, dtype=np.int64))  # what it skips is not counted twice
+        """Record the training rows at these indices."""
+        view = self._rows.select(np.fromiter(indices, dtype=np.int64))  # so that what it skips is not counted twice
         for row in view:
-            self._rows_of[prompt_key(row)] += 1
+            self._row_counts[prompt_key(row)] += 1
             if self._by_content:
                 self._contents.add(content_key(row))
         self._rows_read += len(view)
 
     def catch_up(self, taken: int, seed: int, shuffle: bool) -> None:
-        """Read every row; or, of a set too large for that, the `taken` rows that training has drawn so far."""
+        """Record every row; or, of a set too large for that, the `taken` rows that training has drawn so far."""
         size = len(self._rows)
         end = size if size <= CHECKED_WHOLE else min(taken, size)
         self.read(row_at(number, size, seed, shuffle) for number in range(self._rows_read, end))
 
     def count(self, evaluated: Iterable[Any]) -> int:
-        generic = generic_prompts(self._rows_of) if self._by_content else set()
+        """Return how many of these rows share their prompt with a recorded one."""
+        generic = generic_prompts(self._row_counts) if self._by_content else set()
         shared = 0
         for row in evaluated:
             key = prompt_key(row)
-            shared += content_key(row) in self._contents if key in generic else key in self._rows_of
+            shared += content_key(row) in self._contents if key in generic else key in self._row_counts
         return shared

@@ -1,4 +1,7 @@
-"""What scored samples add up to, and the files that hold them. Nothing here imports torch."""
+"""Statistics of scored samples: mean@N, pass@k, best@k and accuracy, with 95% intervals. Nothing here imports torch.
+
+Sampling and scoring are in `middleware/evaluator.py`, and the files of an evaluation in `run/evaluation.py`.
+"""
 
 from ding_rlhf.evaluation.statistics import best_at_k, pass_at_k
 from ding_rlhf.evaluation.summary import paired_difference, summarize

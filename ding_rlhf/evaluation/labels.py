@@ -1,4 +1,4 @@
-"""The words that go beside an evaluation's score."""
+"""The caution that goes beside an evaluation's score, wherever it is shown, if its prompts were not all held out."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def training_note(metrics: Mapping[str, Any], prefix: str = "") -> str:
-    """Say that the evaluated prompts are also trained on, or how many of them are. Empty if all are held out."""
+    """Return words that say how many evaluated prompts are also trained on, or "" if all are held out."""
     shared, evaluated = (int(metrics.get(f"{prefix}data/{name}") or 0) for name in ("also_trained", "rows"))
     if not shared:
         return ""

@@ -1,4 +1,4 @@
-"""Whether a model that ranks answers has learnt anything: intervals for its accuracy, and what they mean."""
+"""Whether a reward model or a DPO policy ranks answers better than chance, and better than their length does."""
 
 from __future__ import annotations
 
@@ -14,8 +14,12 @@ from ding_rlhf.evaluation.statistics import t_quantile, wilson_interval
 def ranking_intervals(model: Sequence[float], longer: Sequence[float], prompts: Sequence[Hashable]) -> dict[str, float]:
     """Return 95% intervals for the model's accuracy, and for how far "longer is better" is ahead of it.
 
-    For each comparison, `model` and `longer` have 1 where that one is right, 0 where it is wrong and a half for a tie.
-    Comparisons with one prompt are not independent, so the variances are those of a sample of prompts.
+    Comparisons that share a prompt are not independent, so the variances are clustered by prompt.
+
+    Args:
+        model: [comparisons] 1 where the model ranks the pair correctly, 0 where it does not, and 0.5 for a tie.
+        longer: [comparisons] The same for the rule that prefers the longer answer.
+        prompts: [comparisons] An id of each comparison's prompt.
     """
     count, prompt_count, accuracy = len(model), len(set(prompts)), fmean(model)
     # Wilson's interval, for as many independent comparisons as would give the same variance (Kish's design effect).
@@ -24,22 +28,22 @@ def ranking_intervals(model: Sequence[float], longer: Sequence[float], prompts: 
     low, high = wilson_interval([accuracy] * min(max(round(effective), prompt_count), count))
 
     leads = [by_length - by_model for by_length, by_model in zip(longer, model, strict=True)]
-    advantage, reach = fmean(leads), math.inf
+    advantage, half_width = fmean(leads), math.inf
     if prompt_count > 1:
         # The second term keeps a few prompts that happen to agree from giving an interval of no width.
         variance = _clustered_variance(leads, prompts) + 1 / prompt_count**2
-        reach = t_quantile(prompt_count - 1) * math.sqrt(variance)
+        half_width = t_quantile(prompt_count - 1) * math.sqrt(variance)
     return {
         "accuracy/low": low,
         "accuracy/high": high,
         "length/advantage": advantage,
-        "length/advantage/low": max(advantage - reach, -1.0),
-        "length/advantage/high": min(advantage + reach, 1.0),
+        "length/advantage/low": max(advantage - half_width, -1.0),
+        "length/advantage/high": min(advantage + half_width, 1.0),
     }
 
 
 def _clustered_variance(values: Sequence[float], clusters: Sequence[Hashable]) -> float:
-    """The variance of the values' mean, where only the clusters are independent."""
+    """Return the variance of the values' mean, where only the clusters are independent."""
     mean, residuals = fmean(values), defaultdict[Hashable, float](float)
     for value, cluster in zip(values, clusters, strict=True):
         residuals[cluster] += value - mean

@@ -1,4 +1,7 @@
-"""Samples summed up by data source. The prompt is the unit, since answers to one prompt are not independent."""
+"""Summaries of scored samples, overall and by data source, and the paired difference of two evaluations.
+
+The prompt is the unit of every interval, since answers to one prompt are not independent.
+"""
 
 from __future__ import annotations
 
@@ -14,53 +17,63 @@ from ding_rlhf import defaults
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.statistics import best_at_k, pass_at_k, student_interval, wilson_interval
 
-Samples = Sequence[Mapping[str, Any]]  # as in samples.json
+# One mapping for each answer, as in samples.json: "input", "score", "batch_index" and maybe "data_source".
+Samples = Sequence[Mapping[str, Any]]
+_Scores = list[float | None]  # of one prompt's answers; None where scoring failed
 _Item = TypeVar("_Item")
 
 
 class _Prompt(NamedTuple):
+    """What identifies a prompt across evaluations. `repeat` counts earlier rows with the same source and text."""
+
     source: str
     text: str
-    repeat: int  # earlier rows with the same source and text
+    repeat: int
 
 
 def source_name(value: Any) -> str:
+    """Return the name under which a row with this `data_source` is reported."""
     return "default" if value is None or value == "" else str(value)
 
 
 def summarize(samples: Samples, pass_score: float = defaults.PASS_SCORE) -> dict[str, Any]:
-    """mean@N, pass@k and best@k with their intervals, "overall" and for each of the "data_sources"."""
+    """Return mean@N, pass@k and best@k with their 95% intervals, "overall" and for each of the "data_sources".
 
-    def summary(groups: list[list[float | None]]) -> dict[str, Any]:
+    An answer passes if it scores at least `pass_score`. k takes the powers of 2 up to N, and N itself.
+    """
+
+    def summary(groups: list[_Scores]) -> dict[str, Any]:
         scores, most = [score for group in groups for score in group], max(map(len, groups))
         is_binary = set(scores) <= {0, 1, None}
-        measures = [_measures(group, most, pass_score) for group in groups]
         found: dict[str, Any] = {"prompts": len(groups), "answers": len(scores), "unscored": scores.count(None)}
-        for name in _names(most):
+        for name, measured in _measure(groups, most, pass_score).items():
             interval = wilson_interval if is_binary or name.startswith("pass") else student_interval
-            values = [measured[name] for measured in measures if name in measured]
-            found[f"mean@{most}" if name == "mean" else name] = _estimate(values, interval)
+            found[f"mean@{most}" if name == "mean" else name] = _estimate(list(measured.values()), interval)
         return found
 
     return {"pass_score": pass_score, **_by_source(_scores_by_prompt(samples), summary)}
 
 
 def paired_difference(first: Samples, second: Samples, pass_score: float = defaults.PASS_SCORE) -> dict[str, Any]:
-    """Second less first, prompt by prompt, so that what makes a prompt hard for both drops out of the interval."""
+    """Return each measure of `summarize` in the second evaluation less that in the first, with its 95% interval.
+
+    Differences are taken prompt by prompt, so what makes a prompt hard for both models drops out of the interval.
+    """
     before, after = _scores_by_prompt(first), _scores_by_prompt(second)
-    pairs = {prompt: (scores, after[prompt]) for prompt, scores in before.items() if prompt in after}
-    if not pairs:
+    shared = {prompt: prompt for prompt in before if prompt in after}
+    if not shared:
         raise InputError(
             "The two evaluations have no prompt in common. Give both the same data.eval, and the same seed if an env "
             "writes the prompts."
         )
 
-    def difference(paired: list[tuple[list[float | None], list[float | None]]]) -> dict[str, Any]:
-        most = min(max(map(len, side)) for side in zip(*paired, strict=True))
-        measures = [[_measures(group, most, pass_score) for group in pair] for pair in paired]
-        found: dict[str, Any] = {"prompts": len(paired)}
-        for name in _names(most):
-            both = [(a[name], b[name]) for a, b in measures if name in a and name in b]
+    def difference(prompts: list[_Prompt]) -> dict[str, Any]:
+        sides = [before[prompt] for prompt in prompts], [after[prompt] for prompt in prompts]
+        most = min(max(map(len, groups)) for groups in sides)
+        old, new = (_measure(groups, most, pass_score) for groups in sides)
+        found: dict[str, Any] = {"prompts": len(prompts)}
+        for name in old:
+            both = [(value, new[name][index]) for index, value in old[name].items() if index in new[name]]
             found[name] = {
                 "first": fmean(a for a, _ in both) if both else None,
                 "second": fmean(b for _, b in both) if both else None,
@@ -68,55 +81,50 @@ def paired_difference(first: Samples, second: Samples, pass_score: float = defau
             }
         return found
 
-    unpaired = {"first": len(before) - len(pairs), "second": len(after) - len(pairs)}
-    return {"pass_score": pass_score, "unpaired": unpaired, **_by_source(pairs, difference)}
+    unpaired = {"first": len(before) - len(shared), "second": len(after) - len(shared)}
+    return {"pass_score": pass_score, "unpaired": unpaired, **_by_source(shared, difference)}
 
 
-def _scores_by_prompt(samples: Samples) -> dict[_Prompt, list[float | None]]:
+def _scores_by_prompt(samples: Samples) -> dict[_Prompt, _Scores]:
     if not samples:
         raise InputError("There are no samples to sum up.")
-    rows: dict[Any, list[Mapping[str, Any]]] = {}
+    groups: dict[Any, list[Mapping[str, Any]]] = {}
     for sample in samples:
-        rows.setdefault(sample["batch_index"], []).append(sample)
-    seen: Counter[tuple[str, str]] = Counter()
+        groups.setdefault(sample["batch_index"], []).append(sample)
+    repeats: Counter[tuple[str, str]] = Counter()
     scores = {}
-    for group in rows.values():
-        asked = source_name(group[0].get("data_source")), json.dumps(group[0]["input"], sort_keys=True)
-        scores[_Prompt(*asked, seen[asked])] = [sample["score"] for sample in group]
-        seen[asked] += 1
+    for group in groups.values():
+        source, text = source_name(group[0].get("data_source")), json.dumps(group[0]["input"], sort_keys=True)
+        scores[_Prompt(source, text, repeats[source, text])] = [sample["score"] for sample in group]
+        repeats[source, text] += 1
     return scores
 
 
 def _by_source(items: Mapping[_Prompt, _Item], sum_up: Callable[[list[_Item]], dict[str, Any]]) -> dict[str, Any]:
+    """Apply `sum_up` to all the items, and to those of each data source."""
     sources: dict[str, list[_Item]] = {}
     for prompt, item in items.items():
         sources.setdefault(prompt.source, []).append(item)
-    return {
-        "overall": sum_up(list(items.values())),
-        "data_sources": {name: sum_up(sources[name]) for name in sorted(sources)},
-    }
+    by_source = {name: sum_up(sources[name]) for name in sorted(sources)}
+    return {"overall": sum_up(list(items.values())), "data_sources": by_source}
 
 
-def _sizes(most: int) -> list[int]:
-    return sorted({most, *(2**power for power in range(most.bit_length()))})
-
-
-def _names(most: int) -> list[str]:
-    return ["mean", *(f"{kind}@{k}" for kind in ("pass", "best") for k in _sizes(most))]
-
-
-def _measures(group: Sequence[float | None], most: int, pass_score: float) -> dict[str, float]:
-    """Only those that the prompt has enough scored answers for."""
-    scores = [score for score in group if score is not None]
-    passed = [bool(np.float32(score) >= np.float32(pass_score)) for score in scores]  # scores have been through fp32
-    found = {"mean": fmean(scores)} if scores else {}
-    for k in _sizes(most):
-        if k <= len(scores):
-            found |= {f"pass@{k}": pass_at_k(passed, k), f"best@{k}": best_at_k(scores, k)}
+def _measure(groups: list[_Scores], most: int, pass_score: float) -> dict[str, dict[int, float]]:
+    """Return the mean, and pass@k and best@k up to k = `most`, by the index of each prompt that has enough scores."""
+    sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
+    scores = dict(enumerate([score for score in group if score is not None] for group in groups))
+    threshold = np.float32(pass_score)  # scores have been through fp32
+    passed = {index: [bool(np.float32(score) >= threshold) for score in group] for index, group in scores.items()}
+    found = {"mean": {index: fmean(group) for index, group in scores.items() if group}}
+    for k in sizes:
+        found[f"pass@{k}"] = {index: pass_at_k(group, k) for index, group in passed.items() if len(group) >= k}
+    for k in sizes:
+        found[f"best@{k}"] = {index: best_at_k(group, k) for index, group in scores.items() if len(group) >= k}
     return found
 
 
 def _estimate(values: list[float], interval: Callable[[list[float]], list[float] | None]) -> dict[str, Any]:
+    """Return the mean of one value for each prompt, with its interval and the number of prompts."""
     if not values:
         return {"value": None, "interval": None, "prompts": 0}
     return {"value": fmean(values), "interval": interval(values), "prompts": len(values)}

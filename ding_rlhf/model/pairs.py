@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ding_rlhf.data.layouts.pairs import common_prefix_length
+from ding_rlhf.data.messages import common_prefix_length
 
 MIN_SHARED_PREFIX = 16  # fewer tokens save less than their own attention call costs
 

@@ -1,106 +1,231 @@
-"""Choosing answers from rollouts.jsonl, which may hold gigabytes. Only the chosen lines are parsed."""
+"""The logged rollouts that the page shows, token by token. assets/answers.js draws them.
+
+The log may hold gigabytes, so it is scanned once for each line's iteration and reward, and only the chosen lines are
+parsed.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from ding_rlhf.report.log_file import LogFile, Place
-from ding_rlhf.report.run import Run
-from ding_rlhf.report.shorten import embedded, is_number, rounded, spread
-from ding_rlhf.report.tokens import COLUMNS, Rollout, SavedTokenizer, shown_answer
+from ding_rlhf.data.chat.detokenize import TokenTexts
+from ding_rlhf.report.formatting import clip, format_messages, is_number, round_to, script_json, spread_indices
+from ding_rlhf.report.run import LogLine, Run
+from ding_rlhf.run.folder import CheckpointFolder, RunFolder
 
-_ITERATIONS, _FEWEST, _MOST = 33, 5, 65  # the last two are answers of an iteration
+TOKEN_COLUMNS = ("text", "count", "advantage", "kl", "log_prob", "value")  # what the page has of each token
+_MAX_ITERATIONS = 33
+_MIN_ANSWERS, _MAX_ANSWERS = 5, 65  # of one iteration
+_HEAD_TOKENS, _TAIL_TOKENS = 768, 256  # that are kept of a long answer
 _ITER = re.compile(rb'\{"iter": (\d{1,15}), ')
 # Inside a JSON string a quote is escaped, so no prompt or answer can match.
 _REWARD = re.compile(rb'", "reward": (null|-?\d+(?:\.\d+)?(?:e[-+]\d+)?), "reward_parts": ')
+Numbers = Sequence[float | None]
 
 
 class Entry(NamedTuple):
+    """What the scan keeps of a line of the log. A rollout without a reward has -inf."""
+
     iteration: int
-    reward: float  # -inf if it has none
-    place: Place
+    reward: float
+    line: int
+    offset: int
 
 
-class Iteration(NamedTuple):
-    number: int
-    total: int
-    places: list[Place]  # the best, the worst, the median, the quartiles, and so on
+class Rollout(BaseModel):
+    """The fields of a logged rollout that the page needs. Those from `response_ids` on have an entry for each token."""
+
+    prompt: Any
+    response: str
+    reward: float | None = None
+    reward_parts: dict[str, float | None] = {}
+    finish_reason: str = ""
+    turns: list[dict[str, Any]] = []
+    response_ids: list[Annotated[int, Field(ge=0, lt=2**32)]]
+    tokens: list[str] | None = None
+    mask: list[bool] | None = None
+    log_probs: Numbers | None = None
+    ref_log_probs: Numbers | None = None
+    values: Numbers | None = None
+    advantages: Numbers | None = None
 
 
-def logged_answers(run: Run, room: int) -> dict[str, Any]:
-    """Answers of about `room` bytes, spread over the iterations and over each one's rewards; or why there are none."""
-    log = LogFile(run.folder / "rollouts.jsonl", run.notes)
-    logged = list(_iterations(log)) if log.path.exists() else []
+def logged_answers(run: Run, max_bytes: int) -> dict[str, Any]:
+    """Return answers spread over the iterations and over each one's rewards; or under "absent", why there are none."""
+    path = run.folder.rollouts
+    logged = list(_scan_iterations(run)) if path.exists() else []
     if not logged:
         how = "train with log.rollouts=true, which a resumed run takes too" if run.stage else "use rollout_logger"
-        is_coming = log.path.exists() or run.config.get("log.rollouts")
+        is_coming = path.exists() or run.config.get("log.rollouts")
         return {"absent": "No answers are logged yet." if is_coming else f"No answers are logged. To see them, {how}."}
-    chosen = [logged[place] for place in spread(len(logged), _ITERATIONS)]
-    tokenizer, shown = SavedTokenizer(run.folder), dict[int, list[dict[str, Any]]]()
-    for number, place in _by_priority(chosen):
-        answer = {"line": place.line, **shown_answer(_rollout(log, place), tokenizer)}
-        if (room := room - len(embedded(answer))) < 0 and shown:
+    chosen = [logged[place] for place in spread_indices(len(logged), _MAX_ITERATIONS)]
+    saved_tokenizer = functools.cache(lambda: _load_saved_tokenizer(run.folder))
+    shown: dict[int, list[dict[str, Any]]] = {}  # by index in `chosen`
+    for index, entry in _by_priority([entries for _, entries in chosen]):
+        rollout = _read_rollout(run, entry)
+        if rollout.tokens is None and (token_texts := saved_tokenizer()):
+            rollout.tokens = token_texts(rollout.response_ids)
+        answer = {"line": entry.line, **_format_rollout(rollout)}
+        max_bytes -= len(script_json(answer))
+        if max_bytes < 0 and shown:
             break
-        shown.setdefault(number, []).append(answer)
+        shown.setdefault(index, []).append(answer)
+    iterations: list[dict[str, Any]] = []
+    for index, answers in shown.items():
+        total, entries = chosen[index]
+        iterations.append({"number": entries[0].iteration, "total": total, "answers": answers})
     return {
-        "total": sum(iteration.total for iteration in logged),
+        "total": sum(total for total, _ in logged),
         "logged": len(logged),
-        "scales": _scales([answer for answers in shown.values() for answer in answers]),
-        "iterations": [
-            {"number": chosen[number].number, "total": chosen[number].total, "answers": shown[number]}
-            for number in sorted(shown, key=lambda number: chosen[number].number)
-        ],
+        "scales": _colour_scales([answer for answers in shown.values() for answer in answers]),
+        "iterations": sorted(iterations, key=lambda iteration: iteration["number"]),
     }
 
 
-def _iterations(log: LogFile) -> Iterator[Iteration]:
-    entries = (glanced(place, line) or parsed(log, place, line) for place, line in log.lines())
-    for number, group in itertools.groupby(entries, lambda entry: entry.iteration):
+# Choosing the lines
+
+
+def scan_line(line: LogLine) -> Entry:
+    """Return a line's iteration and reward. A whole line in the logger's own form is not parsed, which is faster."""
+    if line.text.endswith(b"}\n") and (start := _ITER.match(line.text)) and (found := _REWARD.search(line.text)):
+        return Entry(int(start[1]), -math.inf if found[1] == b"null" else float(found[1]), line.number, line.offset)
+    record = line.parse()
+    reward = record["reward"] if is_number(record.get("reward")) else -math.inf
+    return Entry(record["iter"], reward, line.number, line.offset)
+
+
+def _scan_iterations(run: Run) -> Iterator[tuple[int, list[Entry]]]:
+    """Yield each iteration's number of answers, and a sample of them: the best, the worst, the median, and so on."""
+    entries = map(scan_line, run.read_log(run.folder.rollouts))
+    for _, group in itertools.groupby(entries, lambda entry: entry.iteration):
         ranked = sorted(group)
-        yield Iteration(number, len(ranked), [ranked[rank].place for rank in spread(len(ranked), _MOST)])
+        yield len(ranked), [ranked[rank] for rank in spread_indices(len(ranked), _MAX_ANSWERS)]
 
 
-def glanced(place: Place, line: bytes) -> Entry | None:
-    """What `parsed` gives, for a whole line as the logger writes it."""
-    if line.endswith(b"}\n") and (start := _ITER.match(line)) and (reward := _REWARD.search(line)):
-        return Entry(int(start[1]), -math.inf if reward[1] == b"null" else float(reward[1]), place)
+def _by_priority(iterations: list[list[Entry]]) -> Iterator[tuple[int, Entry]]:
+    """Yield a few entries of each iteration, and then one more of each at a time, each after its iteration's index."""
+    for start, end in itertools.pairwise([0, *range(_MIN_ANSWERS, _MAX_ANSWERS + 1)]):
+        for index, entries in enumerate(iterations):
+            yield from ((index, entry) for entry in entries[start:end])
+
+
+def _read_rollout(run: Run, entry: Entry) -> Rollout:
+    """Parse and check a line that the scan has chosen."""
+    gone = LogLine(run.folder.rollouts, entry.line, entry.offset, b"")  # if a resume has truncated the log since
+    line = next(run.read_log(gone.path, entry.offset, entry.line), gone)
+    try:
+        rollout = Rollout.model_validate(line.parse())
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise line.error(f"'{fault['loc'][0]}' is wrong ({fault['msg']})") from error
+    for name in ("tokens", "mask", "log_probs", "ref_log_probs", "values", "advantages"):
+        values = getattr(rollout, name)
+        if values is not None and len(values) != len(rollout.response_ids):
+            raise line.error(f"'{name}' has {len(values)} entries for {len(rollout.response_ids)} tokens")
+    return rollout
+
+
+def _load_saved_tokenizer(folder: RunFolder) -> TokenTexts | None:
+    """Load any tokenizer in the run's folder, for rollouts that were logged without the texts of their tokens."""
+    from tokenizers import Tokenizer
+
+    in_checkpoints = [CheckpointFolder(path).description for path in folder.checkpoint_paths()]
+    for model in (folder.model, folder.best, *in_checkpoints):
+        try:
+            tokenizer = Tokenizer.from_str((model / "tokenizer.json").read_text(encoding="utf-8"))
+        except Exception:  # the library raises nothing narrower; and a live run replaces these folders
+            continue
+        return TokenTexts(functools.partial(tokenizer.decode, skip_special_tokens=False))
     return None
 
 
-def parsed(log: LogFile, place: Place, line: bytes) -> Entry:
-    record = log.parse(place, line)
-    return Entry(record["iter"], record["reward"] if is_number(record.get("reward")) else -math.inf, place)
+# One answer
 
 
-def _by_priority(chosen: list[Iteration]) -> Iterator[tuple[int, Place]]:
-    """A few answers of each iteration, and then one more of each at a time."""
-    for ranks in [slice(_FEWEST), *(slice(rank, rank + 1) for rank in range(_FEWEST, _MOST))]:
-        for number, iteration in enumerate(chosen):
-            yield from ((number, place) for place in iteration.places[ranks])
+def _format_rollout(rollout: Rollout) -> dict[str, Any]:
+    """Return an answer for the page. Its `parts` are the model's tokens, the env's replies, and what is cut."""
+    size, texts = len(rollout.response_ids), rollout.tokens
+    mask, missing = rollout.mask or [True] * size, [None] * size
+    log_probs = rollout.log_probs or missing
+    pairs = zip(log_probs, rollout.ref_log_probs or missing, strict=True)
+    kl = [None if policy is None or reference is None else policy - reference for policy, reference in pairs]
+    generated = list(itertools.compress(range(size), mask))
+    cut = set(generated[_HEAD_TOKENS:-_TAIL_TOKENS])
+
+    def format_token(places: list[int]) -> list[Any]:
+        """Return the `TOKEN_COLUMNS` of one token, or of several that make one character."""
+        return [
+            None if texts is None else clip(texts[places[-1]], 200),
+            len(places),
+            _reduce(statistics.fmean, rollout.advantages or missing, places),
+            _reduce(math.fsum, kl, places),
+            _reduce(math.fsum, log_probs, places),
+            _reduce(math.fsum, rollout.values or missing, places[:1]),
+        ]
+
+    parts: list[dict[str, Any]] = []
+    replies = _env_replies(rollout.turns)
+    for (is_generated, is_cut), group in itertools.groupby(range(size), lambda place: (mask[place], place in cut)):
+        places = list(group)
+        if is_cut:
+            parts.append({"leftOut": len(places)})
+        elif is_generated:
+            parts.append({"tokens": list(map(format_token, _group_by_character(places, texts)))})
+        else:
+            speaker, logged_text = next(replies, ("env", ""))
+            text = logged_text if texts is None else "".join(texts[place] for place in places)
+            parts.append({"reply": speaker, "count": len(places), "text": clip(text)})
+    scores = {name: score for name, score in rollout.reward_parts.items() if score or not name.endswith("/cut")}
+    return {
+        "prompt": format_messages(rollout.prompt),
+        "response": clip(rollout.response) if texts is None else None,
+        "reward": round_to(rollout.reward),
+        "rewardParts": [(clip(name, 80), round_to(score)) for name, score in scores.items()],
+        "finish": rollout.finish_reason,
+        "length": len(generated),
+        "kl": _reduce(math.fsum, kl, generated),
+        "parts": parts,
+    }
 
 
-def _rollout(log: LogFile, place: Place) -> Rollout:
-    try:
-        return Rollout.model_validate(log.read(place))
-    except ValidationError as error:
-        fault = error.errors()[0]
-        cause = f"'{fault['loc'][0]}' is wrong ({fault['msg']})" if fault["loc"] else str(fault["ctx"]["error"])
-        raise log.damaged(place, cause) from error
+def _reduce(function: Callable[[Any], float], values: Numbers, places: list[int]) -> float | None:
+    """Return the sum or mean of the values at `places`, rounded, or None unless all are finite."""
+    found = [values[place] for place in places]
+    return round_to(function(found), 3) if found and all(map(is_number, found)) else None
 
 
-def _scales(answers: list[dict[str, Any]]) -> dict[str, float | None]:
-    """Where each colour is at its strongest: one token in twenty lies beyond. None if the run has no such values."""
+def _group_by_character(places: list[int], texts: list[str] | None) -> Iterator[list[int]]:
+    """Yield each token on its own, but the tokens that split a character together."""
+    start = 0
+    for end, place in enumerate(places, 1):
+        if texts is None or texts[place] or end == len(places):
+            yield places[start:end]
+            start = end
+
+
+def _env_replies(turns: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    """Yield who spoke between the model's turns, and what they said."""
+    for is_model, group in itertools.groupby(turns, lambda message: message.get("role") == "assistant"):
+        if not is_model:
+            speakers, texts = zip(*format_messages(list(group)), strict=True)
+            yield ", ".join(dict.fromkeys(filter(None, speakers))), "\n".join(texts)
+
+
+def _colour_scales(answers: list[dict[str, Any]]) -> dict[str, float | None]:
+    """Return the advantage and the KL at which a token's colour is strongest: the 95th percentile of their sizes."""
     tokens = [token for answer in answers for part in answer["parts"] for token in part.get("tokens", ())]
     scales = {}
     for name in ("advantage", "kl"):
-        column = COLUMNS.index(name)
-        values = [abs(token[column]) for token in tokens if token[column] is not None]
-        scales[name] = rounded(np.quantile([v for v in values if v] or [1.0], 0.95), 2) if values else None
+        column = TOKEN_COLUMNS.index(name)
+        sizes = [abs(token[column]) for token in tokens if token[column] is not None]
+        scales[name] = round_to(np.quantile([size for size in sizes if size] or [1.0], 0.95), 2) if sizes else None
     return scales

@@ -1,4 +1,4 @@
-"""The curves of the page, thinned so that a run of any length fits."""
+"""The data of the page's charts, downsampled so that a run of any length fits. assets/charts.js draws them."""
 
 from __future__ import annotations
 
@@ -10,99 +10,53 @@ from typing import Any
 import numpy as np
 
 from ding_rlhf.diagnosis import Finding
+from ding_rlhf.report.formatting import clip, format_list, round_to
 from ding_rlhf.report.run import Run
-from ding_rlhf.report.shorten import clipped, listed, rounded
 
-MAIN = {
-    "reward/mean": ("Reward", "mean score of an answer"),
-    "kl/mean": ("KL from the reference", "nats per answer"),
-    "policy/entropy": ("Entropy", "nats per token"),
-    "length/mean": ("Length", "tokens per answer"),
-    "loss": ("Loss", "lower is better"),
-    "accuracy": ("Accuracy", "share of comparisons ranked right"),
-    "score/gap": ("Score gap", "preferred answer less the other"),
+_MAIN = {  # the charts that are shown first
+    "reward/mean": {"title": "Reward", "unit": "mean score of an answer"},
+    "kl/mean": {"title": "KL from the reference", "unit": "nats per answer"},
+    "policy/entropy": {"title": "Entropy", "unit": "nats per token"},
+    "length/mean": {"title": "Length", "unit": "tokens per answer"},
+    "loss": {"title": "Loss", "unit": "lower is better"},
+    "accuracy": {"title": "Accuracy", "unit": "share of comparisons ranked right"},
+    "score/gap": {"title": "Score gap", "unit": "preferred answer less the other"},
 }
-_POINTS = 20_000  # for the main charts together, and as many for the rest
-_FEWEST, _MOST = 40, 500  # points of one curve
-_TICKS = 200  # of a clock
+_TOTAL_POINTS = 20_000  # for the main charts together, and as many for the rest
+_MIN_POINTS, _MAX_POINTS = 40, 500  # of one curve
+_AXIS_POINTS = 200
 Chart = dict[str, Any]
 
 
 def main_charts(runs: Sequence[Run]) -> list[Chart]:
-    names = [name for name in _names(runs) if name in MAIN]
-    charts = {chart["key"]: chart for chart in _charts(runs, names)}
-    return [charts[key] | {"title": title, "unit": unit} for key, (title, unit) in MAIN.items() if key in charts]
+    """Return the charts of the main metrics that any run has."""
+    present = _metric_names(runs)
+    names = [name for name in _MAIN if name in present]
+    return [chart | _MAIN[chart["key"]] for chart in _charts(runs, names)]
 
 
 def other_charts(runs: Sequence[Run]) -> tuple[list[Chart], str | None]:
-    """With a note, if there are too many to draw."""
-    names = sorted((name for name in _names(runs) if name not in MAIN), key=lambda name: (name.count("/"), name))
-    room = max(_POINTS // _FEWEST // len(runs), 1)
-    note = f"To keep the page small, these are not drawn: {listed(names[room:])}." if names[room:] else None
-    return _charts(runs, sorted(names[:room])), note
+    """Return the charts of all other metrics, and a note if there are too many to draw."""
+    names = sorted(_metric_names(runs) - _MAIN.keys(), key=lambda name: (name.count("/"), name))
+    most = max(_TOTAL_POINTS // _MIN_POINTS // len(runs), 1)
+    note = f"To keep the page small, these are not drawn: {format_list(names[most:])}." if names[most:] else None
+    return _charts(runs, sorted(names[:most])), note
 
 
-def _names(runs: Sequence[Run]) -> set[str]:
-    """A metric and its held-out twin share a chart."""
-    return {key.removeprefix("eval/") for run in runs for key in run.metrics} - {"iter", "env_step", "train_iter"}
-
-
-def _charts(runs: Sequence[Run], names: Sequence[str]) -> list[Chart]:
-    def keys(run: Run, name: str) -> list[str]:
-        return [key for key in (name, f"eval/{name}") if key in run.metrics]
-
-    most = _share(sum(len(keys(run, name)) for run in runs for name in names))
-    charts = []
-    for name in names:
-        curves = [
-            {"run": number, "heldOut": key != name, **_thinned(run.points("iter", key), most)}
-            for number, run in enumerate(runs)
-            for key in keys(run, name)
-        ]
-        charts.append({"key": clipped(name, 200), "curves": curves})
-    return charts
-
-
-def _share(curves: int) -> int:
-    return min(max(_POINTS // max(curves, 1), _FEWEST), _MOST)
-
-
-def _pooled(values: Sequence[float], size: int, by: np.ufunc | None = None) -> list[float]:
-    """The mean of each `size` neighbours, or what `by` makes of them."""
-    array, starts = np.array(values, float), np.arange(0, len(values), size)
-    found = by.reduceat(array, starts) if by else np.add.reduceat(array, starts) / np.diff([*starts, len(values)])
-    return list(found.tolist())
-
-
-def _thinned(points: list[list[float]], most: int) -> dict[str, Any]:
-    """Pooled points keep their extremes, so that a spike still shows."""
-    (x, y), size = points, math.ceil(len(points[0]) / most)
-    lines = {"y": y} if size == 1 else {"y": _pooled(y, size)}
-    lines |= {} if size == 1 else {"low": _pooled(y, size, np.minimum), "high": _pooled(y, size, np.maximum)}
-    thinned = {name: [rounded(value) for value in line] for name, line in lines.items()}
-    return {"pooled": size, "x": [round(value) for value in _pooled(x, size)], **thinned}
-
-
-def frontier(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """Reward against KL. `best` are the points that no other beats at less KL."""
+def reward_against_kl(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Return each run's curve of reward against KL, in training and in evaluation. `best` is its Pareto front."""
     curves = []
     for (number, run), prefix in itertools.product(enumerate(runs), ("", "eval/")):
         points = run.points("iter", f"{prefix}kl/mean", f"{prefix}reward/mean")
-        if size := math.ceil(len(points[0]) / _share(8 * len(runs))):
-            iterations, kl, reward = (_pooled(values, size) for values in points)
-            curves.append({
-                "run": number,
-                "heldOut": bool(prefix),
-                "pooled": size,
-                "iterations": [round(value) for value in iterations],
-                "x": [rounded(value) for value in kl],
-                "y": [rounded(value) for value in reward],
-                "best": unbeaten(kl, reward),
-            })  # fmt: skip
+        if size := math.ceil(len(points[0]) / _points_per_curve(8 * len(runs))):
+            iterations, kl, reward = (_pool_means(values, size) for values in points)
+            curve = {"run": number, "heldOut": bool(prefix), "pooled": size, "iterations": list(map(round, iterations))}
+            curves.append(curve | {"x": _round_all(kl), "y": _round_all(reward), "best": pareto_front(kl, reward)})
     return curves
 
 
-def unbeaten(cost: Sequence[float], gain: Sequence[float]) -> list[int]:
+def pareto_front(cost: Sequence[float], gain: Sequence[float]) -> list[int]:
+    """Return the indices of the points that no cheaper point equals or beats, from the cheapest on."""
     found: list[int] = []
     for place in sorted(range(len(cost)), key=lambda place: (cost[place], -gain[place])):
         if not found or gain[place] > gain[found[-1]]:
@@ -110,26 +64,65 @@ def unbeaten(cost: Sequence[float], gain: Sequence[float]) -> list[int]:
     return found
 
 
-def spells(runs: Sequence[Run], findings: Sequence[Sequence[Finding]]) -> list[dict[str, Any]]:
-    """The iterations to shade, on the chart of the metric that shows each finding."""
-    return [
-        {
-            "run": number,
-            "key": finding.metric.removeprefix("eval/"),
-            "iterations": [finding.since, run.iterations if finding.holds else finding.until],
-        }
-        for number, run in enumerate(runs)
-        for finding in findings[number]
-    ]
+def shaded_ranges(runs: Sequence[Run], findings: Sequence[Sequence[Finding]]) -> list[dict[str, Any]]:
+    """Return the iterations of each finding, to shade on the chart of the metric that shows it."""
+    ranges = []
+    for number, run in enumerate(runs):
+        for finding in findings[number]:
+            iterations = [finding.since, run.iterations if finding.holds else finding.until]
+            ranges.append({"run": number, "key": finding.metric.removeprefix("eval/"), "iterations": iterations})
+    return ranges
 
 
-def clocks(run: Run) -> dict[str, list[list[float]]]:
-    """What else can be on the x axis, as [iterations, values] to interpolate in."""
+def x_axes(run: Run) -> dict[str, list[list[float]]]:
+    """Return what else can be on the x axis, answers or minutes, each as [iterations, values] to interpolate in."""
     iterations, seconds = run.points("iter", "time/iter")
-    minutes = [iterations, [round(total / 60, 6) for total in itertools.accumulate(seconds)]]
-    found = {"answers": run.points("iter", "env_step"), "minutes": minutes}
-    return {
-        name: [[0, *values[:: -math.ceil(len(values) / _TICKS)][::-1]] for values in points]
-        for name, points in found.items()
-        if any(points[1])
-    }
+    minutes = [round(total / 60, 6) for total in itertools.accumulate(seconds)]
+
+    def downsample(values: list[float]) -> list[float]:
+        step = math.ceil(len(values) / _AXIS_POINTS)
+        return [0, *reversed(values[::-step])]  # from the end, so that the last value stays
+
+    axes = {"answers": run.points("iter", "env_step"), "minutes": [iterations, minutes]}
+    return {name: [downsample(x), downsample(y)] for name, (x, y) in axes.items() if any(y)}
+
+
+def _metric_names(runs: Sequence[Run]) -> set[str]:
+    """Return the name of each chart. A metric and its `eval/` counterpart share one."""
+    return {key.removeprefix("eval/") for run in runs for key in run.metrics} - {"iter", "env_step", "train_iter"}
+
+
+def _charts(runs: Sequence[Run], names: Sequence[str]) -> list[Chart]:
+    """Return a chart for each name, with a curve for each run's training values and one for its evaluations."""
+    curves: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    candidates = itertools.product(names, range(len(runs)), ("", "eval/"))
+    logged = [(name, number, prefix) for name, number, prefix in candidates if prefix + name in runs[number].metrics]
+    for name, number, prefix in logged:
+        points = _downsample(runs[number].points("iter", prefix + name), _points_per_curve(len(logged)))
+        curves[name].append({"run": number, "heldOut": bool(prefix), **points})
+    return [{"key": clip(name, 200), "curves": curves[name]} for name in names]
+
+
+def _points_per_curve(curves: int) -> int:
+    return min(max(_TOTAL_POINTS // max(curves, 1), _MIN_POINTS), _MAX_POINTS)
+
+
+def _downsample(points: list[list[float]], most: int) -> dict[str, Any]:
+    """Average neighbours down to `most` points. Their extremes are kept too, so that a spike still shows."""
+    x, y = points
+    size = math.ceil(len(x) / most)
+    curve = {"pooled": size, "x": list(map(round, _pool_means(x, size))), "y": _round_all(_pool_means(y, size))}
+    if size > 1:
+        pools = [y[start : start + size] for start in range(0, len(y), size)]
+        curve |= {"low": _round_all(list(map(min, pools))), "high": _round_all(list(map(max, pools)))}
+    return curve
+
+
+def _pool_means(values: Sequence[float], size: int) -> list[float]:
+    """Return the mean of each `size` neighbours."""
+    starts = np.arange(0, len(values), size)
+    return list((np.add.reduceat(np.array(values, float), starts) / np.diff([*starts, len(values)])).tolist())
+
+
+def _round_all(values: Sequence[float]) -> list[float | None]:
+    return [round_to(value) for value in values]

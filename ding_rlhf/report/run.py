@@ -1,161 +1,214 @@
-"""A run folder's metrics and config, read without its lock."""
+"""Reading a run's metrics, config and logs for the report. It takes no lock, so the run may still be writing them."""
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ding_rlhf.config.files import read_mapping
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, describe
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.redaction import hide_secrets, with_secrets_hidden
-from ding_rlhf.report.log_file import LogFile
-from ding_rlhf.report.shorten import is_number, listed
+from ding_rlhf.report.formatting import format_list, is_number
 from ding_rlhf.run.folder import RunFolder, suggest_run
 
 
-@dataclass(frozen=True)
-class Change:
-    """A row of changes.jsonl: what differed when the run was resumed after `iteration`."""
+class LogLine(NamedTuple):
+    """One line of a JSON Lines log: its file, its number from 1, its byte offset, and its bytes."""
 
-    iteration: int
-    text: str
-    is_new_scale: bool  # whether scores before and after it cannot be compared
+    path: Path
+    number: int
+    offset: int
+    text: bytes
+
+    def parse(self) -> dict[str, Any]:
+        """Return the line's record, which has a valid "iter"."""
+        try:
+            record = json.loads(self.text.decode("utf-8-sig"))
+        except json.JSONDecodeError as error:
+            raise self.error(f"it is not JSON ({error.msg}: character {error.pos + 1})") from error
+        except (ValueError, RecursionError) as error:
+            raise self.error(f"it is not JSON ({describe(error)})") from error
+        if not isinstance(record, dict) or type(record.get("iter")) is not int or not 0 <= record["iter"] < 2**53:
+            raise self.error("it must be an object with a whole number as 'iter'")
+        return record
+
+    def error(self, cause: str) -> InputError:
+        """Return an error that names this line."""
+        return InputError(f"{self.path}, line {self.number}: {cause}.")
 
 
 @dataclass
 class Run:
-    folder: Path
+    """What the report knows of one run.
+
+    Attributes:
+        folder: The paths of its files.
+        name: The shortest end of its path that tells it from the other runs on the page.
+        stage: "rl", "sft", "reward" or "dpo". A hand-written list of middleware stores neither a stage nor a config.
+        config: Its config by dotted key, without secrets.
+        rows: The records of its metrics log, with only their finite numbers.
+        metrics: The keys of any row.
+        notes: What the reader must know about the data, such as that some values are left out.
+        changes: For each thing that a resume changed, the iteration after which it did, and a description.
+        new_scales: The iterations after which the scoring changed, so that scores before and after do not compare.
+    """
+
+    folder: RunFolder
     name: str
-    stage: str | None = None  # a list of middleware leaves neither a stage nor a config
-    config: dict[str, Any] = field(default_factory=dict)  # by dotted key
-    rows: list[dict[str, float]] = field(default_factory=list)  # finite numbers only
-    metrics: list[str] = field(default_factory=list)  # the keys of any row
-    notes: list[str] = field(default_factory=list)  # what a reader must know about the data
-    changes: list[Change] = field(default_factory=list)
+    stage: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    rows: list[dict[str, float]] = field(default_factory=list)
+    metrics: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    changes: list[tuple[int, str]] = field(default_factory=list)
+    new_scales: set[int] = field(default_factory=set)
 
     @property
     def iterations(self) -> int:
+        """The number of iterations that have finished."""
         return int(self.rows[-1]["iter"]) if self.rows else 0
 
     @property
     def is_supervised(self) -> bool:
+        """Whether it is SFT, DPO or reward training. Without a stage, the metrics decide."""
         return self.stage != "rl" if self.stage else "loss" in self.metrics and "reward/mean" not in self.metrics
 
     @property
     def ignored_warnings(self) -> list[str]:
+        """The names in `log.ignore_warnings`."""
         names = self.config.get("log.ignore_warnings")
         return list(map(str, names)) if isinstance(names, list) else []
 
     @property
-    def new_scales(self) -> set[int]:
-        return {change.iteration for change in self.changes if change.is_new_scale}
-
-    @property
     def latest_evaluation(self) -> dict[str, float]:
-        """Its metrics, without `eval/`."""
+        """The metrics of the latest evaluation, without the prefix `eval/`."""
         row = next((row for row in reversed(self.rows) if any(key.startswith("eval/") for key in row)), {})
         return {key.removeprefix("eval/"): value for key, value in row.items() if key.startswith("eval/")}
 
     @property
     def training_note(self) -> str:
-        """Says that the latest evaluation's prompts are trained on. Empty if they are held out."""
+        """A caution that the latest evaluation's prompts are trained on, or "" if they are held out."""
         return training_note(self.latest_evaluation)
 
     def values(self, key: str) -> list[float]:
-        return [row[key] for row in self.rows if key in row] if key in self.metrics else []
+        """Return a metric's values, in order."""
+        return self.points(key)[0]
 
     def points(self, *keys: str) -> list[list[float]]:
-        """A list for each key, from the rows that have them all."""
+        """Return a list of values for each metric, from the rows that have them all."""
         rows = self.rows if set(keys) <= set(self.metrics) else []
         for key in keys:
             rows = [row for row in rows if key in row]
         return [[row[key] for row in rows] for key in keys]
 
+    def read_log(self, path: Path, offset: int = 0, first_number: int = 1) -> Iterator[LogLine]:
+        """Yield the lines of a log from `offset` on, but not blank ones, nor a last one that is half written.
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
-    if not folders:
+        The file is read and not memory-mapped, since a resume may truncate it meanwhile.
+        """
+        try:
+            with path.open("rb", buffering=-1 if offset else 2**20) as file:
+                file.seek(offset)
+                for number, text in enumerate(file, first_number):
+                    if _is_half_written(text):
+                        self.notes.append(f"Line {number} of {path.name} is only half written, and is left out.")
+                    elif not text.isspace():
+                        yield LogLine(path, number, offset, text)
+                    offset += len(text)
+                    if not text.endswith(b"\n"):  # what a live run appends now is the rest of this line
+                        return
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """Read each run folder once, however often it is named."""
+    if not paths:
         raise InputError("Name at least one run folder.")
-    by_path = {Path(os.path.abspath(folder)): folder for folder in folders}
-    return [_read(folder, _name(path, list(by_path))) for path, folder in by_path.items()]
+    given = {Path(os.path.abspath(path)): path for path in paths}
+    return [_read_run(path, _short_name(absolute, list(given))) for absolute, path in given.items()]
 
 
-def _name(path: Path, paths: Sequence[Path]) -> str:
-    """The shortest end of the path that no other run's has."""
+def _short_name(path: Path, paths: Sequence[Path]) -> str:
     for size in range(1, len(path.parts)):
         if sum(other.parts[-size:] == path.parts[-size:] for other in paths) == 1:
             return "/".join(path.parts[-size:])
     return str(path)
 
 
-def _read(folder: Path, name: str) -> Run:
-    run, is_described = Run(folder, name), os.path.exists(folder / "versions.json")
-    if not os.path.isdir(folder):
-        fault = "is a file, not a run folder" if os.path.exists(folder) else "does not exist"
-        raise InputError(f"{folder} {fault}.{suggest_run(folder)}")
-    if is_described:
-        run.stage = RunFolder(folder).stage()
-    if is_described and (folder / "config.yaml").exists():
-        run.config = _dotted(with_secrets_hidden(read_mapping(folder / "config.yaml")))  # older runs stored them
-    if os.path.exists(folder / "metrics.jsonl"):
+def _read_run(path: Path, name: str) -> Run:
+    if not os.path.isdir(path):
+        fault = "is a file, not a run folder" if os.path.exists(path) else "does not exist"
+        raise InputError(f"{path} {fault}.{suggest_run(path)}")
+    folder = RunFolder(path)
+    run = Run(folder, name, folder.stage() if os.path.exists(folder.versions) else None)
+    if folder.has_config():
+        run.config = _flatten(with_secrets_hidden(read_mapping(folder.config)))  # older releases stored secrets
+    if os.path.exists(folder.metrics):
         _read_metrics(run)
-        _mark_evaluations_on_training_prompts(run)
-    elif not is_described:
-        inside = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
-        hint = f" Name a run in it: {listed(inside)}." if inside else suggest_run(folder)
-        raise InputError(f"{folder} holds no metrics.jsonl, so it is not the folder of a training run.{hint}")
-    if os.path.exists(folder / "changes.jsonl"):
-        _read_changes(run)
+    elif run.stage is None:
+        inside = sorted(str(log.parent) for log in path.glob(f"*/{folder.metrics.name}"))
+        hint = f" Name a run in it: {format_list(inside)}." if inside else suggest_run(path)
+        raise InputError(f"{path} holds no {folder.metrics.name}, so it is not the folder of a training run.{hint}")
+    if os.path.exists(folder.changes):
+        for record in map(LogLine.parse, run.read_log(folder.changes)):
+            run.changes.append((record["iter"], hide_secrets(str(record.get("change")))))
+            if record.get("new_scale"):
+                run.new_scales.add(record["iter"])
     return run
 
 
-def _mark_evaluations_on_training_prompts(run: Run) -> None:
-    """Earlier releases did not count the evaluated prompts that are trained on, and held none of data.train out."""
-    if run.stage == "rl" and run.config and run.config.get("data.eval") in (None, run.config.get("data.train")):
-        for row in run.rows:
-            if "eval/reward/mean" in row:
-                row.setdefault("eval/data/also_trained", row.get("eval/data/rows", 1))
-
-
-def _read_changes(run: Run) -> None:
-    log = LogFile(run.folder / "changes.jsonl", run.notes)
-    for place, line in log.lines():
-        row = log.parse(place, line)
-        run.changes.append(Change(row["iter"], hide_secrets(str(row.get("change"))), bool(row.get("new_scale"))))
-
-
 def _read_metrics(run: Run) -> None:
-    log, not_finite, not_numbers = LogFile(run.folder / "metrics.jsonl", run.notes), Counter[str](), set[str]()
-    names: dict[str, float] = {}
-    for place, line in log.lines():
-        record = log.parse(place, line)
+    """Fill in `run.rows` and `run.metrics`, with a note on any values that are left out."""
+    # Earlier releases held none of data.train out, and did not count the evaluated prompts that are trained on.
+    has_eval_data = run.config.get("data.eval") not in (None, run.config.get("data.train"))
+    may_lack_count = run.stage == "rl" and run.config and not has_eval_data
+    not_finite, not_numbers, names = Counter[str](), set[str](), dict[str, float]()
+    for line in run.read_log(run.folder.metrics):
+        record = line.parse()
         if record["iter"] < run.iterations:
-            raise log.damaged(place, f"iteration {record['iter']} comes after iteration {run.iterations}")
+            raise line.error(f"iteration {record['iter']} comes after iteration {run.iterations}")
         row = {sys.intern(key): value for key, value in record.items() if is_number(value)}
         for key in record.keys() - row.keys() if len(row) < len(record) else ():
             if isinstance(record[key], str | list | dict):
                 not_numbers.add(key)
             else:
                 not_finite[key] += 1
-        run.rows.append(row)
         names |= row
+        if may_lack_count and "eval/reward/mean" in row:
+            row.setdefault("eval/data/also_trained", row.get("eval/data/rows", 1))
+        run.rows.append(row)
     run.metrics = list(names)
     if not_finite:
         counts = [f"{key} ({count:,} of {len(run.rows):,} rows)" for key, count in sorted(not_finite.items())]
-        run.notes.append(f"Values that are null or not finite are left out of {listed(counts)}.")
+        run.notes.append(f"Values that are null or not finite are left out of {format_list(counts)}.")
     if not_numbers:
-        run.notes.append(f"Values that are not numbers are left out of {listed(sorted(not_numbers))}.")
+        run.notes.append(f"Values that are not numbers are left out of {format_list(sorted(not_numbers))}.")
 
 
-def _dotted(value: Any, key: str = "") -> dict[str, Any]:
+def _is_half_written(line: bytes) -> bool:
+    """Return whether a last line is the start of a record, or the zeros that a power cut leaves in its place."""
+    if line.endswith(b"\n") or not line.startswith((b"{", b"\0")) or b"\r" in line:
+        return False
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def _flatten(value: Any, key: str = "") -> dict[str, Any]:
+    """Return a nested config by dotted key, such as "reward.0.model"."""
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if not isinstance(value, dict) or not value:
         return {key: value} if key else {}
-    parts = (_dotted(item, f"{key}.{name}" if key else str(name)) for name, item in value.items())
+    parts = (_flatten(item, f"{key}.{name}" if key else str(name)) for name, item in value.items())
     return {name: item for part in parts for name, item in part.items()}

@@ -23,7 +23,7 @@ from ding_rlhf.config.stored import storable
 from ding_rlhf.config.user_middleware import words_in_code
 from ding_rlhf.data import containers
 from ding_rlhf.data.layouts.row_set import header_names
-from ding_rlhf.data.readers.text import Reading, opened, parts_of
+from ding_rlhf.data.readers.text import TextOptions, open_file, read_chunks
 from ding_rlhf.errors import InputError
 from ding_rlhf.run.changes import ResumeChange, diff_configs
 from ding_rlhf.run.folder import RunFolder
@@ -232,9 +232,9 @@ def _sources_read_for(name: str, is_eval: bool) -> list[str]:
     try:
         if containers.is_dataset(name):
             if is_eval and isinstance(loaded := containers.load_dataset(name), Mapping):
-                containers.one_split(name, loaded, is_eval)
+                containers.choose_split(name, loaded, is_eval)
         elif os.path.isdir(os.path.expanduser(name)):
-            containers.files_named(name, is_eval)
+            containers.find_files(name, is_eval)
     except containers.MissingSplit as missing:
         return missing.instead
     except InputError:
@@ -246,15 +246,15 @@ def _text_files(name: str, is_eval: bool) -> Iterator[Path]:
     if containers.is_generator(name) or containers.is_dataset(name):
         return
     with contextlib.suppress(InputError):
-        for path in filter(Path.is_file, containers.files_named(name, is_eval)):  # a pipe can be read only once
-            with opened(path) as file:
+        for path in filter(Path.is_file, containers.find_files(name, is_eval)):  # a pipe can be read only once
+            with open_file(path) as file:
                 if not containers.is_parquet(path, file):
                     yield path.absolute()
 
 
 def _guess_encoding(path: Path) -> str | None:
     """Return None for UTF-8 and for a file with a byte-order mark, and so for damaged UTF-8, which was refused."""
-    with opened(path) as file:
+    with open_file(path) as file:
         start = file.peek(2)[:2]
         if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
             return None
@@ -262,7 +262,7 @@ def _guess_encoding(path: Path) -> str | None:
             return "utf-16be" if start[0] == 0 else "utf-16le"
         is_ascii = True
         decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
-        for part in parts_of(path, file):
+        for part in read_chunks(path, file):
             if not decoder.decode(part).isascii():  # it has some real UTF-8
                 return None
             is_ascii = is_ascii and part.isascii()
@@ -273,6 +273,6 @@ def _guess_quoting(path: Path, columns: Collection[str], encoding: str | None) -
     """Return None where the default reads the file. Otherwise a TSV was tried with quoting, and then without."""
     for quoting in (None, True, False):
         with contextlib.suppress(InputError):
-            table = containers.read_file(path, columns, False, Reading(encoding, quoting))
+            table = containers.read_file(path, columns, False, TextOptions(encoding, quoting))
             return quoting if table.container == "TSV" else None
     return None

@@ -1,4 +1,4 @@
-"""Generated problems, demonstrations of the form of a call, and the reward."""
+"""The calculator task's generated problems, demonstrations of how to call the tool, and reward function."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import random
 import re
 from typing import Any
 
-from ding_rlhf.data.messages import said
-from ding_rlhf.data.tool_turns import answering, calling
+from ding_rlhf.data import answering, calling, said
 
 _OPERATIONS = {"plus": ("+", operator.add), "minus": ("-", operator.sub), "times": ("*", operator.mul)}
 _QUESTIONS = ("What is {}?", "Work out {}.", "How much is {}?")
@@ -18,8 +17,9 @@ _NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:(?:[/^]|\^\{|\}\{)\d+)*")  # a fraction
 
 
 def _problems(count: int, numbers: range) -> list[dict[str, str]]:
-    """No two problems have the same two numbers, so no held-out one is trained on in any form."""
-    rng, found = random.Random(0), dict[tuple[int, int], dict[str, str]]()
+    """Generate problems. No two have the same two numbers, so no held-out one is trained on in any form."""
+    rng = random.Random(0)
+    found: dict[tuple[int, int], dict[str, str]] = {}
     while len(found) < count:
         small, large = sorted(rng.sample(numbers, 2))
         word = rng.choice(list(_OPERATIONS))
@@ -33,27 +33,29 @@ def _problems(count: int, numbers: range) -> list[dict[str, str]]:
 
 
 def train() -> list[dict[str, str]]:
+    """Return the problems for training."""
     return _problems(2000, range(100, 10_000))[_HELD_OUT:]
 
 
 def held_out() -> list[dict[str, str]]:
+    """Return the problems for evaluation."""
     return _problems(2000, range(100, 10_000))[:_HELD_OUT]
 
 
 def demonstrations() -> list[dict[str, Any]]:
-    """On small numbers, and every other one without the tool: they show how to call it, but not when to."""
+    """Return conversations for SFT on small numbers. Only half use the tool: they show how to call it, not when."""
     rows = []
     for number, problem in enumerate(_problems(96, range(2, 30))):
-        call = calling("calculate", {"expression": problem["expression"]})
-        worked = [call, answering("calculate", problem["ground_truth"])] if number % 2 else []
-        rows.append(
-            {"messages": [said("user", problem["prompt"]), *worked, said("assistant", problem["ground_truth"])]}
-        )
+        messages = [said("user", problem["prompt"])]
+        if number % 2:
+            messages.append(calling("calculate", {"expression": problem["expression"]}))
+            messages.append(answering("calculate", problem["ground_truth"]))
+        rows.append({"messages": [*messages, said("assistant", problem["ground_truth"])]})
     return rows
 
 
 def correct(response: str, ground_truth: str) -> float:
-    """Whether the last number that the model wrote, after its last call, is the right one."""
+    """Return 1 if the last number that the model wrote, after its last call, is the right one, and else 0."""
     numbers = _NUMBER.findall(_THOUSANDS_MARK.sub("", response.rpartition("</tool_call>")[2]))
     is_plain = bool(numbers) and re.fullmatch(r"-?[\d.]+", numbers[-1]) is not None
     return float(is_plain and float(numbers[-1]) == float(ground_truth))

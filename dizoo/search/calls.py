@@ -1,4 +1,4 @@
-"""Search-R1's way to call the search tool."""
+"""A parser for Search-R1's way to call the search tool."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from ding_rlhf.tools import ToolCall, parse_hermes
 
 
 def searches(text: str) -> list[ToolCall]:
-    """The last `<search>query</search>`; or Hermes' calls, which RL-Factory's prompts ask for. An answer ends it."""
+    """Return the call in a turn's last `<search>query</search>`, or none if the turn ends with an answer.
+
+    A turn without that tag may have calls in the Hermes format, which RL-Factory's prompts ask for.
+    """
     if re.search(r"</answer>\W*$", text):
         return []
     before, closing, _ = text.rpartition("</search>")

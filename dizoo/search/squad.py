@@ -12,14 +12,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.data.containers import read_tables
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf import InputError
+from ding_rlhf.data import read_tables
 
 _TEST_EVERY = 5  # passages; a passage's questions stay together
 
 
 def convert(source: str, folder: Path) -> dict[str, int]:
-    """Returns how many rows each file has, and how many questions have no answer and are left out."""
+    """Write the three files. Return their row counts, and the count of unanswerable questions, which are left out."""
     files: dict[str, list[dict[str, Any]]] = {"passages": [], "train": [], "test": [], "unanswerable": []}
     for table in read_tables(source):
         for index in range(len(table.rows)):
@@ -31,13 +31,10 @@ def convert(source: str, folder: Path) -> dict[str, int]:
                     split = "train" if len(files["passages"]) % _TEST_EVERY else "test"
                     for asked in paragraph["qas"]:
                         answers = list(dict.fromkeys(answer["text"] for answer in asked["answers"]))
-                        files[split if answers else "unanswerable"].append(
-                            {"question": asked["question"], "answers": answers}
-                        )
+                        row = {"question": asked["question"], "answers": answers}
+                        files[split if answers else "unanswerable"].append(row)
             except (KeyError, TypeError, AttributeError) as error:
-                raise InputError(
-                    f"{table.where(index)} is not an article in SQuAD's form ({describe(error)})."
-                ) from error
+                raise InputError(f"{table.where(index)} is not an article in SQuAD's form ({error!r}).") from error
     random.Random(0).shuffle(files["test"])  # so that eval.max_rows takes a fair sample
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("passages", "train", "test"):

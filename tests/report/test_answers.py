@@ -1,6 +1,7 @@
 import json
 import math
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -9,23 +10,25 @@ from made_up_runs import answers_of, data_of, metrics, rollout, words_of, write
 
 import tiny
 from ding_rlhf.report import write_report
-from ding_rlhf.report.answers import glanced, parsed
-from ding_rlhf.report.log_file import LogFile, Place
-from ding_rlhf.report.shorten import spread
+from ding_rlhf.report.answers import scan_line
+from ding_rlhf.report.formatting import spread_indices
+from ding_rlhf.report.run import LogLine
 from ding_rlhf.strict_json import json_line
 
 TEXTS = st.text() | st.just('", "reward": 7, "reward_parts": ')
 
 
 @given(st.integers(0, 10**9), TEXTS, TEXTS, st.none() | st.floats(-1e200, 1e200) | st.just(math.nan))
-def test_a_glance_at_a_line_finds_what_parsing_does(iteration, prompt, answer, reward):
-    line, place = json_line(rollout(iteration, [answer], reward, prompt)).encode(), Place(1, 0)
-    assert glanced(place, line) == parsed(LogFile(Path(), []), place, line)
+def test_scanning_a_line_finds_what_parsing_does(iteration, prompt, answer, reward):
+    text = json_line(rollout(iteration, [answer], reward, prompt)).encode()
+    with mock.patch.object(LogLine, "parse", side_effect=AssertionError("the logger's own line was parsed")):
+        scanned = scan_line(LogLine(Path(), 1, 0, text))
+    assert scanned == scan_line(LogLine(Path(), 1, 0, b" " + text))  # the space forces parsing
 
 
 @given(st.integers(0, 300), st.integers(2, 70))
 def test_a_spread_has_both_ends_and_no_wide_gap(count, most):
-    chosen = sorted(spread(count, most))
+    chosen = sorted(spread_indices(count, most))
     assert len(set(chosen)) == len(chosen) == min(count, most)
     if count > 1:
         assert (chosen[0], chosen[-1]) == (0, count - 1)

@@ -19,7 +19,7 @@ from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.cli import main
 from ding_rlhf.report import write_report
-from ding_rlhf.report.charts import unbeaten
+from ding_rlhf.report.charts import pareto_front
 
 
 def curves(page, key):
@@ -180,7 +180,7 @@ def test_several_runs_share_the_columns_of_their_headlines_and_their_notes(tmp_p
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1))
 def test_the_frontier_is_the_points_that_no_other_beats(points):
     beaten = {a for a in points for b in points if b != a and b[0] <= a[0] and b[1] >= a[1]}
-    assert [points[place] for place in unbeaten(*zip(*points, strict=True))] == sorted(set(points) - beaten)
+    assert [points[place] for place in pareto_front(*zip(*points, strict=True))] == sorted(set(points) - beaten)
 
 
 @pytest.mark.parametrize(

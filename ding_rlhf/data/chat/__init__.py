@@ -1,1 +1,1 @@
-"""Conversations to tokens and masks."""
+"""Conversations to token ids and loss masks, and ids back to text. `ChatFormat`, in format.py, is the way in."""

@@ -1,60 +1,70 @@
-"""Token ids back to text."""
+"""Token ids back to text, a token at a time: as they are sampled, or for showing an answer token by token.
+
+A byte-level token may hold only part of a character, which decodes to U+FFFD until the rest of it follows.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 from ding_rlhf.data.chat.format import ChatFormat
 
+_PARTIAL = "\ufffd"
+_MAX_RETRIED = 32  # a longer run of partial tokens is decoded only once more, at its end
+
 
 class TextStream:
-    """Turns ids into text as they come. `after` is the plain text's ids that they continue."""
+    """Decodes an answer as its tokens arrive. `after` are the ids of the plain text that it continues.
+
+    Attributes:
+        text: All that has been returned so far.
+    """
 
     def __init__(self, chat: ChatFormat, after: Sequence[int] = ()) -> None:
         self.text = ""
-        self._chat, self._before, self._held = chat, list(after), list[int]()
+        self._chat, self._before, self._pending = chat, list(after), list[int]()
 
     def add(self, token: int) -> str:
-        """The new text: none while the tokens end inside a character."""
-        self._held.append(token)
-        piece = self._chat.decode(self._held, self._before, specials=True)
-        return "" if piece.endswith("\ufffd") else self._release(piece)
+        """Take the next token and return the new text, which is "" while the tokens end inside a character."""
+        self._pending.append(token)
+        piece = self._chat.decode(self._pending, self._before, specials=True)
+        return "" if piece.endswith(_PARTIAL) else self._emit(piece)
 
     def end(self) -> str:
-        """What was held back, whole or not."""
-        return self._release(self._chat.decode(self._held, self._before, specials=True))
+        """Return the text that was held back, complete or not."""
+        return self._emit(self._chat.decode(self._pending, self._before, specials=True))
 
-    def _release(self, piece: str) -> str:
-        self._before, self._held = self._before + self._held, []
+    def _emit(self, piece: str) -> str:
+        self._before, self._pending = self._before + self._pending, []
         self.text += piece
         return piece
 
 
-_BROKEN = "\ufffd"
-_LONGEST_TRIED = 32  # a longer row of broken tokens is decoded once, at its end
-
-
 class TokenTexts:
-    """Joined, the texts are the answer. Where tokens split a character, the last has their text and the others ""."""
+    """Gives the text of each token of an answer. It caches by token id, since it runs on every logged rollout."""
 
     def __init__(self, decode: Callable[[list[int]], str]) -> None:
         self._decode = decode
-        self._alone = functools.cache(lambda token: self._inside_a_text([token]))
-
-    def _inside_a_text(self, ids: list[int]) -> str:
-        """Some tokenizers drop the space that starts a text, so the ids are decoded after themselves."""
-        once, twice = self._decode(ids), self._decode(ids + ids)
-        return twice[len(once) :] if twice.startswith(once) and not once.startswith(_BROKEN) else once
+        self._decode_one = functools.cache(lambda token: self._decode_mid_text([token]))
 
     def __call__(self, ids: Sequence[int]) -> list[str]:
-        texts, start = list(map(self._alone, ids)), 0
-        broken = [place for place, text in enumerate(texts) if _BROKEN in text]
-        for number, place in enumerate(broken):
-            start = place if number == 0 or broken[number - 1] != place - 1 else start
-            is_last, texts[place] = broken[number + 1 : number + 2] != [place + 1], ""
-            if is_last or place - start < _LONGEST_TRIED:
-                text = self._inside_a_text(list(ids[start : place + 1]))
-                if is_last or not text.endswith(_BROKEN):
-                    texts[place], start = text, place + 1
+        """Return texts that join to the answer. Of tokens that split a character, the last has it and the rest ""."""
+        texts = list(map(self._decode_one, ids))
+        partial = [place for place, text in enumerate(texts) if _PARTIAL in text]
+        for _, run in itertools.groupby(enumerate(partial), lambda pair: pair[1] - pair[0]):  # consecutive places
+            places = [place for _, place in run]
+            start = places[0]
+            for place in places:
+                texts[place] = ""
+                if place == places[-1] or place - start < _MAX_RETRIED:
+                    text = self._decode_mid_text(list(ids[start : place + 1]))
+                    if place == places[-1] or not text.endswith(_PARTIAL):
+                        texts[place], start = text, place + 1
         return texts
+
+    def _decode_mid_text(self, ids: list[int]) -> str:
+        """Decode the ids after a copy of themselves, since some tokenizers drop the space that starts a text."""
+        once, twice = self._decode(ids), self._decode(ids + ids)
+        return twice[len(once) :] if twice.startswith(once) and not once.startswith(_PARTIAL) else once

@@ -1,6 +1,6 @@
 """The date and time that chat templates see.
 
-Some templates, such as Llama 3.2's, write today's date into every prompt. A run stops the clock at its start, so that
+Some templates, such as Llama 3.2's, write today's date into every prompt. A run freezes the clock at its start, so that
 its prompts are the same on every rank, after midnight, and after a resume.
 """
 
@@ -13,8 +13,8 @@ import json
 import string
 from collections.abc import Iterator
 
-# One for the process, and no context variable: prompts are also rendered on the sampler's and the rewards' threads.
-_stopped_at: datetime.datetime | None = None
+# A global and not a context variable: prompts are also rendered on the sampler's and the rewards' threads.
+_frozen_at: datetime.datetime | None = None
 
 # transformers gives templates its own strftime_now, and lets no function through the keyword arguments. So a macro of
 # that name goes in front of the template, and looks each directive up in a table.
@@ -29,12 +29,24 @@ _FLAGS = ("", "-", "_", "0", "^", "#")
 
 
 def now() -> datetime.datetime:
-    return _stopped_at or datetime.datetime.now()
+    """Return the moment that templates see."""
+    return _frozen_at or datetime.datetime.now()
 
 
-def for_rendering(template: str) -> str:
-    """Return the template, made to see the stopped clock if it reads the date and the clock is stopped."""
-    return _macro(_stopped_at) + template if _stopped_at and "strftime_now" in template else template
+@contextlib.contextmanager
+def frozen_at(moment: datetime.datetime) -> Iterator[None]:
+    """Make every template see `moment` inside this block: the actor's, a reward model's and a local judge's."""
+    global _frozen_at
+    before, _frozen_at = _frozen_at, moment
+    try:
+        yield
+    finally:
+        _frozen_at = before
+
+
+def with_frozen_clock(template: str) -> str:
+    """Return the template, made to see the frozen clock if it reads the date and the clock is frozen."""
+    return _macro(_frozen_at) + template if _frozen_at and "strftime_now" in template else template
 
 
 @functools.lru_cache(maxsize=1)
@@ -44,14 +56,3 @@ def _macro(moment: datetime.datetime) -> str:
         with contextlib.suppress(ValueError):  # each system has directives of its own
             table[directive] = moment.strftime(f"%{directive}")
     return _MACRO.replace("TABLE", json.dumps(table))
-
-
-@contextlib.contextmanager
-def frozen_at(moment: datetime.datetime) -> Iterator[None]:
-    """Inside, every template sees `moment`: the actor's, a reward model's and a local judge's."""
-    global _stopped_at
-    before, _stopped_at = _stopped_at, moment
-    try:
-        yield
-    finally:
-        _stopped_at = before

@@ -1,4 +1,4 @@
-"""What the columns of a row mean. Each layout is a test that recognises it, and a function that reads its prompt."""
+"""The layouts: for each family of datasets, how to recognise its rows and where their prompt and answers are."""
 
 from __future__ import annotations
 
@@ -8,54 +8,56 @@ from dataclasses import dataclass
 from typing import Any
 
 from ding_rlhf.data.cells import Cells
-from ding_rlhf.data.layouts.pairs import is_transcript, split_conversations, split_texts
-from ding_rlhf.data.messages import Messages, Rendered, WithTools, as_messages, check_text, describe_value, said
+from ding_rlhf.data.layouts.turns import Turns, read_turns, split_conversations, split_texts
+from ding_rlhf.data.messages import Rendered, WithTools, as_messages, check_text, describe_value, is_transcript, said
 from ding_rlhf.errors import InputError
-
-Turns = str | Messages
 
 PROMPT_COLUMNS = (
     *("prompt", "messages", "instruction", "conversations", "question"),
     *("context_messages", "input", "chosen", "text"),
 )
+_ANSWER_COLUMNS = ("completion", "response", "output", "chosen")
 _FINAL_NUMBER = re.compile(r"####\s*\$?([-\u2212]?[\d,]*\.?\d+)\s*$")
-
-
-def _no_truth(row: Cells) -> None:
-    return None
 
 
 @dataclass(frozen=True)
 class Layout:
-    name: str
-    fits: Callable[[Cells], bool]
-    context: Callable[[Cells], Turns]  # the prompt or a whole conversation; "" where the answers hold it
-    answer_columns: tuple[str, ...] = ("completion", "response", "output", "chosen")
-    truth: Callable[[Cells], Any] = _no_truth
+    """What the columns of one family of datasets mean.
 
-    def ranked(self, row: Cells) -> tuple[Turns, list[Turns]]:
-        """The prompt, and the answers from best to worst."""
-        prompt = self.context(row)
+    Attributes:
+        name: The value of `data.layout` that selects it.
+        matches: Returns whether a row is in this layout.
+        prompt: Returns a row's prompt, or its whole conversation. It is "" where only the answers contain it.
+        answer_columns: The columns that may hold a demonstration's answer, in order of preference.
+        ground_truth: Returns what a reward function checks an answer against, or None.
+    """
+
+    name: str
+    matches: Callable[[Cells], bool]
+    prompt: Callable[[Cells], Turns]
+    answer_columns: tuple[str, ...] = _ANSWER_COLUMNS
+    ground_truth: Callable[[Cells], Any] = lambda row: None
+
+    def ranked_answers(self, row: Cells) -> tuple[Turns, list[Turns]]:
+        """Return a preference's prompt, and its answers from best to worst."""
+        prompt = self.prompt(row)
         if "chosen" not in row and isinstance(outputs := row.get("output"), list):
             if not 2 <= len(outputs) <= 10:
                 raise InputError(f"'output' must rank 2 to 10 answers, but has {len(outputs)}.")
             return prompt, [check_text(text, f"'output', answer {n}") for n, text in enumerate(outputs, 1)]
-        answers = [row.turns("chosen"), row.turns("rejected")]
-        texts = [answer for answer in answers if isinstance(answer, str)]
-        conversations = [answer for answer in answers if not isinstance(answer, str)]
-        if texts and conversations:
+        chosen, rejected = read_turns(row, "chosen"), read_turns(row, "rejected")
+        if isinstance(chosen, str) and isinstance(rejected, str):
+            return (prompt, [chosen, rejected]) if prompt else split_texts([chosen, rejected])
+        if isinstance(chosen, str) or isinstance(rejected, str):
             raise InputError("'chosen' and 'rejected' must both be text, or both be messages.")
-        # Some sets have a `prompt` column and yet repeat it in both conversations.
-        if conversations and (not prompt or all(turns[0]["role"] != "assistant" for turns in conversations)):
-            shared, rests = split_conversations(conversations)
-            return shared or "", list(rests)
-        if not prompt:
-            start, ends = split_texts(texts)
-            return start, list(ends)
-        return prompt, answers
+        # Some datasets have a `prompt` column and yet repeat it in both conversations.
+        if prompt and "assistant" in (chosen[0]["role"], rejected[0]["role"]):
+            return prompt, [chosen, rejected]
+        return split_conversations([chosen, rejected])
 
 
-def with_tools(prompt: Turns, row: Cells) -> Turns:
+def attach_tools(prompt: Turns, row: Cells) -> Turns:
+    """Return the prompt with the schemas in the row's `tools` column, if it has any and the prompt is messages."""
     if isinstance(prompt, str) or not (tools := row.items("tools")):
         return prompt
     if not all(isinstance(tool, Mapping) for tool in tools):
@@ -65,40 +67,42 @@ def with_tools(prompt: Turns, row: Cells) -> Turns:
     return WithTools(prompt, [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools])
 
 
-def column_prompt(row: Cells, name: str) -> Turns:
-    prompt = row.turns(name)
-    is_rendered = isinstance(prompt, str) and is_transcript(prompt) and prompt.rstrip().endswith("Assistant:")
-    return Rendered(prompt) if is_rendered else prompt
+def read_prompt(row: Cells, column: str) -> Turns:
+    """Return a column as a prompt. Text that is already a rendered transcript is marked, to get no second template."""
+    prompt = read_turns(row, column)
+    return Rendered(prompt) if _is_rendered(prompt) else prompt
 
 
-def _after_system(row: Cells, turns: Turns) -> Turns:
+def _is_rendered(prompt: Any) -> bool:
+    return is_transcript(prompt) and prompt.rstrip().endswith("Assistant:")
+
+
+def _with_system(row: Cells, turns: Turns) -> Turns:
+    """Return the turns as messages, after the row's `system` column unless they have a system message already."""
     if not turns:
         return turns
     messages, system = as_messages(turns), row.text("system")
     return [said("system", system), *messages] if system and messages[0]["role"] != "system" else messages
 
 
-def _trl(row: Cells) -> Turns:
-    name = row.first("prompt", "messages")
-    is_implicit = "chosen" in row and (name is None or row.get(name) is None)
-    return "" if is_implicit else column_prompt(row, name or "prompt")
+def _has(row: Cells, *names: str) -> bool:
+    return any(name in row for name in names)
 
 
-def _alpaca(row: Cells) -> Turns:
-    turns = []
-    for pair in row.items("history"):
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise InputError(f"'history' must hold [question, answer] pairs, but has {describe_value(pair)}.")
-        turns += [said("user", check_text(pair[0], "'history'")), said("assistant", check_text(pair[1], "'history'"))]
-    parts = [check_text(row["instruction"], "'instruction'"), row.text(row.first("input", "context"))]
-    if not any(parts):
-        raise InputError("'instruction' is empty.")
-    return _after_system(row, [*turns, said("user", "\n".join(filter(None, parts)))])
+def _replaces_prompt(row: Cells, name: str) -> bool:
+    """Return whether the row has this column, and no value in the usual columns of a prompt."""
+    return name in row and row.get("prompt") is None and row.get("messages") is None
 
 
-def _openrlhf(row: Cells) -> Turns:
-    name = row.first("prompt", "context_messages", "question", "input") or "input"
-    return _after_system(row, row.turns(name)) if name == "question" else column_prompt(row, name)
+def _is_moss(row: Cells) -> bool:
+    if _has(row, "prompt", "instruction"):
+        return False
+    turns = row.get("turns") or row.get("chosen")
+    return isinstance(turns, list) and all(isinstance(turn, str) for turn in turns)
+
+
+def _is_gsm8k(row: Cells) -> bool:
+    return _replaces_prompt(row, "question") and _final_number(row) is not None
 
 
 def _is_openrlhf(row: Cells) -> bool:
@@ -107,12 +111,49 @@ def _is_openrlhf(row: Cells) -> bool:
     return "messages" not in row and _has(row, "context_messages", "question", "input")
 
 
+def _trl_prompt(row: Cells) -> Turns:
+    name = row.first("prompt", "messages") or "prompt"
+    is_in_answers = "chosen" in row and row.get(name) is None
+    return "" if is_in_answers else read_prompt(row, name)
+
+
+def _sharegpt_prompt(row: Cells) -> Turns:
+    return _with_system(row, read_turns(row, "conversations"))
+
+
+def _question_prompt(row: Cells) -> Turns:
+    return _with_system(row, read_turns(row, "question"))
+
+
+def _dahoas_prompt(row: Cells) -> Turns:
+    return Rendered(check_text(row["prompt"], "'prompt'"))
+
+
+def _openrlhf_prompt(row: Cells) -> Turns:
+    name = row.first("prompt", "context_messages", "question", "input") or "input"
+    return _question_prompt(row) if name == "question" else read_prompt(row, name)
+
+
+def _alpaca_prompt(row: Cells) -> Turns:
+    turns = []
+    for pair in row.items("history"):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise InputError(f"'history' must hold [question, answer] pairs, but has {describe_value(pair)}.")
+        turns += [said("user", check_text(pair[0], "'history'")), said("assistant", check_text(pair[1], "'history'"))]
+    parts = [check_text(row["instruction"], "'instruction'"), row.text(row.first("input", "context"))]
+    if not any(parts):
+        raise InputError("'instruction' is empty.")
+    return _with_system(row, [*turns, said("user", "\n".join(filter(None, parts)))])
+
+
 def _label(row: Cells) -> Any:
     return row.get(row.first("label", "answer") or "label")
 
 
 def _final_number(row: Cells) -> str | None:
-    found = _FINAL_NUMBER.search(answer) if isinstance(answer := row.get("answer"), str) else None
+    """Return the number after "####" at the end of a GSM8K answer, without commas, or None."""
+    answer = row.get("answer")
+    found = _FINAL_NUMBER.search(answer) if isinstance(answer, str) else None
     return found[1].replace(",", "").replace("\u2212", "-") if found else None
 
 
@@ -122,54 +163,36 @@ def _gsm8k_truth(row: Cells) -> str:
     return number
 
 
-def _has(row: Cells, *names: str) -> bool:
-    return any(name in row for name in names)
-
-
-def _instead_of_prompt(row: Cells, name: str) -> bool:
-    return name in row and row.get("prompt") is None and row.get("messages") is None
-
-
-def _is_moss(row: Cells) -> bool:
-    turns = row.get("turns") or row.get("chosen") if not _has(row, "prompt", "instruction") else None
-    return isinstance(turns, list) and all(isinstance(turn, str) for turn in turns)
-
-
-# The first that fits is taken.
-_IN_ORDER = (
-    Layout("moss", _is_moss, lambda row: "" if "chosen" in row else row.turns("turns")),
-    Layout(
-        "sharegpt",
-        lambda row: _instead_of_prompt(row, "conversations"),
-        lambda row: _after_system(row, row.turns("conversations")),
-    ),
-    Layout(
-        "alpaca",
-        lambda row: _instead_of_prompt(row, "instruction"),
-        _alpaca,
-        ("output", "response", "completion", "chosen"),
-    ),
-    Layout(
-        "gsm8k",
-        lambda row: _instead_of_prompt(row, "question") and _final_number(row) is not None,
-        lambda row: _after_system(row, row.turns("question")),
-        ("answer",),
-        _gsm8k_truth,
-    ),
-    Layout("verl", lambda row: "prompt" in row and _has(row, "reward_model", "data_source"), _trl),
-    Layout(
-        "dahoas",
-        lambda row: is_transcript(row.get("prompt")) and row["prompt"].rstrip().endswith("Assistant:"),
-        lambda row: Rendered(check_text(row["prompt"], "'prompt'")),
-        truth=_label,
-    ),
-    Layout("openrlhf", _is_openrlhf, _openrlhf, ("completion", "response", "output", "chosen", "answer"), _label),
+_ALPACA_ANSWER_COLUMNS = ("output", "response", "completion", "chosen")
+_IN_ORDER = (  # the first that matches a row is its layout
+    Layout("moss", _is_moss, lambda row: "" if "chosen" in row else read_turns(row, "turns")),
+    Layout("sharegpt", lambda row: _replaces_prompt(row, "conversations"), _sharegpt_prompt),
+    Layout("alpaca", lambda row: _replaces_prompt(row, "instruction"), _alpaca_prompt, _ALPACA_ANSWER_COLUMNS),
+    Layout("gsm8k", _is_gsm8k, _question_prompt, ("answer",), _gsm8k_truth),
+    Layout("verl", lambda row: "prompt" in row and _has(row, "reward_model", "data_source"), _trl_prompt),
+    Layout("dahoas", lambda row: _is_rendered(row.get("prompt")), _dahoas_prompt, ground_truth=_label),
+    Layout("openrlhf", _is_openrlhf, _openrlhf_prompt, (*_ANSWER_COLUMNS, "answer"), _label),
     Layout("hh", lambda row: "prompt" not in row and is_transcript(row.get("chosen")), lambda row: ""),
-    Layout("trl", lambda row: _has(row, "prompt", "messages", "chosen"), _trl),
-    Layout("text", lambda row: "text" in row, lambda row: check_text(row["text"], "'text'"), ()),
+    Layout("trl", lambda row: _has(row, "prompt", "messages", "chosen"), _trl_prompt),
+    Layout("text", lambda row: "text" in row, lambda row: check_text(row["text"], "'text'"), answer_columns=()),
 )
 LAYOUTS = {layout.name: layout for layout in _IN_ORDER}
 
 
-def recognise(row: Cells) -> Layout | None:
-    return next((layout for layout in _IN_ORDER if layout.fits(row)), None)
+def recognise_layout(row: Cells) -> Layout | None:
+    """Return the layout that a row's columns suggest, or None."""
+    return next((layout for layout in _IN_ORDER if layout.matches(row)), None)
+
+
+def recognise_kind(row: Cells, layout: Layout | None) -> str:
+    """Return the most that a row can be read as: "preferences", "demonstrations" or "prompts"."""
+    if "chosen" in row or (layout is LAYOUTS["alpaca"] and isinstance(row.get("output"), list)):
+        return "preferences"
+    if layout is None:
+        return "prompts"
+    # An OpenRLHF `answer` is as a rule the ground truth, not a text to imitate.
+    answers = [name for name in layout.answer_columns if (layout.name, name) != ("openrlhf", "answer")]
+    name = row.first("messages", "conversations")
+    turns = read_turns(row, name) if name and row.get(name) else ""
+    is_answered = not isinstance(turns, str) and turns[-1]["role"] == "assistant"
+    return "demonstrations" if is_answered or layout.name == "text" or row.first(*answers) else "prompts"

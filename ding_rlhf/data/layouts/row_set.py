@@ -1,4 +1,4 @@
-"""What the sets of prompts, demonstrations and preferences share: finding, checking and counting rows."""
+"""`RowSet`: what the sets of prompts, demonstrations and preferences share. It reads, checks and counts their rows."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import functools
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -17,23 +17,24 @@ import numpy as np
 
 from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.containers import read_tables
-from ding_rlhf.data.layouts.columns import LAYOUTS, PROMPT_COLUMNS, Layout, recognise
+from ding_rlhf.data.layouts.columns import LAYOUTS, PROMPT_COLUMNS, Layout, recognise_kind, recognise_layout
 from ding_rlhf.data.messages import describe_value
 from ding_rlhf.data.readers.digests import digest_of_bytes, digest_of_rows
 from ding_rlhf.data.readers.media import refuse_media_columns
-from ding_rlhf.data.readers.table import Table, check_limits, plain_name
-from ding_rlhf.data.readers.text import Encoding, Quoting, Reading, by_pattern, fits
-from ding_rlhf.errors import InputError, suggestion
+from ding_rlhf.data.readers.table import Table, check_limits, normalise_name
+from ding_rlhf.data.readers.text import Encoding, Quoting, TextOptions, by_pattern, matches
+from ding_rlhf.errors import InputError, blaming, suggestion
 
 log = logging.getLogger(__name__)
 
-CHECKED_WHOLE = 50_000  # rows; a larger source has only the start of each file checked
-_START_ROWS = 100
+CHECKED_WHOLE = 50_000  # a source with up to this many rows has all of them checked at the start
+_CHECKED_AT_START = 100  # rows of each file of a larger source
+_VOTING_ROWS = 20  # of each file, which decide its layout
 Row = TypeVar("Row")
 
 
 class UnusableRow(InputError):
-    """A well-formed row with nothing to learn from. `reason` completes "3 rows ..."."""
+    """A well-formed row with nothing to learn from, which is skipped and counted. `reason` completes "3 rows ..."."""
 
     def __init__(self, reason: str, origin: str = "") -> None:
         super().__init__(f"{origin} is one of the rows that {reason}.")
@@ -43,15 +44,24 @@ class UnusableRow(InputError):
 class RowSet(ABC, Generic[Row]):
     """The rows of a source as they were when the set was made, whatever happens to the source later.
 
-    `held_out` takes the validation files of a folder, or that split of a dataset, in place of the training ones.
-    `encoding` and `quoting` are `data.encoding` and `data.quoting`.
+    Up to `CHECKED_WHOLE` rows, all are checked at once and the unusable ones are left out. In a larger set,
+    `rows[index]` raises for such a row, while `take` and iteration skip it.
 
-    Up to CHECKED_WHOLE rows, all are checked at once and the unusable ones are left out. In a larger set `[index]`
-    raises for such a row, while `take` and iteration skip it and count it in `skipped`.
+    Args:
+        source: A file, a folder, a glob, a hub id, "file.py:name", a list of these, or rows in memory.
+        layout: The name of a layout. By default each file's is recognised from its columns.
+        held_out: Read the validation or test split of a folder or dataset, and not the training split.
+        encoding, quoting: How to read text files, as the config keys `data.encoding` and `data.quoting`.
+
+    Attributes:
+        name: What messages call the source.
+        containers, layouts: The formats and the layouts of its files, by name.
+        column_names: The columns of the rows that were checked at the start.
+        skipped: How many unusable rows have been left out, by reason.
     """
 
-    kind: ClassVar[str]
-    _key: str | None = None  # the column of a row that is bare text or a bare list
+    kind: ClassVar[str]  # "prompts", "demonstrations" or "preferences"
+    _key: str | None = None  # the column that holds the prompt, if the user has named one
 
     def __init__(
         self,
@@ -64,24 +74,30 @@ class RowSet(ABC, Generic[Row]):
     ) -> None:
         if layout is not None and layout not in LAYOUTS:
             raise InputError(f"There is no layout '{layout}'. {suggestion(str(layout), LAYOUTS)}")
-        self._reading = Reading(encoding, quoting)
-        self._tables = read_tables(source, header_names(self._key), held_out, self._reading)
-        self._digest = functools.cache(functools.partial(_digest_of, self._tables))  # views share it
-        self._layouts = [LAYOUTS[layout] if layout else self._recognise(table) for table in self._tables]
+        self._options = TextOptions(encoding, quoting)
+        self._tables = read_tables(source, header_names(self._key), held_out, self._options)
+        self._digest = functools.cache(functools.partial(_digest_of, self._tables))  # views share the cache
+        self._layouts = [LAYOUTS[layout] if layout else self._vote_on_layout(table) for table in self._tables]
         self._starts = [0, *itertools.accumulate(len(table.rows) for table in self._tables)]
-        self._kept: np.ndarray | None = None  # None for all
+        self._kept: np.ndarray | None = None  # the source's rows that are in this view; None for all
         self._is_checked = self._starts[-1] <= CHECKED_WHOLE
-        self._met: Counter[str] = Counter()
+        self._note_counts: Counter[str] = Counter()
         names = [table.name for table in self._tables]
         self.name = ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more files"
         self.containers = list(dict.fromkeys(table.container for table in self._tables))
         self.layouts = list(dict.fromkeys(found.name for found in self._layouts))
         self.column_names: set[str] = set()
-        self.skipped: Counter[str] = Counter()  # by reason
-        self._check()
+        self.skipped: Counter[str] = Counter()
+        unusable = [index for file in range(len(self._tables)) for index in self._check_file(file)]
+        if unusable:
+            self._kept = np.delete(np.arange(len(self)), unusable)
+        if not len(self):
+            reasons = "; ".join(f"{count} {reason}" for reason, count in self.skipped.items())
+            raise InputError(f"{self.name} has no usable rows: {reasons}.")
 
     @abstractmethod
-    def _build(self, cells: Cells, layout: Layout, origin: str) -> Row: ...
+    def _build(self, cells: Cells, layout: Layout, origin: str) -> Row:
+        """Return the row that these cells stand for. Raise `UnusableRow` to skip it, or `InputError` to stop."""
 
     def __len__(self) -> int:
         return self._starts[-1] if self._kept is None else len(self._kept)
@@ -90,53 +106,55 @@ class RowSet(ABC, Generic[Row]):
         if not 0 <= index < len(self):
             raise IndexError(index)
         place = int(index if self._kept is None else self._kept[index])
-        which = bisect.bisect_right(self._starts, place) - 1
-        row, cells, origin = self._read(which, place - self._starts[which])
+        file = bisect.bisect_right(self._starts, place) - 1
+        row, cells = self._read(file, place - self._starts[file])
         if not self._is_checked:
             for note in cells.notes:
-                self._count(note, origin)
+                self._count_note(note, self._tables[file].where(place - self._starts[file]))
         return row
 
     def __iter__(self) -> Iterator[Row]:
         return (row for _, row in self.indexed(range(len(self))))
 
     def take(self, indices: Iterable[int]) -> list[Row]:
-        """The usable rows among these."""
+        """Return the usable rows among these. The others are counted in `skipped`."""
         return [row for _, row in self.indexed(indices)]
 
     def indexed(self, indices: Iterable[int]) -> Iterator[tuple[int, Row]]:
-        """The usable rows among these, each with its index."""
+        """Yield the usable rows among these, each after its index. The others are counted in `skipped`."""
         for index in indices:
             try:
                 yield index, self[index]
             except UnusableRow as unusable:
                 self.skipped[unusable.reason] += 1
-                self._count(f"{unusable.reason}, and are left out", unusable.origin)
+                self._count_note(f"{unusable.reason}, and are left out", unusable.origin)
 
     def select(self, indices: np.ndarray) -> Self:
-        """A view of some rows."""
+        """Return a view of the rows at `indices`, with a `skipped` of its own."""
         view = copy.copy(self)
         view._kept = indices if self._kept is None else self._kept[indices]
         view.skipped = Counter()
         return view
 
     def file_bounds(self) -> list[int]:
-        """The index at which each file's rows begin, and then the length. A view's rows must be in their order."""
+        """Return the index at which each file's rows begin, and then the length. A view must not be reordered."""
         return list(self._starts) if self._kept is None else np.searchsorted(self._kept, self._starts).tolist()
 
     def digest(self) -> str:
-        """A short text that changes when the content or order of the rows does. A view gives its source's.
+        """Return a short text that changes when the content or order of the rows does. A view gives its source's.
 
         It is the same on every machine, whatever a file's path, time, encoding, line ends or compression.
         """
         return self._digest()
 
-    def _count(self, note: str, origin: str) -> None:
-        self._met[note] += 1
-        if str(self._met[note]).rstrip("0") == "1":  # at 1, 10, 100...
-            log.warning("So far, %d of the rows read %s (the latest is %s).", self._met[note], note, origin)
+    def _count_note(self, note: str, origin: str) -> None:
+        """Count something that was dropped from a large set, and log the count at 1, 10, 100 and so on."""
+        self._note_counts[note] += 1
+        if str(self._note_counts[note]).rstrip("0") == "1":
+            log.warning("So far, %d of the rows read %s (the latest is %s).", self._note_counts[note], note, origin)
 
     def _cells(self, table: Table, index: int) -> Cells:
+        """Return a row's cells. A row that is a bare string or a bare list gets the column that it stands for."""
         row = table.rows[index]
         check_limits(row)
         if isinstance(row, str):
@@ -148,77 +166,76 @@ class RowSet(ABC, Generic[Row]):
         refuse_media_columns(row)
         return Cells(row, table.only_text)
 
-    def _read(self, which: int, index: int) -> tuple[Row, Cells, str]:
-        table = self._tables[which]
-        origin = table.where(index)
+    def _read(self, file: int, index: int) -> tuple[Row, Cells]:
+        """Return a row of one file, and its cells. An error names the file and the row."""
+        origin = self._tables[file].where(index)
         try:
-            cells = self._cells(table, index)
-            return self._build(cells, self._layouts[which], origin), cells, origin
+            cells = self._cells(self._tables[file], index)
+            return self._build(cells, self._layouts[file], origin), cells
         except UnusableRow as unusable:
             raise UnusableRow(unusable.reason, origin) from None
         except InputError as error:
             raise InputError(f"{origin}: {error}") from error
 
-    def _recognise(self, table: Table) -> Layout:
-        """By a vote of the first rows, so that a broken first row is reported as the broken one."""
+    def _vote_on_layout(self, table: Table) -> Layout:
+        """Return the layout of most of the first rows, so that a broken first row is reported as the broken one."""
         votes: Counter[Layout] = Counter()
-        for index in range(min(len(table.rows), 20)):
-            try:
-                layout = recognise(self._cells(table, index))
-            except InputError as error:
-                raise InputError(f"{table.where(index)}: {error}") from error
-            votes.update([layout] if layout else [])
+        for index in range(min(len(table.rows), _VOTING_ROWS)):
+            with blaming(table.where(index)):
+                if layout := recognise_layout(self._cells(table, index)):
+                    votes[layout] += 1
         return votes.most_common(1)[0][0] if votes else LAYOUTS["trl"]
 
-    def _check(self) -> None:
-        unusable: list[int] = []
-        for which, (table, layout) in enumerate(zip(self._tables, self._layouts, strict=True)):
-            origins: dict[str, list[str]] = {}
-            for index in range(len(table.rows) if self._is_checked else min(len(table.rows), _START_ROWS)):
-                try:
-                    _, cells, origin = self._read(which, index)
-                    self.column_names.update(cells.columns)
-                    notes = cells.notes
-                except UnusableRow as row:
-                    notes, origin = [f"{row.reason}, and are left out"], row.origin
-                    if self._is_checked:
-                        unusable.append(self._starts[which] + index)
-                        self.skipped[row.reason] += 1
-                for note in notes:
-                    origins.setdefault(note, []).append(origin)
-            log.info(
-                "%s: %s in the %s layout (%s, row count %d).%s", table.name, self.kind, layout.name, table.container,
-                len(table.rows), "" if self._is_checked else " Most rows are checked only when they are read.",
-            )  # fmt: skip
-            for note, places in origins.items() if self._is_checked else ():
-                log.warning("%d of %d rows %s (the first is %s).", len(places), len(table.rows), note, places[0])
-        if unusable:
-            self._kept = np.delete(np.arange(len(self)), unusable)
-        if not len(self):
-            reasons = "; ".join(f"{count} {reason}" for reason, count in self.skipped.items())
-            raise InputError(f"{self.name} has no usable rows: {reasons}.")
+    def _check_file(self, file: int) -> list[int]:
+        """Check a file's rows, or in a large set its first ones, and log what it holds. Return the rows to drop."""
+        table, unusable = self._tables[file], []
+        count = len(table.rows)
+        rows_by_note: defaultdict[str, list[int]] = defaultdict(list)
+        for index in range(count if self._is_checked else min(count, _CHECKED_AT_START)):
+            try:
+                _, cells = self._read(file, index)
+                self.column_names.update(cells.columns)
+                for note in cells.notes:
+                    rows_by_note[note].append(index)
+            except UnusableRow as row:
+                rows_by_note[f"{row.reason}, and are left out"].append(index)
+                unusable.append((self._starts[file] + index, row.reason))
+        found = f"{self.kind} in the {self._layouts[file].name} layout ({table.container}, row count {count})"
+        if not self._is_checked:  # its rows are counted as they are read
+            log.info("%s: %s. Most rows are checked only when they are read.", table.name, found)
+            return []
+        log.info("%s: %s.", table.name, found)
+        for note, indices in rows_by_note.items():
+            log.warning("%d of %d rows %s (the first is %s).", len(indices), count, note, table.where(indices[0]))
+        self.skipped.update(reason for _, reason in unusable)
+        return [index for index, _ in unusable]
+
+
+def kind_of_source(source: Any, layout: str | None, options: TextOptions) -> str:
+    """Return the `RowSet.kind` that suits a source best, going by its first row."""
+    table = read_tables(source, PROMPT_COLUMNS, options=options)[0]
+    with blaming(table.where(0)):
+        if not isinstance(table.rows[0], dict):
+            return "prompts"
+        cells = Cells(table.rows[0], table.only_text)
+        return recognise_kind(cells, LAYOUTS[layout] if layout else recognise_layout(cells))
 
 
 def header_names(key: str | None) -> set[str]:
-    """The column names by which a table's header is found."""
-    return {*PROMPT_COLUMNS, plain_name(key or "prompt")}
+    """Return the column names by which a CSV's header is found. `key` is the prompt's column, if the user named it."""
+    return {*PROMPT_COLUMNS, normalise_name(key or "prompt")}
 
 
 def check_text_options_apply(sets: Iterable[RowSet[Any]]) -> None:
-    """Refuses an encoding or a quoting that applies to no file of these sets, which were given the same ones."""
+    """Refuse an encoding or a quoting that applies to no file of these sets, which were all given the same ones."""
     sets = list(sets)
     texts = [table for rows in sets for table in rows._tables if table.is_text_file]
     delimited = [table for table in texts if table.only_text]
-    for reading in (rows._reading for rows in sets):
-        _check_patterns("data.encoding", by_pattern(reading.encoding), "text file", texts)
-        _check_patterns("data.quoting", by_pattern(reading.quoting), "CSV or TSV file", delimited)
-
-
-def _check_patterns(key: str, patterns: Iterable[str], kind: str, tables: list[Table]) -> None:
-    for pattern in patterns:
-        if not any(fits(pattern, Path(table.name)) for table in tables):
-            which = "" if pattern == "*" else f" that fits '{pattern}'"
-            raise InputError(f"{key} would do nothing: the data has no {kind}{which}. Leave it out.")
+    for key, kind, tables in (("encoding", "text file", texts), ("quoting", "CSV or TSV file", delimited)):
+        for pattern in (pattern for rows in sets for pattern in by_pattern(getattr(rows._options, key))):
+            if not any(matches(Path(table.name), pattern) for table in tables):
+                which = "" if pattern == "*" else f" that fits '{pattern}'"
+                raise InputError(f"data.{key} would do nothing: the data has no {kind}{which}. Leave it out.")
 
 
 def _digest_of(tables: list[Table]) -> str:

@@ -1,1 +1,5 @@
-"""Bytes to rows: one reader for each file format."""
+"""Bytes to rows: a reader for each file format. `data/containers.py` chooses among them.
+
+No reader knows what a column means. Each returns a `Table` whose rows stay in a private snapshot of the file, and are
+parsed when they are read, so a large file costs little time and memory at start-up.
+"""

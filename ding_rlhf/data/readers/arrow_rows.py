@@ -1,4 +1,4 @@
-"""Parquet files and `datasets` objects. This module loads pyarrow, so it is imported late."""
+"""Parquet files and `datasets` objects, and their digests. This module loads pyarrow, so it is imported late."""
 
 from __future__ import annotations
 
@@ -6,38 +6,45 @@ import bisect
 import gzip
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
+import xxhash
+from pyarrow import types
 
-from ding_rlhf.data.readers.arrow_digest import digest_of_batches
-from ding_rlhf.data.readers.media import refusal
-from ding_rlhf.data.readers.snapshot import Bytes, mapped, private_file, release, snapshot
-from ding_rlhf.data.readers.table import Table
-from ding_rlhf.data.readers.text import Stream, parts_of
+from ding_rlhf.data.readers.digests import digest_of_bytes
+from ding_rlhf.data.readers.media import media_error
+from ding_rlhf.data.readers.snapshot import release_pages, snapshot_of, take_snapshot
+from ding_rlhf.data.readers.table import Table, check_unique_columns
+from ding_rlhf.data.readers.text import Stream, read_chunks
 from ding_rlhf.errors import InputError, ResourceError, describe
 
 _BATCH_ROWS = 2**13
-_GATHERED_BYTES = 2**25
+_GATHERED_BYTES = 2**25  # of a shuffled dataset's rows at a time
+
+# A hasher for each part of each column, by its path, so that where batches begin and end does not count.
+_Hashers = defaultdict[tuple[str, ...], xxhash.xxh3_64]
 
 
-class _Snapshot:
-    """The rows of Arrow batches, in a private mapped file."""
+class _ArrowRows:
+    """The rows of Arrow record batches, kept uncompressed in a snapshot so that any one is quick to read."""
 
     def __init__(self, name: str, schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch]) -> None:
-        with private_file(name) as file:
+        def write(file: IO[bytes]) -> None:
             with pyarrow.ipc.new_stream(file, schema) as writer:
                 for batch in batches:
                     writer.write_batch(batch)
-            self._data: Bytes = mapped(file)
+
+        self._data = take_snapshot(name, write)
         self.batches = list(pyarrow.ipc.open_stream(pyarrow.BufferReader(self._data)))
         self._starts = [0, *itertools.accumulate(map(len, self.batches))]
-        release(self._data)
+        release_pages(self._data)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -49,104 +56,140 @@ class _Snapshot:
         except (pyarrow.ArrowException, ValueError, OverflowError) as error:
             raise InputError(f"a cell cannot be read ({describe(error)}).") from error
 
-    def digest(self) -> str:
-        return digest_of_batches(self._scanned())
-
-    def _scanned(self) -> Iterator[pyarrow.RecordBatch]:
+    def scan(self) -> Iterator[pyarrow.RecordBatch]:
+        """Yield the batches, keeping only one of them in memory."""
         for batch in self.batches:
             yield batch
-            release(self._data)
+            release_pages(self._data)
 
 
 def read_parquet(path: Path, file: Stream) -> Table:
-    """Parquet gives one row only by unpacking its whole group, so the file is unpacked once, to a mapped one."""
+    """Read a Parquet file. It gives one row only by unpacking its row group, so all are unpacked once, at the start."""
     name = str(path)
     can_seek = file.seekable() and not isinstance(file, gzip.GzipFile)
-    packed = file if can_seek else pyarrow.BufferReader(snapshot(name, parts_of(path, file)))
-    try:
-        source = pyarrow.parquet.ParquetFile(packed, pre_buffer=False, buffer_size=2**20)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise _unreadable(name, error) from error
-    names = source.schema_arrow.names
-    if repeated := [column for place, column in enumerate(names) if column in names[:place]]:
-        raise InputError(f"{name}: two columns are named {repeated[0]!r}.")
-    rows = _Snapshot(name, source.schema_arrow, _unpacked(name, source))
-    return Table(name, "Parquet", rows, digest=rows.digest)
+    packed = file if can_seek else pyarrow.BufferReader(snapshot_of(name, read_chunks(path, file)))
 
+    def unpack() -> Iterator[Any]:
+        """Yield the schema, and then each batch."""
+        try:
+            parquet = pyarrow.parquet.ParquetFile(packed, pre_buffer=False, buffer_size=2**20)
+            yield parquet.schema_arrow
+            yield from parquet.iter_batches(batch_size=_BATCH_ROWS, use_threads=False)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise InputError(f"{name} is not a readable Parquet file ({describe(error)}).") from error
 
-def _unpacked(name: str, source: pyarrow.parquet.ParquetFile) -> Iterator[pyarrow.RecordBatch]:
-    try:
-        yield from source.iter_batches(batch_size=_BATCH_ROWS, use_threads=False)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise _unreadable(name, error) from error
-
-
-def _unreadable(name: str, error: Exception) -> InputError:
-    return InputError(f"{name} is not a readable Parquet file ({describe(error)}).")
+    batches = unpack()
+    schema = next(batches)
+    check_unique_columns(name, schema.names)
+    rows = _ArrowRows(name, schema, batches)
+    return Table(name, "Parquet", rows, digest=lambda: _digest_of_batches(rows.scan()))
 
 
 def read_dataset(name: str, dataset: Any) -> Table:
-    """A `datasets.Dataset`. One that is mapped from files that the user may save over is copied."""
+    """Read a `datasets.Dataset`. If it is mapped from files that the user may overwrite, it is copied first."""
     import datasets
 
     _refuse_media(name, dataset)
-    cache = Path(datasets.config.HF_DATASETS_CACHE).resolve()  # its files are replaced whole, never written over
+    cache = Path(datasets.config.HF_DATASETS_CACHE).resolve()  # its files are replaced whole, never overwritten
     files = [Path(file["filename"]).resolve() for file in dataset.cache_files]
     plain = dataset.with_format(None)  # lists and numbers, not tensors
     if not all(file.is_relative_to(cache) for file in files):
-        before = _versions(files)
-        copy = _Snapshot(name, dataset.data.schema, _batches_of(plain))
-        if _versions(files) != before:
+        before = _sizes_and_times(files)
+        copy = _ArrowRows(name, dataset.data.schema, _batches_of(plain))
+        if _sizes_and_times(files) != before:
             raise ResourceError(f"{name} changed while it was being read. Start again once it is written.")
         table = pyarrow.Table.from_batches(copy.batches, dataset.data.schema)
         # Without a fingerprint, `datasets` would pickle the whole table to make one.
         plain = datasets.Dataset(table, info=dataset.info, fingerprint="snapshot")
-    if dataset.format["type"] == "custom":
-        transformed = plain.with_format(**_custom_format(dataset))
-        return Table(name, "dataset", transformed)
-    return Table(name, "dataset", plain, digest=lambda: digest_of_batches(_batches_of(plain)))
+    if dataset.format["type"] == "custom":  # keep the user's transform
+        options = dict(dataset.format)
+        return Table(name, "dataset", plain.with_format(**options.pop("format_kwargs"), **options))
+    return Table(name, "dataset", plain, digest=lambda: _digest_of_batches(_batches_of(plain)))
 
 
-def _custom_format(dataset: Any) -> dict[str, Any]:
-    """The arguments of `with_format` that give another dataset this one's transform."""
-    given = dict(dataset.format)
-    return {**given.pop("format_kwargs"), **given}
+def _sizes_and_times(files: list[Path]) -> list[tuple[int, int]]:
+    return [(found.st_size, found.st_mtime_ns) for found in map(os.stat, filter(Path.exists, files))]
 
 
 def _batches_of(dataset: Any) -> Iterator[pyarrow.RecordBatch]:
-    if (order := getattr(dataset, "_indices", None)) is not None and len(dataset):
-        tables = _gathered(dataset.data.table, order.column(0).to_numpy().astype(np.int64))
+    """Yield a dataset's rows in its own order, which a shuffle or a filter may have changed."""
+    order = getattr(dataset, "_indices", None)
+    if order is not None and len(dataset):
+        tables = _gather(dataset.data.table, order.column(0).to_numpy().astype(np.int64))
     else:
         tables = dataset.with_format("arrow").iter(_BATCH_ROWS)
     for table in tables:
         yield from table.combine_chunks().to_batches(_BATCH_ROWS)
 
 
-def _gathered(table: pyarrow.Table, indices: np.ndarray) -> Iterator[pyarrow.Table]:
-    """The rows of a shuffled or filtered dataset. `datasets` would slice them out one by one, which is slow."""
+def _gather(table: pyarrow.Table, indices: np.ndarray) -> Iterator[pyarrow.Table]:
+    """Yield the rows at `indices`, in blocks. `datasets` would slice them out one by one, which is slow."""
     batches = [batch for batch in table.to_batches() if len(batch)]
     starts = np.cumsum([0, *map(len, batches)])
     block_rows = max(_GATHERED_BYTES * len(table) // max(table.nbytes, 1), 1)
     for first in range(0, len(indices), block_rows):
         block = indices[first : first + block_rows]
         order = np.argsort(block)
-        of_each_batch = np.split(block[order], np.searchsorted(block[order], starts[1:-1]))
-        places = zip(batches, starts, of_each_batch, strict=False)
-        taken = [batch.take(rows - start) for batch, start, rows in places if len(rows)]
+        rows_by_batch = np.split(block[order], np.searchsorted(block[order], starts[1:-1]))
+        taken = [batches[n].take(rows - starts[n]) for n, rows in enumerate(rows_by_batch) if len(rows)]
         yield pyarrow.Table.from_batches(taken).take(np.argsort(order))
 
 
-def _versions(files: list[Path]) -> list[tuple[int, int]]:
-    return [(found.st_size, found.st_mtime_ns) for found in map(os.stat, filter(Path.exists, files))]
-
-
 def _refuse_media(name: str, dataset: Any) -> None:
-    """Refuses a column of images or sounds by its type, since reading a row would decode them first."""
+    """Refuse a column of images, audio or video by its type, since reading a row would decode them first."""
     for column, feature in dataset.features.items():
         while hasattr(feature, "feature") or isinstance(feature, list):
             feature = feature[0] if isinstance(feature, list) else feature.feature
-        if type(feature).__name__ not in ("Image", "Audio", "Video"):
-            continue
-        for batch in _batches_of(dataset.select_columns(column)):
-            if any(batch.column(0).to_pylist()):
-                raise InputError(f"{name}: {refusal(f'the column {column!r}', type(feature).__name__.lower())}")
+        kind = type(feature).__name__
+        if kind in ("Image", "Audio", "Video"):
+            for batch in _batches_of(dataset.select_columns(column)):
+                if any(batch.column(0).to_pylist()):
+                    raise media_error(f"{name}: the column {column!r}", kind.lower())
+
+
+def _digest_of_batches(batches: Iterable[pyarrow.RecordBatch]) -> str:
+    """Return a digest of the values alone: compression, row groups, shards and the writer's version do not count."""
+    hashers: _Hashers = defaultdict(xxhash.xxh3_64)
+    for batch in batches:
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            _hash_array(hashers, (name,), column)
+    return digest_of_bytes(ascii(path).encode() + hashers[path].digest() for path in sorted(hashers))
+
+
+def _hash_array(hashers: _Hashers, path: tuple[str, ...], values: pyarrow.Array) -> None:
+    """Feed an array to the hashers under `path`, straight from its buffers for the common types."""
+    if isinstance(values, pyarrow.ExtensionArray):
+        values = values.storage
+    if types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if types.is_string_view(values.type):
+        values = values.cast(pyarrow.large_string())
+    if values.null_count:
+        hashers[*path, "nulls"].update(bytes(values.is_null().to_pylist()))
+        values = values.drop_null()
+    else:
+        hashers[*path, "nulls"].update(bytes(len(values)))
+    if not len(values):
+        return
+    kind = values.type
+    if types.is_struct(kind):
+        for field, child in zip(kind, values.flatten(), strict=True):
+            _hash_array(hashers, (*path, "field", field.name), child)
+    elif types.is_list(kind) or types.is_large_list(kind):
+        hashers[*path, "lengths"].update(np.diff(_offsets(values, types.is_large_list(kind))).tobytes())
+        _hash_array(hashers, (*path, "items"), values.flatten())
+    elif types.is_string(kind) or types.is_large_string(kind):
+        offsets = _offsets(values, types.is_large_string(kind))
+        hashers[*path, "lengths"].update(np.diff(offsets).tobytes())
+        hashers[*path, "text"].update(memoryview(values.buffers()[2] or b"")[offsets[0] : offsets[-1]])
+    elif types.is_integer(kind) or types.is_floating(kind) or types.is_temporal(kind):
+        first, end = values.offset * kind.byte_width, (values.offset + len(values)) * kind.byte_width
+        hashers[*path, str(kind)].update(memoryview(values.buffers()[1])[first:end])
+    else:
+        hashers[*path, "values"].update("".join(f"{value!a}\n" for value in values.to_pylist()).encode())
+
+
+def _offsets(values: pyarrow.Array, is_large: bool) -> np.ndarray:
+    """Return where each list or string of the array begins, and where the last one ends."""
+    offsets = np.frombuffer(values.buffers()[1], np.int64 if is_large else np.int32, values.offset + len(values) + 1)
+    return offsets[values.offset :].astype("<i8")

@@ -1,26 +1,31 @@
-"""Private copies of data, so that a run keeps the rows that it began with whatever happens to their source."""
+"""Private copies of data files, so that a run keeps the rows that it began with whatever happens to their source."""
 
 from __future__ import annotations
 
 import io
 import mmap
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from typing import IO
 
 from ding_rlhf.errors import ResourceError
 
-Bytes = bytes | mmap.mmap
-CHUNK = 2**22
+Snapshot = bytes | mmap.mmap
+CHUNK = 2**22  # bytes that are read at a time
 
 
-@contextmanager
-def private_file(name: str) -> Iterator[IO[bytes]]:
-    """A file to copy the data `name` into. It has no path, so it goes when the process ends, even by a kill."""
+def take_snapshot(name: str, write: Callable[[IO[bytes]], object]) -> Snapshot:
+    """Call `write` with a temporary file, and return what it wrote, memory-mapped. `name` names the data in errors.
+
+    The file has no path, so it disappears when the process ends, even by a kill. A small snapshot is held in memory
+    instead, so that many small files do not use up the file handles.
+    """
     try:
         with tempfile.SpooledTemporaryFile(max_size=CHUNK) as file:
-            yield file
+            write(file)
+            size = file.seek(0, io.SEEK_END)
+            file.seek(0)
+            return file.read() if size <= CHUNK else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise ResourceError(
             f"{name} cannot be copied to {tempfile.tempdir or 'a temporary folder'}: {error.strerror or error}. "
@@ -28,44 +33,25 @@ def private_file(name: str) -> Iterator[IO[bytes]]:
         ) from error
 
 
-def mapped(file: IO[bytes]) -> Bytes:
-    """The content of a private file. A small one is loaded, so that many do not use up the file handles."""
-    size = file.seek(0, io.SEEK_END)
-    file.seek(0)
-    return file.read() if size <= CHUNK else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def snapshot_of(name: str, parts: Iterator[bytes]) -> Snapshot:
+    """Return a snapshot of `parts` joined together."""
 
-
-def snapshot(name: str, parts: Iterable[bytes]) -> Bytes:
-    """The parts joined together, in a private file."""
-    with private_file(name) as file:
-        for part in parts:
+    def write(file: IO[bytes]) -> None:
+        for part in parts:  # `writelines` may hold them all in memory before it moves to disk
             file.write(part)
-        return mapped(file)
+
+    return take_snapshot(name, write)
 
 
-def chunks(data: Bytes, end: int | None = None) -> Iterator[bytes]:
+def chunks(data: Snapshot, end: int | None = None) -> Iterator[bytes]:
+    """Yield `data[:end]` in chunks, keeping only one of them in memory."""
     end = len(data) if end is None else end
     for start in range(0, end, CHUNK):
         yield data[start : min(start + CHUNK, end)]
-        release(data)
+        release_pages(data)
 
 
-def release(data: Bytes) -> None:
-    """Give back the pages that a scan has touched."""
+def release_pages(data: Snapshot) -> None:
+    """Unmap the pages that a scan has touched, so that the process's memory does not grow to the file's size."""
     if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         data.madvise(mmap.MADV_DONTNEED)
-
-
-def copied(value: Any, depth: int, copies: dict[int, Any]) -> Any:
-    """A copy of the dicts and lists in a row, to `depth` levels. Other objects reach reward functions as they are.
-
-    `copies` holds those made so far, by the identity of the original, since a row may hold itself.
-    """
-    if type(value) not in (dict, list) or not depth:
-        return value
-    if id(value) not in copies:
-        copy = copies[id(value)] = value.copy()
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(item) in (dict, list):
-                copy[key] = copied(item, depth - 1, copies)
-    return copies[id(value)]

@@ -1,70 +1,132 @@
-"""What every reader returns, and the limits on a row."""
+"""`Table`, which every reader returns; the limits on a row; and the index of a file that has a row on each line."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ding_rlhf.data.readers.snapshot import Bytes
+from ding_rlhf.data.readers.snapshot import CHUNK, Snapshot, chunks, release_pages
 from ding_rlhf.errors import InputError
 
 MAX_ROW_BYTES = 16 * 2**20
 MAX_NESTING = 64
-HELD_OUT = ("validation", "valid", "val", "eval", "dev", "test")  # names of splits, the preferred one first
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_BYTES // 2**20} MB."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."
+
+# By a line's first byte: white space, or a byte-order mark, which concatenated files have in their middle.
+_MAY_BE_BLANK = np.array([byte <= 0x20 or byte in b"\xc2\xe2\xe3\xef" for byte in range(256)])
+_FIRST_LINE = re.compile(rb"(?:[ \t]*+\n|\xef\xbb\xbf)*+([^\n]{0,%d}+)(?:\n|\Z)" % MAX_ROW_BYTES)
+_BLOCK_LINES = 2**14
 
 
 @dataclass(frozen=True)
 class Table:
+    """The rows of one file or dataset, as they are stored.
+
+    Attributes:
+        name: What messages call the source. For a file, its path.
+        container: The format, such as "JSON Lines" or "Parquet".
+        rows: Has a length and takes an index. A broken row raises `InputError` when it is read.
+        numbers: [rows] The line that each row starts on. With None, rows are numbered from 1.
+        only_text: Whether every cell is a string, as in CSV, so that lists and numbers are written out as text.
+        is_text_file: Whether `data.encoding` applies to it.
+        digest: Returns the digest of the content, faster than parsing each row would. None if there is no such way.
+    """
+
     name: str
     container: str
-    rows: Any  # has a length and takes an index; a broken row raises InputError when it is read
-    numbers: np.ndarray | None = None  # the line that each row starts on; without them, rows count from 1
-    only_text: bool = False  # cells have no types, so lists and numbers are spelled out
-    is_text_file: bool = False  # then `name` is its path
-    digest: Callable[[], str] | None = None  # a faster way to a digest than reading each row
+    rows: Any
+    numbers: np.ndarray | None = None
+    only_text: bool = False
+    is_text_file: bool = False
+    digest: Callable[[], str] | None = None
 
     def where(self, index: int) -> str:
+        """Return where a row is, for messages: "prompts.jsonl, row 3"."""
         return f"{self.name}, row {index + 1 if self.numbers is None else self.numbers[index]}"
 
 
-class Spans:
-    """Rows that stay in the file's snapshot, and are parsed when they are read."""
+@dataclass(frozen=True, eq=False, repr=False)
+class LazyRows:
+    """Rows that stay in a snapshot until they are read. Row `i` is `parse` of the text `data[starts[i] : ends[i]]`."""
 
-    def __init__(self, data: Bytes, starts: np.ndarray, ends: np.ndarray, parse: Callable[[str], Any]) -> None:
-        self._data, self._starts, self._ends, self._parse = data, starts, ends, parse
+    data: Snapshot
+    starts: np.ndarray
+    ends: np.ndarray
+    parse: Callable[[str], Any]
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self.starts)
 
     def __getitem__(self, index: int) -> Any:
-        return self._parse(self._data[self._starts[index] : self._ends[index]].decode())
+        return self.parse(self.data[self.starts[index] : self.ends[index]].decode())
+
+
+def read_lines(name: str, data: Snapshot, container: str, parse: Callable[[str], Any]) -> Table:
+    """Return a table with a row for each line that is not blank. `parse` turns a line into its row."""
+    bounds = line_starts(name, data)
+    lines = np.flatnonzero(np.diff(bounds) > 1)
+    has_text = np.ones(len(lines), bool)
+    for first in range(0, len(lines), _BLOCK_LINES):
+        block = lines[first : first + _BLOCK_LINES]
+        first_bytes = np.frombuffer(data, np.uint8)[bounds[block]]
+        for place in np.flatnonzero(_MAY_BE_BLANK[first_bytes]).tolist():
+            text = data[bounds[block[place]] : bounds[block[place] + 1]].decode()
+            has_text[first + place] = bool(text.lstrip("\ufeff").strip())
+        release_pages(data)
+    lines = lines[has_text]
+    rows = LazyRows(data, bounds[lines], bounds[lines + 1] - 1, lambda line: parse(line.lstrip("\ufeff")))
+    return Table(name, container, rows, lines + 1)
+
+
+def line_starts(name: str, data: Snapshot) -> np.ndarray:
+    """Return offsets such that line `i` is `data[starts[i] : starts[i + 1] - 1]`. Only a line feed ends a line."""
+    breaks = [np.flatnonzero(np.frombuffer(c, np.uint8) == 10) + n * CHUNK for n, c in enumerate(chunks(data))]
+    starts = np.concatenate([[-1], *breaks, [len(data)]]) + 1
+    too_long = np.flatnonzero(np.diff(starts) > MAX_ROW_BYTES + 1)
+    if len(too_long):
+        raise InputError(f"{name}, row {too_long[0] + 1}: {TOO_LARGE}")
+    return starts
+
+
+def first_line(data: Snapshot) -> str:
+    """Return the first line that is not blank, or "" if it is larger than a row may be."""
+    found = _FIRST_LINE.match(data)
+    return found[1].decode() if found else ""
 
 
 def check_limits(row: Any) -> None:
+    """Raise if a parsed row has too much text, or is nested too deeply."""
     size = 0
     level: list[Any] = [row]
     for _ in range(MAX_NESTING + 1):
-        inner = {}  # by identity, since a row in memory may hold itself
+        inner = {}  # by identity, since a row in memory may contain itself
         for value in level:
             if isinstance(value, str):
                 size += len(value)
             elif isinstance(value, dict | list | tuple):
-                inner[id(value)] = value
+                inner[id(value)] = value.values() if isinstance(value, dict) else value
         if size > MAX_ROW_BYTES:
             raise InputError(TOO_LARGE)
         if not inner:
             return
-        level = [item for value in inner.values() for item in (value.values() if isinstance(value, dict) else value)]
+        level = [item for items in inner.values() for item in items]
     raise InputError(TOO_DEEP)
 
 
+def check_unique_columns(where: str, names: Sequence[Any]) -> None:
+    """Raise if two columns have the same name, since one of them would be lost."""
+    for place, name in enumerate(names):
+        if name in names[:place]:
+            raise InputError(f"{where}: two columns are named {name!r}.")
+
+
 @functools.lru_cache(maxsize=1024)
-def plain_name(column: Any) -> str:
-    """A column's name as layouts spell it: `Context Messages` is `context_messages`."""
+def normalise_name(column: Any) -> str:
+    """Return a column's name as the layouts spell it: `Context Messages` becomes `context_messages`."""
     return "_".join(str(column).lower().replace("-", " ").split())

@@ -1,4 +1,4 @@
-"""Opening and decoding files."""
+"""Opening and decoding files: as UTF-8, unless a byte-order mark or `data.encoding` says otherwise."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import errno
 import gzip
 import io
 import os
+import re
 import stat
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,25 +15,73 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import webencodings  # type: ignore[import-untyped]  # type: ignore[import-untyped]
+import webencodings  # type: ignore[import-untyped]
 
 from ding_rlhf.data.readers.snapshot import CHUNK
 from ding_rlhf.errors import InputError, ResourceError, suggestion
 
 Stream = io.BufferedReader | gzip.GzipFile
+# One value for every file, or a value for each file name, path or glob.
+Encoding = str | Mapping[str, str] | None
+Quoting = bool | Mapping[str, bool] | None
+Value = TypeVar("Value", str, bool)
+
 _MACHINE_FAULTS = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# The WHATWG standard reads "ascii" as Windows-1252, which accepts any byte, and these two decode no real text.
+_ASCII_LABELS = ("ascii", "us-ascii", "ansi_x3.4-1968")
+_ENCODINGS = {"latin1", "cp1251", "cp1252", *webencodings.LABELS.values()} - {"replacement", "x-user-defined"}
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """How to read the text files of one source. An unknown encoding is refused.
+
+    Attributes:
+        encoding: A label of the WHATWG Encoding Standard, such as "cp1251". None means UTF-8.
+        quoting: Whether quotes may enclose a cell of a CSV or TSV file. See `read_csv`.
+    """
+
+    encoding: Encoding = None
+    quoting: Quoting = None
+
+    def __post_init__(self) -> None:
+        for given in by_pattern(self.encoding).values():
+            label = str(given).strip().lower()
+            if label in _ASCII_LABELS:
+                raise InputError(f"data.encoding is '{given}'. ASCII is part of UTF-8, so leave the key out.")
+            if webencodings.LABELS.get(label) not in _ENCODINGS:
+                hint = suggestion(str(given), sorted(_ENCODINGS))
+                raise InputError(f"data.encoding is '{given}', which is not known. {hint}")
+
+
+def by_pattern(option: Value | Mapping[str, Value] | None) -> Mapping[str, Value]:
+    """Return an option of `TextOptions` as a mapping from file pattern to value."""
+    if option is None:
+        return {}
+    return option if isinstance(option, Mapping) else {"*": option}
+
+
+def value_for(path: Path, option: Value | Mapping[str, Value] | None) -> Value | None:
+    """Return the value that an option of `TextOptions` gives a file: that of the first pattern that matches."""
+    return next((value for pattern, value in by_pattern(option).items() if matches(path, pattern)), None)
+
+
+def matches(path: Path, pattern: str) -> bool:
+    """Return whether `pattern` is the file's absolute path, or a glob that matches the end of it."""
+    path = path.absolute()
+    return pattern == str(path) or (bool(Path(pattern).parts) and path.match(pattern))
 
 
 def read_text(path: Path) -> str:
-    """The text of a config, template or other small file, with Unix line ends."""
-    with opened(path) as file:
-        return "".join(decoded(path, file, "utf-8", "Save the file as UTF-8."))
+    """Return the text of a config, template or other small file, with Unix line ends."""
+    with open_file(path) as file:
+        return "".join(decode_chunks(path, file, "utf-8", "Save the file as UTF-8."))
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Stream]:
-    """The file, unzipped if it is gzipped. A file that is written to before the block ends is refused."""
-    with reading(path), path.open("rb") as file:
+def open_file(path: Path) -> Iterator[Stream]:
+    """Open a file for reading bytes, through gzip if need be. Raise if it is written to before the block ends."""
+    with _explain_read_errors(path), path.open("rb") as file:
         before = os.fstat(file.fileno())
         try:
             stream: Stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
@@ -41,100 +90,45 @@ def opened(path: Path) -> Iterator[Stream]:
             yield stream
         finally:  # after an error too, since a half-written file looks broken
             after = os.fstat(file.fileno())
-            if stat.S_ISREG(after.st_mode) and (before.st_size, before.st_mtime_ns) != (
-                after.st_size,
-                after.st_mtime_ns,
-            ):
+            has_changed = (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns)
+            if has_changed and stat.S_ISREG(after.st_mode):
                 raise ResourceError(f"{path} changed while it was being read. Start again once it is written.")
 
 
-def parts_of(path: Path, file: Stream) -> Iterator[bytes]:
-    """The rest of an opened file, in chunks."""
-    with reading(path):
-        while part := file.read(CHUNK):
-            yield part
+def read_chunks(path: Path, file: Stream) -> Iterator[bytes]:
+    """Yield the rest of an open file, in chunks."""
+    with _explain_read_errors(path):  # here too, or the snapshot that takes the chunks would blame its own disk
+        while chunk := file.read(CHUNK):
+            yield chunk
 
 
-def decoded(path: Path, file: Stream, encoding: str, advice: str) -> Iterator[str]:
-    """The file's text in chunks, with Unix line ends. `advice` ends the error for bytes that do not decode."""
+def decode_chunks(path: Path, file: Stream, encoding: str, advice: str) -> Iterator[str]:
+    """Yield a file's text in chunks, with Unix line ends. `advice` ends the error for bytes that do not decode."""
     decoder = webencodings.IncrementalDecoder(encoding, errors="strict")
-    lines = io.IncrementalNewlineDecoder(decoder, translate=True)
+    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
     row = 1
     try:
-        for number, part in enumerate(parts_of(path, file)):
-            text = lines.decode(part)
-            # Wide characters can pass for valid UTF-8, but then a NUL stands beside each line end.
-            if number == 0 and "\0" in text[: text.find("\n") + 2 if "\n" in text else None]:
+        for number, chunk in enumerate(read_chunks(path, file)):
+            text = newlines.decode(chunk)
+            # UTF-16 without a byte-order mark can be valid UTF-8, but then a NUL stands beside each line end.
+            if number == 0 and re.match("[^\n]*\n?\0", text):
                 cause = f"it holds NUL characters, so it is not {decoder.encoding.name.upper()} text."
                 raise InputError(f"{path}, row 1: {cause} {advice}")
             row += text.count("\n")
             yield text
-        yield lines.decode(b"", final=True)
+        yield newlines.decode(b"", final=True)
     except UnicodeDecodeError as error:
         before = error.object[: error.start]
         row += max(before.count(webencodings.encode(end, decoder.encoding)) for end in "\n\r")
-        raise InputError(
-            f"{path}, row {row}: the bytes are not {decoder.encoding.name.upper()} text. {advice}"
-        ) from error
+        cause = f"the bytes are not {decoder.encoding.name.upper()} text."
+        raise InputError(f"{path}, row {row}: {cause} {advice}") from error
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns a failure to read `path` into an error that names it."""
+def _explain_read_errors(path: Path) -> Iterator[None]:
+    """Turn a failure to read `path` into an error that names it, and blames either the input or the machine."""
     try:
         yield
     except (OSError, EOFError, zlib.error) as error:
         kind = ResourceError if getattr(error, "errno", None) in _MACHINE_FAULTS else InputError
         raise kind(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
-
-
-Value = TypeVar("Value", str, bool)
-# One value for every file, or values by the file's name, path or pattern.
-Encoding = str | Mapping[str, str] | None
-Quoting = bool | Mapping[str, bool] | None
-
-# Labels of the WHATWG standard that do not decode what they name. For ASCII it would take any byte as Windows-1252.
-_ASCII_LABELS = ("ascii", "us-ascii", "ansi_x3.4-1968")
-_ENCODINGS = {
-    label: name
-    for label, name in webencodings.LABELS.items()
-    if name not in ("replacement", "x-user-defined") and label not in _ASCII_LABELS
-}
-
-
-@dataclass(frozen=True)
-class Reading:
-    """The settings for the text files of one source. An unknown encoding is refused."""
-
-    encoding: Encoding = None
-    quoting: Quoting = None
-
-    def __post_init__(self) -> None:
-        for label in by_pattern(self.encoding).values():
-            if str(label).strip().lower() in _ASCII_LABELS:
-                raise InputError(f"data.encoding is '{label}'. ASCII is part of UTF-8, so leave the key out.")
-            if str(label).strip().lower() not in _ENCODINGS:
-                names = sorted(set(_ENCODINGS.values()) | {"latin1", "cp1251", "cp1252"})
-                raise InputError(f"data.encoding is '{label}', which is not known. {suggestion(str(label), names)}")
-
-    def encoding_of(self, path: Path) -> str:
-        return _value_for(self.encoding, path) or "utf-8"
-
-    def quoting_of(self, path: Path) -> bool | None:
-        return _value_for(self.quoting, path)
-
-
-def by_pattern(setting: Value | Mapping[str, Value] | None) -> Mapping[str, Value]:
-    if setting is None:
-        return {}
-    return setting if isinstance(setting, Mapping) else {"*": setting}
-
-
-def fits(pattern: str, path: Path) -> bool:
-    """Whether `pattern` is the file's path, or a glob for the end of it."""
-    path = path.absolute()
-    return pattern == str(path) or (bool(Path(pattern).parts) and path.match(pattern))
-
-
-def _value_for(setting: Value | Mapping[str, Value] | None, path: Path) -> Value | None:
-    return next((value for pattern, value in by_pattern(setting).items() if fits(pattern, path)), None)

@@ -37,18 +37,18 @@ def losses(models):
 @pytest.fixture
 def work(monkeypatch):
     """The lengths of the texts that are tokenised, and of the conversations that are rendered."""
-    done, tokenise, render = {"characters": [], "messages": []}, ChatFormat._ids, ChatFormat._apply
+    done, tokenise, render = {"characters": [], "messages": []}, ChatFormat._tokenize, ChatFormat._apply_template
 
-    def counted_ids(chat, text, specials):
+    def counted_ids(chat, text, specials=False):
         done["characters"].append(len(text))
         return tokenise(chat, text, specials)
 
-    def counted_render(chat, messages, **options):
+    def counted_render(chat, messages, template, **options):
         done["messages"].append(len(messages))
-        return render(chat, messages, **options)
+        return render(chat, messages, template, **options)
 
-    monkeypatch.setattr(ChatFormat, "_ids", counted_ids)
-    monkeypatch.setattr(ChatFormat, "_apply", counted_render)
+    monkeypatch.setattr(ChatFormat, "_tokenize", counted_ids)
+    monkeypatch.setattr(ChatFormat, "_apply_template", counted_render)
     return done
 
 

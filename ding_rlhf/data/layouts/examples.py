@@ -1,0 +1,135 @@
+"""Rows read as supervised examples: demonstrations for SFT, and preferences for DPO and reward models."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ding_rlhf.data.cells import Cells
+from ding_rlhf.data.layouts.columns import Layout, attach_tools
+from ding_rlhf.data.layouts.row_set import RowSet, UnusableRow
+from ding_rlhf.data.layouts.turns import Turns, read_turns
+from ding_rlhf.data.messages import Messages, as_messages, said
+from ding_rlhf.errors import InputError
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """One example to imitate. The prompt and the completion are both text, or both messages.
+
+    Attributes:
+        prompt: The part that is not trained. It is "" for bare text.
+        completion: Text, all of which is trained; or messages that end with the assistant's, whose turns are trained.
+        columns: The whole row, unchanged.
+        origin: Where it is from, such as "train.jsonl, row 3".
+    """
+
+    prompt: str | Messages
+    completion: str | Messages
+    columns: dict[str, Any]
+    origin: str
+
+
+@dataclass(frozen=True)
+class Preference:
+    """One prompt with ranked answers.
+
+    Attributes:
+        prompt: Text or messages. It is "" where the answers are whole texts with no shared start.
+        answers: From 2 to 10 texts, the best first, all different and none empty.
+        margin: By how much a better answer should outscore a worse one. It is 0 without a `margin` column.
+        columns: The whole row, unchanged.
+        origin: Where it is from, such as "pairs.jsonl, row 3".
+    """
+
+    prompt: str | Messages
+    answers: tuple[str, ...]
+    margin: float
+    columns: dict[str, Any]
+    origin: str
+
+
+class DemonstrationSet(RowSet[Demonstration]):
+    """The demonstrations of a source in any layout. A preference gives its best answer. See `RowSet` for the rest."""
+
+    kind = "demonstrations"
+
+    def _build(self, cells: Cells, layout: Layout, origin: str) -> Demonstration:
+        if "completion" in cells and str(cells.get("label")).lower() == "false":
+            raise UnusableRow("are labelled as bad answers")
+        prompt, completion = _prompt_and_completion(cells, layout)
+        if isinstance(prompt, str) and isinstance(completion, str):
+            if not completion.strip():
+                raise UnusableRow("have an empty answer")
+            return Demonstration(prompt, completion, cells.columns, origin)
+        if not prompt:  # a whole conversation, whose prompt ends at its first answer
+            turns = as_messages(completion)
+            first = next((place for place in range(1, len(turns)) if turns[place]["role"] == "assistant"), len(turns))
+            prompt, completion = turns[:first], turns[first:]
+        turns = [said("assistant", completion)] if isinstance(completion, str) else completion
+        prompt = attach_tools(as_messages(prompt), cells)
+        return Demonstration(prompt, _up_to_last_answer(turns, cells), cells.columns, origin)
+
+
+class PreferenceSet(RowSet[Preference]):
+    """The pairs and ranked lists of a source in any layout. See `RowSet` for the arguments."""
+
+    kind = "preferences"
+
+    def _build(self, cells: Cells, layout: Layout, origin: str) -> Preference:
+        prompt, ranked = layout.ranked_answers(cells)
+        margin = cells.number("margin")
+        texts = [text for text in map(_answer_text, ranked) if text.strip()]
+        answers = tuple(dict.fromkeys(texts))
+        if len(answers) < 2:
+            raise UnusableRow("have an empty answer" if len(texts) < 2 else "have identical answers")
+        if len(answers) < len(ranked):
+            cells.notes.append("rank empty or repeated answers, which are dropped")
+        if not prompt:
+            cells.notes.append("have no prompt, so their answers are read as whole texts")
+        elif not isinstance(ranked[0], str):
+            prompt = as_messages(prompt)
+        return Preference(attach_tools(prompt, cells), answers, margin, cells.columns, origin)
+
+
+def _prompt_and_completion(cells: Cells, layout: Layout) -> tuple[Turns, Turns]:
+    """Return a demonstration's two parts. The prompt is "" for bare text and for a whole conversation."""
+    column = cells.first(*layout.answer_columns)
+    if column is None:
+        if layout.name in ("moss", "sharegpt", "text"):
+            return "", layout.prompt(cells)
+        if name := cells.first("messages", "conversations", "context_messages", "text"):
+            return "", read_turns(cells, name)
+        layout.prompt(cells)  # a missing prompt is the first fault to name
+        raise InputError(f"there is no answer to learn. Add a '{layout.answer_columns[0]}' column.")
+    value = cells[column]
+    is_ranked_list = column == "output" and isinstance(value, list) and all(isinstance(item, str) for item in value)
+    if is_ranked_list or (column == "chosen" and "rejected" in cells):
+        prompt, answers = layout.ranked_answers(cells)
+        return prompt, answers[0]
+    prompt, answer = layout.prompt(cells), read_turns(cells, column)
+    if layout.name == "alpaca" and isinstance(answer, str):  # the answers in its history are trained too
+        return "", [*as_messages(prompt), said("assistant", answer)]
+    return prompt, answer
+
+
+def _up_to_last_answer(turns: Messages, cells: Cells) -> Messages:
+    """Return the turns up to the assistant's last one that is not empty."""
+    answers = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
+    if not answers:
+        raise UnusableRow("have no answer from the assistant")
+    non_empty = [place for place in answers if turns[place].get("tool_calls") or turns[place]["content"].strip()]
+    if not non_empty:
+        raise UnusableRow("have an empty answer")
+    if non_empty[-1] + 1 < len(turns):
+        cells.notes.append("end with turns that have no answer, which are dropped")
+    return turns[: non_empty[-1] + 1]
+
+
+def _answer_text(answer: Turns) -> str:
+    """Return the text of a preference's answer, which must be a single turn of the assistant's."""
+    if isinstance(answer, str):
+        return answer
+    if len(answer) > 1 or answer[0]["role"] != "assistant" or answer[0].get("tool_calls"):
+        raise UnusableRow("differ in something other than the text of the assistant's last turn")
+    return str(answer[0]["content"])
