@@ -47,9 +47,11 @@ class Outline:
         return lambda *args, **kwargs: placeholder(name, reads=reads, writes=writes)
 
     def overlapped(self, collector: Middleware, max_lag: int) -> Middleware:
+        """Return the collector, since the real step keeps its name and declarations."""
         return collector
 
     def dynamic_sampling(self, *steps: Middleware, **options: Any) -> Middleware:
+        """Return the steps as a named sub-list, inside which edits can find them."""
         group = Serial(steps)
         group.__name__ = "dynamic_sampling"
         return group
