@@ -1,3 +1,5 @@
+"""The extras, the errors that name a missing one, and the wheel."""
+
 import contextlib
 import re
 import shlex

@@ -1,3 +1,5 @@
+"""`bench suite`: each experiment in a process of its own, and the project's own suite."""
+
 import json
 import runpy
 import signal

@@ -6,6 +6,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+import launching
 import runs
 from ding_rlhf.cli import main
 from ding_rlhf.config.layers import merge
@@ -74,9 +75,10 @@ def test_killed_three_times_a_run_ends_bit_for_bit_the_same(config, models, monk
         "middleware": [{"use": "killer.py:step", "after": "multistep_trainer"}],
     }
     file = write(merge(config, changes))
-    assert command("train", file, "exp_name=whole").returncode == 0
+    assert launching.run([*launching.COMMAND, "train", file, "exp_name=whole"]).returncode == 0
     monkeypatch.setenv("KILL", "_killed")
-    assert [command("train", file, "--resume").returncode for _ in range(4)] == [-9, -9, -9, 0]
+    resume = [*launching.COMMAND, "train", file, "--resume"]
+    assert [launching.run(resume).returncode for _ in range(4)] == [-9, -9, -9, 0]
     assert Path("iterations_killed").read_text() == "1 2 3 3 4 3 4 5 6 5 6 7 "  # never one that a checkpoint holds
     for folder in ("model", "best"):
         runs.assert_identical(runs.weights(f"run/{folder}"), runs.weights(f"whole/{folder}"))

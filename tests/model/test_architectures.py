@@ -44,7 +44,7 @@ def test_sampler_learner_and_reference_equal_the_stock_forward_before_and_after_
 def test_the_path_is_the_expected_one_and_gives_the_stock_gradients_with_and_without_checkpointing(kind):
     stock = tiny.lm(kind)
     model = LanguageVAC(copy.deepcopy(stock), None, tokenizer=tiny.tokenizer())
-    assert model.packed == (choose_loop(model.actor) is decode_eagerly) == (kind in tiny.TUNED)
+    assert model.packed == (choose_loop(model.actor) is decode_eagerly) == (kind in tiny.FAST_PATH)
     sum(tiny.stock_log_probs(stock, *pair).sum() for pair in PAIRS).backward()
     for model.actor.checkpointing in (False, True):
         model.zero_grad()

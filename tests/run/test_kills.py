@@ -1,3 +1,5 @@
+"""A run that is killed outright, at any moment, resumes to the same result. kill_and_resume.py does the killing."""
+
 import json
 import sys
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Ctrl-C and SIGTERM: the run saves, says how to resume, and resumes to the same result."""
+
 import itertools
 import os
 import signal

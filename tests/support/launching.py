@@ -13,6 +13,7 @@ import fork_server
 
 WORKER = str(Path(__file__).parents[1] / "distributed/worker.py")
 COMMAND = [sys.executable, "-m", "ding_rlhf"]
+_TIMEOUT = 400  # seconds
 
 
 def free_port():
@@ -43,11 +44,21 @@ def start(command, cold=False, env=None, **options):
 def finish(process, code=0):
     """Wait for a started process, check its exit code, and return its output."""
     try:
-        output = process.communicate(timeout=400)[0]
+        output = process.communicate(timeout=_TIMEOUT)[0]
     finally:
         process.terminate()
     assert process.returncode == code, output[-6000:]
     return output
+
+
+def run(command, **options):
+    """Run a command to its end, as `start` would, and return a `CompletedProcess` with stdout and stderr apart."""
+    with start(command, stderr=subprocess.PIPE, **options) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=_TIMEOUT)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
 def write(config, name="config.yaml"):

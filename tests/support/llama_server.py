@@ -18,12 +18,15 @@ needs_llama_server = pytest.mark.skipif(
 
 
 class LlamaServer:
+    """A llama-server process with the given options, which a test may kill and start again on the same port."""
+
     def __init__(self, log, *options):
         self._port, self._log, self._options = free_port(), log, list(map(str, options))
         self.url = f"http://127.0.0.1:{self._port}"
         self.start()
 
     def start(self):
+        """Start the server, and wait until it is healthy."""
         command = ["llama-server", "--host", "127.0.0.1", "--port", self._port, "--threads", "1", "--offline"]
         cache = {"LLAMA_CACHE": str(self._log.parent / "cache"), "HF_HUB_CACHE": str(self._log.parent / "cache")}
         with self._log.open("a") as log:
@@ -38,7 +41,7 @@ class LlamaServer:
         raise AssertionError(self._log.read_text()[-3000:])
 
     def kill(self):
-        """With the process that it has started for each model."""
+        """Kill the server, and the process that it has started for each model."""
         if self._process.returncode is None:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()

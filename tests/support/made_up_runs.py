@@ -1,4 +1,4 @@
-"""Run folders written by hand, for tests of the report."""
+"""Run folders with made-up contents, and readers of the HTML report that is drawn from them."""
 
 import json
 import re
@@ -12,7 +12,7 @@ HOSTILE = '</script><img src=x onerror="window.hit=1"><b>%{x}&amp; {{ 7*7 }} $x$
 
 
 def metrics(iterations=40, **more):
-    """A healthy run's. Each of `more` is a function of the iteration."""
+    """Return a healthy run's rows of metrics. Each of `more` adds a metric, as a function of the iteration."""
     rows = [{"iter": 0, "eval/reward/mean": 0.1, "eval/kl/mean": 0.0, "time/eval": 9.0}]
     for n in range(1, iterations + 1):
         rise = n / (n + 10)
@@ -25,6 +25,7 @@ def metrics(iterations=40, **more):
 
 
 def rollout(iteration=1, tokens=("good", " film"), reward=1.0, prompt="Say:", **more):
+    """Return a row of rollouts.jsonl."""
     size = len(tokens)
     return {
         "iter": iteration,
@@ -42,7 +43,7 @@ def rollout(iteration=1, tokens=("good", " film"), reward=1.0, prompt="Say:", **
 
 
 def write(folder, rows=None, rollouts=None, config=None, samples=None):
-    """`samples` are (prompt, score before, score after)."""
+    """Write a run folder and return its path. `samples` are (prompt, score before training, score after)."""
     folder = Path(folder)
     folder.mkdir(parents=True)
     (folder / "metrics.jsonl").write_text("".join(map(json_line, metrics() if rows is None else rows)))
@@ -62,13 +63,15 @@ def write(folder, rows=None, rollouts=None, config=None, samples=None):
 
 
 def data_of(page):
+    """Return the JSON data that a report embeds."""
     return json.loads(re.search(r'id="data">(.*?)</script>', Path(page).read_text(encoding="utf-8"))[1])
 
 
 def words_of(page):
-    """The markup of the page's body, without its scripts."""
+    """Return the markup of a report's body, without its scripts."""
     return Path(page).read_text(encoding="utf-8").partition("<body>")[2].partition("<script")[0]
 
 
 def answers_of(page):
+    """Return every answer that a report embeds for its first run."""
     return [answer for iteration in data_of(page)["answers"][0]["iterations"] for answer in iteration["answers"]]

@@ -19,12 +19,14 @@ def write_prompts(prompts):
 
 
 def bench(*arguments, code=0, source="config.yaml"):
+    """Run `bench rollout` in this process, check its exit code, and return its output."""
     result = CliRunner().invoke(main, ["bench", "rollout", source, *arguments], catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result.output
 
 
 def table(name, folder="run"):
+    """Return the rows of a CSV file, checking that each cell reads the same as JSON and as a Python literal."""
     with Path(folder, name).open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert all(json.loads(cell) == ast.literal_eval(cell) for row in rows for cell in row.values())
@@ -40,7 +42,7 @@ def summary(folder="run"):
 
 
 def answers(folder="run"):
-    """By batch and prompt, once the files are seen to agree on them."""
+    """Return the answers by batch and prompt, checking that the tables and the summary agree with them."""
     found = [[(each["prompt_text"], each["rollouts"]) for each in batch] for batch in details(folder)]
     lengths = [[[answer["token_length"] for answer in group] for _, group in batch] for batch in found]
     assert [(row["batch_index"], row["rollout_lengths"]) for row in table(FILES[1], folder)] == list(enumerate(lengths))

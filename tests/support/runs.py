@@ -1,4 +1,4 @@
-"""Helpers for tests that train."""
+"""Building a tiny policy, running a list of steps on it, and reading what a run wrote."""
 
 import json
 from pathlib import Path
@@ -16,10 +16,12 @@ from ding_rlhf.policy.update import update
 
 
 def vowels(response):
+    """A reward that a tiny model can learn."""
     return sum(map(response.count, "aeiou")) / 4
 
 
 def make_policy(actor="gpt2", critic="shared", learning_rate=1e-3, tokenizer=None, grad_norm=1.0, **options):
+    """Return an fp32 policy on a tiny actor, named by its architecture or given. `options` are `LanguageVAC`'s."""
     actor = tiny.lm(actor) if isinstance(actor, str) else actor
     model = LanguageVAC(actor, critic, tokenizer=tokenizer or tiny.tokenizer(), **{"precision": "fp32", **options})
     if critic == "shared":  # it starts at zero, which would hide faults
@@ -28,7 +30,7 @@ def make_policy(actor="gpt2", critic="shared", learning_rate=1e-3, tokenizer=Non
 
 
 def run(steps, iterations=1):
-    """The context of each iteration."""
+    """Run the steps as a task, and return the context of each iteration."""
     contexts = []
     with Task().start(OnlineRLContext()) as task:
         for step in [*steps, contexts.append]:
@@ -38,6 +40,7 @@ def run(steps, iterations=1):
 
 
 def up_to_advantages(policy, reward=vowels, rows=tiny.ROWS, n_prompts=5, answers=3, kl=0.05, **sampling):
+    """Return PPO's steps before the update: collect, reward, KL penalty and GAE."""
     collector = ChatCollector(policy, ChatEnv(rows), n_prompts, answers, **{"max_new_tokens": 9, **sampling})
     return [collector, reward_estimator(reward), kl_penalty(policy, kl), gae_estimator(policy)]
 
@@ -48,15 +51,17 @@ def backward(policy, batch, objective, *more_terms):
 
 
 def gradients(policy):
+    """Return a copy of each trained parameter's gradient, by name."""
     return {name: policy.engine.gradient(name).clone() for name in policy.engine.names}
 
 
 def lines(path):
+    """Return the rows of a JSON Lines file."""
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
 def untimed(folder, without=()):
-    """The metrics, less those that differ between equal runs."""
+    """Return a run's metrics without its timings, or the keys that start with one of `without`."""
     left_out = ("time/", "tokens/per_second", *without)
     return [
         {k: v for k, v in row.items() if not k.startswith(left_out)} for row in lines(Path(folder, "metrics.jsonl"))
@@ -64,8 +69,10 @@ def untimed(folder, without=()):
 
 
 def weights(folder):
+    """Return the tensors of an exported model."""
     return load_file(Path(folder, "model.safetensors"))
 
 
 def assert_identical(first, second):
+    """Assert that two tensors, or collections of them, are equal bit for bit."""
     torch.testing.assert_close(first, second, rtol=0, atol=0)

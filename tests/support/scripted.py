@@ -61,9 +61,11 @@ class _Session:
 
 
 def play(env, sampler, n=1, **sampling):
+    """Play `n` episodes on the env's next prompt, and return them."""
     params = SamplingParams(**{"max_new_tokens": 400, **sampling})
     return env.play(sampler, env.sample(None, sampler, params)[0], n, params, "train")
 
 
 def hermes(name, /, **arguments):
+    """Return a tool call in the Hermes format."""
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"

@@ -35,6 +35,7 @@ class _Server(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def running(server, serve):
+    """Call `serve` in a thread while the block runs, and then shut the server down."""
     thread = threading.Thread(target=serve, daemon=True)
     thread.start()
     try:
@@ -45,11 +46,15 @@ def running(server, serve):
 
 
 def serving(answer):
-    """`answer(request)` gives the JSON, or (status, JSON or bytes[, headers]), or None to hang up."""
+    """Return a context with a server, which has its `url` and the `requests` that it has received.
+
+    `answer(request)` returns the JSON, or (status, JSON or bytes[, headers]), or None to hang up.
+    """
     server = _Server(("127.0.0.1", 0), _Handler)
     server.answer, server.requests, server.url = answer, [], f"http://127.0.0.1:{server.server_port}"
     return running(server, lambda: server.serve_forever(0.01))
 
 
 def completion(text, finish_reason="stop"):
+    """Return the JSON of an OpenAI-style chat completion."""
     return {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}]}

@@ -18,7 +18,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-_TASTE = {"temperature": 0.6, "top_p": 0.5, "top_k": 2, "min_p": 0.3, "repetition_penalty": 1.5}
+_MODEL_DEFAULTS = {"temperature": 0.6, "top_p": 0.5, "top_k": 2, "min_p": 0.3, "repetition_penalty": 1.5}
 
 
 class RefusalError(Exception):
@@ -80,7 +80,10 @@ class _Http(ThreadingHTTPServer):
 
 
 class StandIn:
-    """`fail` spoils the next answers, but not the client's own probes. `requests` has the bodies of those answers."""
+    """A server on loopback. `requests` records the generation requests, and `fail` breaks the next ones.
+
+    The client's own probes are neither recorded nor broken.
+    """
 
     def __init__(self, folder, key=None, dtype=torch.float32, labels=True, name=None):
         self.folder, self.key, self.dtype, self.labels = str(folder), key, dtype, labels
@@ -111,15 +114,16 @@ class StandIn:
                     connection.shutdown(socket.SHUT_RDWR)
 
     def forget(self):
-        """What a restart does. Called alone, it is one behind a proxy: no connection breaks."""
+        """Go back to the first weights, as a restart does. Called alone, it is a restart behind a proxy."""
         with self._lock:
             self.model.load_state_dict(self._original)
             self.name, self.label, self.is_paused = self._first_name, "default", False
 
     def fail(self, fault, times=1):
-        """A status, hang_up, slow, cut, abort, two_choices, or no_, short_, nan_ or positive_log_probs, or no_ids.
+        """Break the next `times` replies with a fault.
 
-        For text alone: a status, hang_up, slow, cut, empty or miscount.
+        For token ids: an HTTP status, hang_up, slow, cut, abort, two_choices, no_ids, or no_, short_, nan_ or
+        positive_log_probs. For text alone: a status, hang_up, slow, cut, empty or miscount.
         """
         self.faults += [fault] * times
 
@@ -168,7 +172,7 @@ class StandIn:
         _require(len(prompt) + most <= context, f"This model's maximum context length is {context} tokens.")
         _require(max(prompt) < self.model.config.vocab_size, "Token id is out of vocabulary")
         _require(least <= most, "min_tokens must be less than or equal to max_tokens")
-        options, generator = {**_TASTE, **options}, torch.Generator().manual_seed(seed)
+        options, generator = {**_MODEL_DEFAULTS, **options}, torch.Generator().manual_seed(seed)
         stop_ids, temperature = [self.tokenizer.eos_token_id, *stop_ids], options["temperature"]
         out = SimpleNamespace(ids=[], raw=[], tempered=[], processed=[], reason="length")
         with self._lock:
@@ -221,7 +225,10 @@ class VLLM(StandIn):
         _require(-(2**63) <= body.get("seed", 0) < 2**63, "seed is out of range")
         _require(not self.is_paused, "A real one would keep this request waiting.", 503)
         with self._answering(body, is_probe=body.get("seed") == 0) as fault:
-            limits, options = (body.get("max_tokens", 16), body.get("min_tokens", 0)), body.keys() & _TASTE.keys()
+            limits, options = (
+                (body.get("max_tokens", 16), body.get("min_tokens", 0)),
+                body.keys() & _MODEL_DEFAULTS.keys(),
+            )
             stops = body.get("stop_token_ids", []), body.get("stop", [])
             out = self.generate(body["prompt"], *limits, {key: body[key] for key in options}, *stops, body["seed"])
         log_probs = _spoiled(getattr(out, self.logprobs_mode), fault)
@@ -279,7 +286,15 @@ class VLLM(StandIn):
 class SGLang(StandIn):
     load_fails = 400
     _KNOWN = frozenset(
-        {*_TASTE, "max_new_tokens", "min_new_tokens", "stop", "stop_token_ids", "frequency_penalty", "presence_penalty"}
+        {
+            *_MODEL_DEFAULTS,
+            "max_new_tokens",
+            "min_new_tokens",
+            "stop",
+            "stop_token_ids",
+            "frequency_penalty",
+            "presence_penalty",
+        }
         | {"n", "ignore_eos", "skip_special_tokens", "no_stop_trim", "sampling_seed"}
     )
 
@@ -293,7 +308,7 @@ class SGLang(StandIn):
         _require(params.get("top_k", -1) == -1 or params["top_k"] >= 1, "top_k must be -1 (disable) or at least 1")
         with self._answering(body, is_probe=params.get("sampling_seed") == 0) as fault:
             limits = params.get("max_new_tokens", 128), params.get("min_new_tokens", 0)
-            options = {key: params[key] for key in params.keys() & _TASTE.keys()}
+            options = {key: params[key] for key in params.keys() & _MODEL_DEFAULTS.keys()}
             stops = params.get("stop_token_ids") or [], params.get("stop") or []
             out = self.generate(body["input_ids"], *limits, options, *stops, params["sampling_seed"])
 
@@ -334,7 +349,9 @@ class OpenAI(StandIn):
         _require(body.keys() <= self._KNOWN and isinstance(body["prompt"], str), "Unexpected fields", 422)
         _require(body["model"] == self.name, f"The model `{body['model']}` does not exist.", 404)
         with self._answering(body, is_probe=False) as fault:
-            options = {"top_k": 0, "min_p": 0, "repetition_penalty": 1} | {k: body[k] for k in body.keys() & _TASTE}
+            options = {"top_k": 0, "min_p": 0, "repetition_penalty": 1} | {
+                k: body[k] for k in body.keys() & _MODEL_DEFAULTS
+            }
             with self._lock:
                 prompt = self.tokenizer(body["prompt"])["input_ids"]
             out = self.generate(prompt, body["max_tokens"], 0, options, [], body.get("stop", []), body["seed"])
@@ -351,6 +368,7 @@ class OpenAI(StandIn):
 
 @contextlib.contextmanager
 def stand_in(kind, folder, **options):
+    """Run a server of a kind (vllm, sglang or openai) on the model in `folder`, while the block runs."""
     server = {"vllm": VLLM, "sglang": SGLang, "openai": OpenAI}[kind](folder, **options)
     try:
         yield server

@@ -1,4 +1,4 @@
-"""Tiny tokenizers and models, made on the spot."""
+"""Tiny tokenizers, models and prompts, made without a download."""
 
 import string
 
@@ -73,7 +73,7 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 
 # Windows are shorter than the test sequences, and caps lower than the logits, so that ignoring one shows.
-TUNED = {
+FAST_PATH = {
     "gpt2": _SIZES,
     "gpt_neox": {**_SIZES, "intermediate_size": 48},
     "opt": {**_SIZES, "ffn_dim": 48, "word_embed_proj_dim": 16},
@@ -96,7 +96,7 @@ TUNED = {
     "cohere": {**_LLAMA, "logit_scale": 0.5},
     "olmo2": _LLAMA,
 }
-PLAIN = {
+FALLBACK_PATH = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "falcon": {**_SIZES, "alibi": True},
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
@@ -105,16 +105,17 @@ PLAIN = {
     "gpt_oss": {**_LLAMA, **_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "roberta": {**_SIZES, "intermediate_size": 48, "is_decoder": True, "pad_token_id": 1},
 }
-ARCHITECTURES = TUNED | PLAIN
+ARCHITECTURES = FAST_PATH | FALLBACK_PATH
 
 
 def config(kind, **overrides):
+    """Return the config of a tiny model of an architecture."""
     ids = {"vocab_size": VOCAB, "eos_token_id": 0, "bos_token_id": 1, "pad_token_id": None}
     return transformers.AutoConfig.for_model(kind, **{**ids, **ARCHITECTURES.get(kind, {}), **overrides})
 
 
 def build(auto_class, config, seed=0, spread=0.25):
-    """Weights are large, so that logits are not flat and a fault shows."""
+    """Return a model with seeded weights. They are large, so that logits are not flat and a fault shows."""
     torch.manual_seed(seed)
     capped = getattr(config, "attn_logit_softcapping", None)
     model = auto_class.from_config(config, **({"attn_implementation": "eager"} if capped else {}))
@@ -128,23 +129,26 @@ def build(auto_class, config, seed=0, spread=0.25):
 
 
 def lm(kind="gpt2", seed=0, spread=0.25, **overrides):
+    """Return a tiny causal language model."""
     return build(transformers.AutoModelForCausalLM, config(kind, **overrides), seed, spread)
 
 
 def classifier(kind="llama", seed=1, num_labels=1, **overrides):
+    """Return a tiny sequence classifier."""
     return build(
         transformers.AutoModelForSequenceClassification, config(kind, num_labels=num_labels, **overrides), seed
     )
 
 
 def save(model, folder, tok=None):
+    """Save a model with a tokenizer, and return the folder as text."""
     model.save_pretrained(folder)
     (tok or tokenizer()).save_pretrained(folder)
     return str(folder)
 
 
 def stock_log_probs(model, prompt, answer, temperature=1.0, vocab=VOCAB):
-    """One unpadded row through the stock forward: what everything is compared with."""
+    """Return the answer's log-probs from one unpadded row through the stock forward: the tests' reference."""
     logits = model(input_ids=torch.tensor([[*prompt, *answer]]), use_cache=False).logits[
         0, len(prompt) - 1 : -1, :vocab
     ]

@@ -1,7 +1,6 @@
 import itertools
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -184,7 +183,8 @@ main(sys.argv[1:])
 
 @pytest.mark.slow
 def test_a_process_killed_between_two_files_is_resumed(config):
-    killed = subprocess.run([sys.executable, "-c", KILLER, "bench", "rollout", "config.yaml"], timeout=400)
+    Path("killer.py").write_text(KILLER)
+    killed = launching.run([sys.executable, "killer.py", "bench", "rollout", "config.yaml"])
     assert (killed.returncode, len(table(FILES[0])), len(details())) == (-signal.SIGKILL, 2, 1)
     first = details()[0]
     bench("--resume")
