@@ -6,7 +6,7 @@ from ding_rlhf.middleware.control import termination_checker
 from ding_rlhf.middleware.dapo import dynamic_sampling, overlong_penalty
 from ding_rlhf.middleware.evaluator import interaction_evaluator
 from ding_rlhf.middleware.kl import kl_penalty, reference_scorer
-from ding_rlhf.middleware.loggers import eval_logger, metrics_logger, rollout_logger
+from ding_rlhf.middleware.loggers import eval_logger, metrics_logger, online_logger, rollout_logger, wandb_online_logger
 from ding_rlhf.middleware.overlap import overlapped
 from ding_rlhf.middleware.reward import reward_estimator
 from ding_rlhf.middleware.saver import CkptSaver
@@ -15,8 +15,6 @@ from ding_rlhf.middleware.timer import epoch_timer
 from ding_rlhf.middleware.trainer import multistep_trainer
 from ding_rlhf.monitoring.health import health_check
 from ding_rlhf.monitoring.progress import progress_bar
-from ding_rlhf.monitoring.tensorboard_logger import online_logger
-from ding_rlhf.monitoring.wandb_logger import wandb_online_logger
 
 __all__ = [
     "ChatCollector",

@@ -1,17 +1,24 @@
-"""The steps that log a run to its folder. Each writes once an iteration is complete, wherever it stands in the list."""
+"""The steps that log a run, to its folder or to a dashboard.
+
+Each writes once an iteration is complete, wherever it stands in the list, and only on rank 0.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ding_rlhf import defaults
 from ding_rlhf.distributed import ranks
+from ding_rlhf.extras import require_extra
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, Task, declare
+from ding_rlhf.monitoring.dashboards import TensorBoardLogger, WandbLogger
+from ding_rlhf.redaction import redacted
 from ding_rlhf.run.evaluation import write_evaluation
 from ding_rlhf.run.folder import RunFolder
-from ding_rlhf.run.logs import JsonLinesLog
+from ding_rlhf.run.logs import JsonLinesLog, read_metrics
 from ding_rlhf.run.rollouts import rollouts
 
 
@@ -44,6 +51,47 @@ def eval_logger(folder: str | Path, pass_score: float = defaults.PASS_SCORE) -> 
             write_evaluation(RunFolder(folder).eval.path, ctx.eval_data, {"iter": ctx.iteration, **metrics}, pass_score)
 
     return declare(name="eval_logger", on={"report": report})(lambda ctx: None)
+
+
+def online_logger(folder: str | Path, *, samples: int = defaults.LOGGED_SAMPLES, sample_freq: int = 10) -> Middleware:
+    """Write `ctx.metrics` for TensorBoard, to tensorboard/ in `folder`.
+
+    It adds the text of `samples` answers from each evaluation, and from training every `sample_freq` iterations.
+    """
+    require_extra("tensorboard", "Logging to TensorBoard")
+    run = RunFolder(Path(folder).expanduser().absolute())
+    return TensorBoardLogger(run.tensorboard, lambda: read_metrics(run), samples, sample_freq)
+
+
+def wandb_online_logger(
+    folder: str | Path,
+    *,
+    project: str | None = None,
+    entity: str | None = None,
+    name: str | None = None,
+    group: str | None = None,
+    tags: Sequence[str] | None = None,
+    mode: Literal["online", "offline"] | None = None,
+    config: Mapping[str, Any] | None = None,
+    samples: int = defaults.LOGGED_SAMPLES,
+    sample_freq: int = 10,
+    timeout: float = defaults.WANDB_TIMEOUT,
+) -> Middleware:
+    """Log `ctx.metrics` and `config`, without its secrets, to Weights & Biases, and set `ctx.wandb_url`.
+
+    wandb's files go to wandb/ in `folder`. It adds a table of `samples` answers from each evaluation, and from training
+    every `sample_freq` iterations. The end of the run waits for wandb for `timeout` seconds at most.
+    """
+    require_extra("wandb", "Logging to Weights & Biases")
+    run = RunFolder(Path(folder).expanduser().absolute())
+    options = {
+        "project": project or os.environ.get("WANDB_PROJECT") or "ding_rlhf",
+        "name": name or os.environ.get("WANDB_NAME") or run.path.resolve().name,
+        "tags": [tags] if isinstance(tags, str) else list(tags or ()) or None,
+        "config": redacted(config or {}),
+    }
+    options |= {"entity": entity, "group": group, "mode": mode}
+    return WandbLogger(run.wandb, lambda: read_metrics(run), samples, sample_freq, options, timeout)
 
 
 def _log_step(name: str, path: Path, rows: Callable[[Any], Iterable[Mapping[str, Any]]]) -> Middleware:

@@ -1,5 +1,6 @@
 import contextlib
 import gzip
+import itertools
 import json
 import math
 import os
@@ -10,25 +11,26 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from html.parser import HTMLParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
 import pytest
+import wandb
 from hypothesis import example, given
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugin_util import markdown_to_safe_html
+from tensorboard.summary.writer import event_file_writer
 
 import runs
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.framework import OnlineRLContext, Task
 from ding_rlhf.middleware import metrics_logger, online_logger, wandb_online_logger
-from ding_rlhf.monitoring import wandb_logger
-from ding_rlhf.monitoring.tensorboard_logger import verbatim
-from ding_rlhf.monitoring.wandb_worker import read_records
+from ding_rlhf.monitoring.dashboards import as_code_block, read_wandb_file
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 PATIENCE = 240  # for a loaded machine; no passing test waits that long
@@ -49,13 +51,21 @@ def no_host(tmp_path, monkeypatch):
             monkeypatch.setenv(f"WANDB_{name}", value)
         monkeypatch.setenv("NETRC", f"{home}/netrc")
         monkeypatch.chdir(tmp_path)
+        # Event files are read in name order, and those of one second differ only in this counter.
+        monkeypatch.setattr(event_file_writer._global_uid, "get", itertools.count(100).__next__)
         yield
-    assert not [child for child in psutil.Process().children(recursive=True) if "wandb" in " ".join(child.cmdline())]
+        with contextlib.suppress(SystemExit, OSError):  # if a test has killed its service
+            wandb.teardown()  # so that the next test's variables are read
+    assert not [child for child in psutil.Process().children(recursive=True) if is_live_wandb(child)]
+
+
+def is_live_wandb(process):
+    return "wandb" in process.name() and process.status() != psutil.STATUS_ZOMBIE
 
 
 def records(kind):
     files = sorted(Path("run/wandb").glob("*run-*-*/*.wandb"))
-    return [getattr(record, kind) for file in files for record in read_records(file) if record.HasField(kind)]
+    return [getattr(record, kind) for file in files for record in read_wandb_file(file) if record.HasField(kind)]
 
 
 def values(items):
@@ -67,9 +77,14 @@ def wandb_rows():
 
 
 def board_rows():
-    """From the raw events, where a step that was written twice shows."""
-    files = sorted(Path("run/tensorboard").iterdir())
-    events = [e for file in files for e in LegacyEventFileLoader(str(file)).Load() if e.HasField("summary")]
+    """From the raw events, less those that a later session purges. Any other step that was written twice shows."""
+    events = []
+    for file in sorted(Path("run/tensorboard").iterdir()):
+        for event in LegacyEventFileLoader(str(file)).Load():
+            if event.HasField("session_log"):
+                events = [kept for kept in events if kept.step < event.step]
+            elif event.HasField("summary"):
+                events.append(event)
     return [{"iter": e.step} | {v.tag: v.simple_value for v in e.summary.value if not v.tensor.dtype} for e in events]
 
 
@@ -226,7 +241,7 @@ PIECES = [
 def test_tensorboard_shows_samples_as_text(text):
     tags, shown, parser = set(), [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), shown.append
-    parser.feed(markdown_to_safe_html(verbatim([{"response": text}])))
+    parser.feed(markdown_to_safe_html(as_code_block([{"response": text}])))
     assert tags == {"pre", "code"}
     assert "".join(shown).split() == f"[response] {text}".split()
 
@@ -241,50 +256,81 @@ def test_loggers_that_cannot_start_say_so_once_and_training_goes_on(caplog):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # from TensorBoard's writer
 def test_tensorboard_on_a_disk_that_fills_up(caplog):
     def fill(ctx):
         if ctx.iteration == 2:
-            (file,) = [file for file in psutil.Process().open_files() if "tfevents" in file.path]
-            with open("/dev/full", "wb") as full:
-                os.dup2(full.fileno(), file.fd)
+            (file,) = Path("run/tensorboard").iterdir()
+            file.rename("written")
+            file.symlink_to("/dev/full")
 
     assert count(fill, online_logger("run"), until=4).total_step == 4
     (said,) = warnings(caplog)
     assert "No space left" in said
+    Path("written").replace(*Path("run/tensorboard").iterdir())
     assert squares(board_rows()) == [1]
     assert not [file for file in psutil.Process().open_files() if "tfevents" in file.path]
 
 
-def wandb_processes():
-    """The worker, and then wandb's own service."""
-    (worker,) = [child for child in psutil.Process().children() if "wandb_worker" in " ".join(child.cmdline())]
-    return [worker, *worker.children()]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["worker dies", "service dies", "disk fills"])
-def test_wandb_failing_in_mid_run_is_said_once(fault, caplog):
+@pytest.mark.parametrize("fault", ["client raises", "service dies", "disk fills"])
+def test_wandb_failing_in_mid_run_is_said_once(fault, caplog, monkeypatch):
     def strike(ctx):
-        if ctx.iteration == 2 and fault == "disk fills":
-            wandb_processes()[1].rlimit(psutil.RLIMIT_FSIZE, (1, 1))
-        elif ctx.iteration == 2:
-            processes = wandb_processes()
-            for process in processes[fault == "service dies" :]:
-                process.kill()
+        if ctx.iteration != 2:
+            return
+        (service,) = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
+        if fault == "client raises":
+            monkeypatch.setattr(wandb.Run, "log", lambda *_, **__: 1 / 0)
+        elif fault == "disk fills":
+            service.rlimit(psutil.RLIMIT_FSIZE, (1, 1))
+        else:
+            service.kill()
 
     assert count(strike, wandb_online_logger("run", timeout=PATIENCE), until=5).total_step == 5
     assert len(warnings(caplog)) == 1
 
 
-def test_a_wandb_that_hangs_holds_up_neither_the_iterations_nor_the_exit(caplog, monkeypatch):
-    monkeypatch.setattr(wandb_logger, "_WORKER", [sys.executable, "-c", "import signal; signal.pause()  # wandb"])
-    assert count(wandb_online_logger("run", timeout=0.2), until=2000).total_step == 2000  # far more than a pipe holds
-    (said,) = warnings(caplog)
+def test_a_wandb_that_hangs_holds_up_neither_the_iterations_nor_the_end(caplog, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(wandb, "init", lambda **_: released.wait())
+    try:
+        assert count(wandb_online_logger("run", timeout=0.2), until=2000).total_step == 2000
+        (said,) = warnings(caplog)
+    finally:
+        released.set()
     assert "did not finish in 0.2 s" in said
 
 
 @pytest.mark.slow
-def test_a_killed_trainers_run_is_closed_and_can_be_resumed():
+@pytest.mark.parametrize(("mode", "warning"), [("offline", "did not finish in 12 s"), ("online", "Timed out")])
+def test_a_wandb_that_hangs_does_not_keep_the_process_alive(mode, warning, monkeypatch):
+    """Offline, its service is frozen. Online, nothing answers at its address."""
+    program = """if True:
+        import os, psutil
+        from ding_rlhf.framework import OnlineRLContext, task
+        from ding_rlhf.middleware import wandb_online_logger
+        def freeze(ctx):
+            for child in psutil.Process().children() if os.environ["WANDB_MODE"] == "offline" else ():
+                child.suspend()
+        import wandb; wandb.setup()
+        task.start(OnlineRLContext()).use(freeze).use(wandb_online_logger("run", timeout=12)).run(2)
+    """
+    for name, value in {"API_KEY": KEY, "MODE": mode, "INIT_TIMEOUT": "1" if mode == "online" else "90"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=PATIENCE, check=True)
+    assert warning in done.stderr
+
+
+def test_a_users_own_wandb_run_is_left_alone():
+    with wandb.init(dir="theirs") as theirs:
+        count(wandb_online_logger("run", timeout=PATIENCE))
+        assert wandb.run is theirs
+        theirs.log({"still": 1})
+    assert squares(wandb_rows()) == [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_a_killed_trainers_run_can_be_resumed():
     program = """if True:
         import os, signal
         from ding_rlhf.framework import OnlineRLContext, task
@@ -297,14 +343,16 @@ def test_a_killed_trainers_run_is_closed_and_can_be_resumed():
         task.start(OnlineRLContext()).use(step).use(metrics_logger("run")).use(logger).run(9)
     """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
-    count(wandb_online_logger("run", timeout=PATIENCE), until=4, resume_after=2)  # it waits for the orphan
+    count(wandb_online_logger("run", timeout=PATIENCE), until=4, resume_after=2)
     assert squares(wandb_rows()) == [1, 2, 3, 4]
-    assert [ending.exit_code for ending in records("exit")] == [1, 0]
+    assert [ending.exit_code for ending in records("exit")] == [0]  # the first part has no end, so it shows as crashed
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("has_key", "cause"), [(False, "API key"), (True, "check the network")])
 def test_without_a_login_or_a_network_training_goes_on(has_key, cause, caplog, monkeypatch):
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "12")  # so that wandb gives up soon after we do
     if has_key:
         monkeypatch.setenv("WANDB_API_KEY", KEY)
     ctx = count(wandb_online_logger("run", mode="online", timeout=8 if has_key else PATIENCE))
@@ -369,18 +417,19 @@ def test_online_a_run_has_a_url_and_a_resume_sends_what_the_service_lacks(config
 
 
 @pytest.mark.slow
-def test_a_service_that_refuses_the_metrics_is_said_once(caplog, monkeypatch):
+def test_a_service_that_refuses_the_metrics_is_said_once(capfd, monkeypatch):
     with wandb_server(history_status=404) as (url, _):
         monkeypatch.setenv("WANDB_BASE_URL", url)
         monkeypatch.setenv("WANDB_API_KEY", KEY)
         assert count(wandb_online_logger("run", mode="online", timeout=PATIENCE)).total_step == 3
-    (said,) = warnings(caplog)
+    (said,) = [line for line in capfd.readouterr().err.splitlines() if re.match("wandb: (WARNING|ERROR)", line)]
     assert "upload" in said
 
 
 @pytest.mark.slow
 def test_the_parts_of_a_resumed_offline_run_upload_as_one(monkeypatch):
     count(wandb_online_logger("run", timeout=PATIENCE), until=4)
+    time.sleep(1)  # `wandb sync` orders the parts by the second in which they began
     count(wandb_online_logger("run", timeout=PATIENCE), until=6, resume_after=2)
     with wandb_server() as (url, history):
         monkeypatch.setenv("WANDB_BASE_URL", url)
