@@ -1,10 +1,14 @@
+"""Evaluation during training: `evaluate` scores the policy, and `periodic_evaluator` decides when."""
+
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 from ding_rlhf import defaults
@@ -15,11 +19,11 @@ from ding_rlhf.envs import ChatEnv
 from ding_rlhf.envs.chat import MORE_ROOM, Draw
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.summary import source_name
-from ding_rlhf.framework import Middleware, OnlineRLContext
+from ding_rlhf.framework import Middleware, OnlineRLContext, declare
 from ding_rlhf.generation import Sampler, SamplingParams
 from ding_rlhf.middleware.collector import answer_metrics
+from ding_rlhf.middleware.control import stop_together
 from ding_rlhf.middleware.kl import add_reference
-from ding_rlhf.middleware.periodic_evaluation import periodic_evaluator
 from ding_rlhf.middleware.reward import add_scores, check_first_evaluation, score_metrics
 from ding_rlhf.policy import LanguagePolicy
 from ding_rlhf.reward_model import WeightedReward, as_reward
@@ -34,18 +38,19 @@ def evaluate(
     shuffle: bool = True,
     **sampling: Any,
 ) -> tuple[EpisodeBatch, dict[str, float]]:
-    """Answer and score each row, with the same noise each time. `sampling` overrides the collector's settings.
+    """Sample and score `n_samples` answers to each of the env's prompts, and return the batch and its metrics.
 
-    `max_rows` takes a fixed random sample of all sources, or without `shuffle` the first rows.
+    The sampling noise is the same each time, and training's random state is untouched. `max_rows` takes a fixed random
+    sample of all sources, or without `shuffle` the first rows. `sampling` overrides the collector's settings.
     """
     params = dataclasses.replace(policy.sampling, **sampling)
     with preserve_random_state():
         draws, overlong = env.sample(max_rows, policy.sampler, params, shuffle)
         batch = answer_and_score(policy.sampler, env, as_reward(reward), n_samples, params, draws, policy.engine.steps)
     training_env = policy.training_env
-    count_trained = None
-    if training_env is not None:
-        count_trained = len if training_env is env and not env.holds_out else training_env.count_trained
+    count_trained = None if training_env is None else training_env.count_trained
+    if training_env is env and not env.holds_out:
+        count_trained = len  # every evaluated row is also trained on
     metrics = eval_metrics(batch, overlong) | prompt_metrics(env, draws, batch, overlong, count_trained)
     if batch.log_probs.isnan().any():  # a server cannot give them at every setting
         batch.log_probs = policy.log_probs(batch)
@@ -63,6 +68,7 @@ def answer_and_score(
     draws: Sequence[Draw],
     policy_version: int = 0,
 ) -> EpisodeBatch:
+    """Play `n_samples` evaluation episodes for each drawn prompt, and score them."""
     batch = env.play(sampler, draws, n_samples, params, "eval")
     batch.policy_versions.fill_(policy_version)
     add_scores(batch, reward, is_eval=True)
@@ -70,6 +76,7 @@ def answer_and_score(
 
 
 def eval_metrics(batch: EpisodeBatch, overlong: Counter[str]) -> dict[str, float]:
+    """Return a scored batch's reward and length metrics, and the mean reward of each data source."""
     assert batch.scores is not None
     by_source: dict[str, list[float]] = {}
     for row, score in zip(batch.rows, batch.scores.tolist(), strict=True):
@@ -86,7 +93,7 @@ def prompt_metrics(
     overlong: Counter[str],
     count_trained: Callable[[Sequence[PromptRow]], int] | None,
 ) -> dict[str, float]:
-    """Count the rows that there were to evaluate, those skipped, and those evaluated that training uses too."""
+    """Count the rows that were available, those skipped as overlong, and those evaluated that training also uses."""
     played = set(batch.group_ids.tolist())  # an env leaves a draw out if its reset gives an overlong prompt
     rows = [draw.row for draw in draws if draw.number in played]
     if not rows:
@@ -108,7 +115,11 @@ def interaction_evaluator(
     shuffle: bool = True,
     **sampling: Any,
 ) -> Middleware:
-    """Evaluates before training, every `eval_freq` iterations, and after the last. `CkptSaver` keeps the best model."""
+    """Evaluate the policy before training, every `eval_freq` iterations, and after the last. 0 turns it off.
+
+    The metrics go under `eval/`, and the answers to `ctx.eval_data`. `CkptSaver` keeps the model with the highest mean
+    reward. The other arguments are those of `evaluate`.
+    """
     reward = as_reward(reward)
     reward.check_columns(env.prompts.column_names, env.prompts.name)
 
@@ -125,3 +136,45 @@ def interaction_evaluator(
         "the evaluation's settings": (n_samples, max_rows, shuffle, *sorted(sampling.items())),
     }
     return periodic_evaluator(measure, eval_freq, "interaction_evaluator", made_of)
+
+
+def periodic_evaluator(
+    measure: Callable[[OnlineRLContext], tuple[dict[str, float], float | None]],
+    freq: int,
+    name: str,
+    made_of: Mapping[str, Any],
+) -> Middleware:
+    """Return a step that calls `measure` before training, every `freq` iterations and after the last; at 0, never.
+
+    `measure` returns the metrics, and a value that is higher for a better model. The step sets `ctx.best_iteration` at
+    each new highest. `made_of` names the data and reward behind that value, so that a resume notices a change.
+    """
+    state = {"best": -math.inf}
+
+    def run(ctx: OnlineRLContext) -> None:
+        began = perf_counter()
+        metrics, ctx.eval_value = measure(ctx)
+        if ctx.eval_value is not None and ctx.eval_value > state["best"]:
+            state["best"], ctx.best_iteration = ctx.eval_value, ctx.iteration
+        ctx.metrics |= {f"eval/{key}": value for key, value in metrics.items()}
+        ctx.metrics["time/eval"] = perf_counter() - began
+
+    def before_training(ctx: OnlineRLContext) -> None:
+        if freq and ctx.iteration == 0:
+            run(ctx)
+
+    def rescore_best(ctx: OnlineRLContext, rescore: Callable[[Callable[[], float | None]], float]) -> None:
+        if freq:  # on a copy of the context, since these evaluations belong to no iteration
+            state["best"] = rescore(lambda: measure(copy.copy(ctx))[1])
+
+    events: dict[str, Callable[..., Any]] = {"start": before_training, "rescore": rescore_best}
+    events["made_of"] = lambda parts: parts.update(made_of)
+
+    @declare(writes=["eval_data"], name=name, state=state, on=events)
+    def step(ctx: OnlineRLContext) -> None:
+        ctx.eval_data = None
+        stop_together(ctx)
+        if freq and (ctx.iteration % freq == 0 or ctx.is_last):
+            run(ctx)
+
+    return step

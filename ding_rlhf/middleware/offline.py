@@ -1,3 +1,5 @@
+"""Collecting scored answers outside the training loop, for `PPOF.collect_data`."""
+
 from __future__ import annotations
 
 import math
@@ -14,7 +16,10 @@ from ding_rlhf.run.rollouts import save_rollouts
 def write_rollouts(
     policy: LanguagePolicy, env: ChatEnv, reward: WeightedReward, path: Path, count: int, n_prompts: int, answers: int
 ) -> None:
-    """Collect and score `count` answers without training on them."""
+    """Sample and score `count` answers without training on them, and write them to `path` as JSON Lines.
+
+    A batch has up to `n_prompts` prompts, with `answers` answers to each.
+    """
     batches: list[EpisodeBatch] = []
     while (missing := count - sum(map(len, batches))) > 0:
         draws, _ = env.draw(min(n_prompts, math.ceil(missing / answers)), policy.sampler, policy.sampling)

@@ -16,7 +16,7 @@ from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.evaluation.ranking import ranking_verdicts
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, declare
 from ding_rlhf.middleware.control import stop_together
-from ding_rlhf.middleware.periodic_evaluation import periodic_evaluator
+from ding_rlhf.middleware.evaluator import periodic_evaluator
 from ding_rlhf.middleware.trainer import scheduled_factor
 from ding_rlhf.policy.supervised import Example, SupervisedLoss
 from ding_rlhf.policy.update import update

@@ -1,32 +1,35 @@
+"""`health_check`: the step that warns of signs of trouble while a run trains."""
+
 from __future__ import annotations
 
 import logging
 from collections.abc import Collection
-from typing import Any, get_args
+from typing import Any
 
-from ding_rlhf.diagnosis import Monitor, WarningName
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError, suggestion
 from ding_rlhf.framework import Context, Middleware, declare
+from ding_rlhf.monitoring.monitor import Monitor
+from ding_rlhf.monitoring.signs import SIGNS
 
 log = logging.getLogger(__name__)
 
 
 def health_check(patience: int = 3, ignore: Collection[str] = ()) -> Middleware:
-    """Warns of each sign of trouble in `ctx.metrics`, with the evidence and the setting to try.
+    """Warn of each sign of trouble in `ctx.metrics`, with the evidence and the setting to try.
 
-    A sign that one iteration can show must last `patience` iterations. Trends take longer.
+    A sign that one iteration can show must last `patience` iterations; trends take longer.
+    `ignore` lists signs to skip.
     """
     for name in {ignore} if isinstance(ignore, str) else ignore:
-        if name not in get_args(WarningName):
-            raise InputError(f"There is no warning named '{name}'. {suggestion(name, get_args(WarningName))}")
+        if name not in SIGNS:
+            raise InputError(f"There is no warning named '{name}'. {suggestion(name, list(SIGNS))}")
     monitor = Monitor(patience, ignore)
 
     def report(ctx: Context) -> None:
         for found in monitor.add({**ctx.metrics, "iter": ctx.iteration}):
             if ranks.is_main():
-                heading = f"{found.title} ({found.name}, since iteration {found.since})"
-                log.warning("%s. %s %s", heading, found.seen, found.remedy)
+                log.warning(f"{found.title} ({found.name}, since iteration {found.since}). {found.seen} {found.remedy}")
 
     listeners = {"report": report, "new_scale": lambda ctx: monitor.begin_new_scale()}
     step: Any = declare(name="health_check", on=listeners)(lambda ctx: None)

@@ -1,74 +1,64 @@
+"""`progress_bar`: the step that shows a run's progress and headline metrics on stderr."""
+
 from __future__ import annotations
 
 import datetime
-from collections.abc import Mapping
 from time import monotonic
 
-import rich.progress
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
 
 from ding_rlhf.distributed import ranks
 from ding_rlhf.evaluation.labels import training_note
-from ding_rlhf.framework import Context, Middleware, Task
+from ding_rlhf.framework import Context, Middleware, declare
 
-_SHOWN = {"reward/mean": "reward", "kl/mean": "KL", "length/mean": "length", "loss": "loss", "accuracy": "accuracy"}
-_SHOWN |= {f"eval/{key}": f"eval {label}" for key, label in _SHOWN.items() if label != "length"}
+_LABELS = {"reward/mean": "reward", "kl/mean": "KL", "length/mean": "length", "loss": "loss", "accuracy": "accuracy"}
+_LABELS |= {f"eval/{key}": f"eval {label}" for key, label in _LABELS.items() if label != "length"}
 
 
 def progress_bar(every: int = 1) -> Middleware:
-    """A bar on a terminal; elsewhere a line `every` so many iterations. An evaluation always gets a line."""
-    return _Display(every)
-
-
-def _figures(metrics: Mapping[str, float]) -> str:
-    figures = "  ".join(f"{label} {metrics[key]:.3g}" for key, label in _SHOWN.items() if key in metrics)
-    note = training_note(metrics, "eval/")
-    return f"{figures} (eval: {note})" if note else figures
+    """Show a bar on a terminal, and elsewhere a line `every` so many iterations. An evaluation always gets a line."""
+    display = _Display(every)
+    listeners = {"start": display.start, "report": display.report, "exit": display.stop}
+    return declare(name="progress_bar", on=listeners)(lambda ctx: None)
 
 
 class _Display:
-    __name__ = "progress_bar"
-    reads = writes = ()
-
     def __init__(self, every: int) -> None:
-        self.every, self._console = every, Console(stderr=True, highlight=False, markup=False)
-        self._bar: rich.progress.Progress | None = None
-        self._began, self._first = 0.0, 0
-
-    def attach(self, task: Task) -> None:
-        if ranks.is_main():
-            for event, listener in (("start", self.start), ("report", self.report), ("exit", self.stop)):
-                task.on(event, listener)
-
-    def __call__(self, ctx: Context) -> None:
-        """Nothing to do until the iteration is whole."""
+        self._every, self._console = every, Console(stderr=True, highlight=False, markup=False)
+        self._bar: Progress | None = None
+        self._start_time, self._start_iteration = 0.0, 0
 
     def start(self, ctx: Context) -> None:
-        self._began, self._first = monotonic(), ctx.iteration
-        if self._console.is_terminal:
-            columns = rich.progress.BarColumn(20), rich.progress.TextColumn("{task.description}", markup=False)
-            self._bar = rich.progress.Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
+        self._start_time, self._start_iteration = monotonic(), ctx.iteration
+        if ranks.is_main() and self._console.is_terminal:
+            columns = BarColumn(20), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
             self._bar.add_task("", total=ctx.last_iteration, completed=ctx.iteration)
             self._bar.start()
 
     def report(self, ctx: Context) -> None:
-        place = f"iter {ctx.iteration}" + (f"/{ctx.last_iteration}" if ctx.last_iteration else "")
-        line = "  ".join(filter(None, [place, _figures(ctx.metrics), self._time_left(ctx)]))
+        if ctx.iteration == self._start_iteration:  # the evaluation before training does not count toward the pace
+            self._start_time = monotonic()
+        line = self._format_line(ctx)
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=ctx.iteration, description=line)
-        is_due = self._bar is None and ctx.iteration > 0 and ctx.iteration % self.every == 0
-        if is_due or "time/eval" in ctx.metrics or (ctx.is_last and ctx.metrics):
+        is_due = self._bar is None and ctx.iteration > 0 and ctx.iteration % self._every == 0
+        if ranks.is_main() and (is_due or "time/eval" in ctx.metrics or (ctx.is_last and ctx.metrics)):
             self._console.print(line, soft_wrap=True)
-
-    def _time_left(self, ctx: Context) -> str:
-        if ctx.iteration == self._first:
-            self._began = monotonic()
-        if not ctx.last_iteration or ctx.is_last or ctx.iteration == self._first:
-            return ""
-        pace = (monotonic() - self._began) / (ctx.iteration - self._first)
-        return f"{datetime.timedelta(seconds=round(pace * (ctx.last_iteration - ctx.iteration)))} left"
 
     def stop(self, ctx: Context) -> None:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
+
+    def _format_line(self, ctx: Context) -> str:
+        line = f"iter {ctx.iteration}/{ctx.last_iteration}" if ctx.last_iteration else f"iter {ctx.iteration}"
+        line += "".join(f"  {label} {ctx.metrics[key]:.3g}" for key, label in _LABELS.items() if key in ctx.metrics)
+        if note := training_note(ctx.metrics, "eval/"):
+            line += f" (eval: {note})"
+        done = ctx.iteration - self._start_iteration
+        if done and ctx.last_iteration and not ctx.is_last:
+            seconds = (monotonic() - self._start_time) / done * (ctx.last_iteration - ctx.iteration)
+            line += f"  {datetime.timedelta(seconds=round(seconds))} left"
+        return line

@@ -14,7 +14,7 @@ from ding_rlhf import middleware as mw
 from ding_rlhf.diagnosis import Monitor, diagnose
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError
-from ding_rlhf.monitoring.diagnosis.rules import KEYS
+from ding_rlhf.monitoring.signs import KEYS
 
 
 def numbered(rows):

@@ -13,8 +13,7 @@ from ding_rlhf.config.layers import merge
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.diagnosis import WarningName
 from ding_rlhf.envs import Step
-from ding_rlhf.monitoring.diagnosis.rules import KEYS
-from ding_rlhf.monitoring.diagnosis.signs import SIGNS
+from ding_rlhf.monitoring.signs import KEYS, SIGNS
 
 PAGE = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
 WARNINGS, METRICS = PAGE.split("\n## Warnings\n")[1].split("\n## Metrics\n")

@@ -1,1 +1,0 @@
-"""Signs of trouble in a run's metrics. Nothing here imports torch."""
