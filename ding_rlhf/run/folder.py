@@ -6,6 +6,7 @@ Nothing here imports torch, so the command line can inspect a folder at once.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.metadata
 import json
 import os
@@ -107,10 +108,7 @@ class RunFolder:
             "ding_rlhf": ding_rlhf.__version__,
             "python": platform.python_version(),
         }
-        for library in _LIBRARIES:
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                versions[library] = importlib.metadata.version(library)
-        write_json(self.versions, versions)
+        write_json(self.versions, versions | library_versions())
         if not is_resume:
             self.first_config.unlink(missing_ok=True)
             self.changes.unlink(missing_ok=True)
@@ -155,6 +153,16 @@ class RunFolder:
         except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
             message = f"The config.yaml or versions.json in {self.path} is damaged ({describe(error)})."
             raise InputError(message) from error
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    """Return the version of each installed library that can affect a run's results."""
+    versions = {}
+    for library in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    return versions
 
 
 def numbered_folders(prefix: str, parent: Path = RUNS) -> dict[Path, int]:

@@ -5,7 +5,6 @@ model_card.jinja has the layout. Whatever comes from the user is redacted, and g
 
 from __future__ import annotations
 
-import importlib.metadata
 import json
 import numbers
 import os
@@ -25,7 +24,7 @@ from ding_rlhf.evaluation.ranking import ranking_verdicts
 from ding_rlhf.framework import Context
 from ding_rlhf.model.saving import ADAPTER, auto_class_of
 from ding_rlhf.redaction import redacted
-from ding_rlhf.run.folder import MODEL_CARD
+from ding_rlhf.run.folder import MODEL_CARD, library_versions
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SHOWN_METRIC = re.compile(
@@ -95,7 +94,7 @@ class ModelCard:
             "Training data": sources,
             "Reward": list(map(_reward_name, settings.get("reward", []))),
             "Weights from iteration": [now],
-            "Libraries": _library_versions(has_adapter) if base else [],  # without a base, we did not train it here
+            "Libraries": _libraries(has_adapter) if base else [],  # without a base, we did not train it here
         }
         tags = ["ding_rlhf", about.get("algorithm", ""), "lora" if has_adapter else ""]
         # The Hub refuses a card whose `base_model` or `datasets` are not its ids. A redacted path never looks like one.
@@ -166,9 +165,9 @@ def _first_prompt(batch: Any) -> Any:
     return next(iter(getattr(batch, "prompts", ())), None)
 
 
-def _library_versions(has_adapter: bool) -> list[str]:
+def _libraries(has_adapter: bool) -> list[str]:
     libraries = ["torch", "transformers", "tokenizers", *(["peft"] if has_adapter else [])]
-    return [f"ding_rlhf {ding_rlhf.__version__}", *(f"{name} {importlib.metadata.version(name)}" for name in libraries)]
+    return [f"ding_rlhf {ding_rlhf.__version__}", *(f"{name} {library_versions()[name]}" for name in libraries)]
 
 
 def _reward_name(part: Mapping[str, Any]) -> str:
