@@ -46,7 +46,9 @@ class Classifier(Network):
         elif self.takes_batches:
             log.info("The reward model runs its stock forward on padded batches, since it cannot be packed.")
         else:
-            log.info("The reward model scores one text at a time, which is slow, because padding changes its scores.")
+            log.info(
+                "The reward model scores one text at a time, which is slow, because it fails or differs in a batch."
+            )
 
     def forward(self, pairs: Sequence[Pair]) -> Tensor:
         if self._uses_states:

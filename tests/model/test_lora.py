@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 
 import peft
@@ -12,6 +13,9 @@ from ding_rlhf import InputError
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.cli import main
 from ding_rlhf.config.layers import merge
+from ding_rlhf.model import LanguageVAC, LoRA
+from ding_rlhf.model.lora import merged_weights
+from ding_rlhf.model.saving import describe_model, write_trained
 from ding_rlhf.run.checkpoint import Checkpoint
 
 IDS = torch.tensor([[4, 5, 6, 7]])
@@ -104,3 +108,18 @@ def test_a_tied_weight_is_not_adapted_and_a_resume_keeps_the_adapters_scale(conf
     PPOF(cfg=merge(config, {"model": {"lora": True}})).train(1)
     with pytest.raises(InputError, match=r"model\.lora\.alpha"):
         PPOF(cfg=merge(config, {"model": {"lora": {"alpha": 4}}}), resume=True).train()
+
+
+@pytest.mark.parametrize("actor", ["actor", "llama"])
+def test_servers_and_the_export_get_the_same_merged_weights(actor, models):
+    model = LanguageVAC(models[actor], None, lora=LoRA(rank=2)).actor.hf
+    trained = {
+        name: torch.nn.init.normal_(weight).detach()
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    }
+    describe = functools.partial(describe_model, model, tiny.tokenizer(), None)
+    write_trained(model, trained, describe, Path("exported"), trust_remote_code=False)
+    exported = transformers.AutoModelForCausalLM.from_pretrained("exported")
+    runs.assert_identical(dict(merged_weights(model, torch.Tensor.detach)), dict(exported.named_parameters()))
+    torch.testing.assert_close(exported(IDS).logits, model(IDS).logits, atol=1e-3, rtol=0)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from ding_rlhf.distributed.hardware import tuning
-from ding_rlhf.generation.local.decode_step import DecodeBatch, DecodeStep, GraphRunner, eager_step
+from ding_rlhf.generation.local.decode_step import DecodeBatch, GraphRunner, eager_step
 from ding_rlhf.generation.local.kv_cache import KVCache, PrefillChunk
 from ding_rlhf.generation.local.scheduler import Scheduler, SequenceGroup
 from ding_rlhf.generation.local.token_sampler import TokenSampler, append_tokens, sample_once
@@ -35,9 +34,7 @@ class DecodeEngine:
         self._cache = KVCache(self._backbone)
         self._scheduler = Scheduler(self._cache, max_rows, params.max_new_tokens)
         self._use_graphs = use_graphs
-        self._prepare_step: Callable[[DecodeBatch], DecodeStep] = functools.partial(
-            eager_step, self._backbone, self._cache
-        )
+        self._graphs: GraphRunner | None = None
         self._may_need_room = False
 
     def run(self, groups: Sequence[Sequence[SequenceState]]) -> None:
@@ -66,7 +63,7 @@ class DecodeEngine:
 
     def _step(self) -> None:
         if self._may_need_room and self._scheduler.resize_cache() and self._use_graphs:
-            self._prepare_step = GraphRunner(self._backbone, self._cache).prepare  # old graphs read the old tensors
+            self._graphs = GraphRunner(self._backbone, self._cache)  # the old graphs read the old cache's tensors
         self._may_need_room = False
         if admitted := self._scheduler.admit(self._tuning.token_budget):
             self._prefill_prompts(admitted)
@@ -125,7 +122,8 @@ class DecodeEngine:
         cached = [[each.num_cached for each in group.sequences] for group in running]
         cached = [lengths + [0] * (width - len(lengths)) for lengths in cached]
         answer_keys = max(sequence.num_cached for sequence in sequences) + steps
-        step = self._prepare_step(DecodeBatch(prompt_lengths, cached, list(by_row), answer_keys))
+        batch = DecodeBatch(prompt_lengths, cached, list(by_row), answer_keys)
+        step = self._graphs.prepare(batch) if self._graphs else eager_step(self._backbone, self._cache, batch)
         sample = TokenSampler(sequences, self._params, self._device)
         tokens = torch.tensor([(each.ids or each.context)[-1] for each in sequences], device=self._device)
         sampled = []

@@ -154,6 +154,7 @@ class LocalSampler:
         return sequence.completion()
 
     def _count(self, flops: int, sampled_tokens: int = 0) -> None:
+        """Record the least work that sampling needs, whichever loop ran."""
         work.ledger()["sampling"].count(self.model.hf, flops, sampled_tokens)
 
     def _stop_conditions(self, params: SamplingParams) -> StopConditions:

@@ -224,10 +224,15 @@ class _Gradients:
     def flush(self) -> None:
         """Add the pending chunk to the weight's gradient, so that its buffer can take the next chunk."""
         if self._pending is not None:
-            grad_raw, hidden = self._pending
+            self._add_to_weight(*self._pending)
+
+    def _add_to_weight(self, grad_raw: Tensor, hidden: Tensor, total: Tensor | None = None) -> None:
+        """Add one chunk's share of the weight's gradient to `total`, or else to a sum of our own."""
+        if total is None:
             if self._grad_weight is None:
                 self._grad_weight = hidden.new_zeros(self._weight_shape)
-            add_matmul(self._grad_weight[: self._head.vocab_size], grad_raw.T, hidden)
+            total = self._grad_weight
+        add_matmul(total[: self._head.vocab_size], grad_raw.T, hidden)
 
     def finish(self, factor: Tensor | float, weight_total: Tensor | None) -> list[Tensor | None]:
         """Return the three gradients times `factor`. The pending chunk goes to `weight_total`, if there is one."""
@@ -237,11 +242,7 @@ class _Gradients:
                 gradient.mul_(factor)
         if self._pending is not None:
             grad_raw, hidden = self._pending
-            if weight_total is None:
-                if self._grad_weight is None:
-                    self._grad_weight = hidden.new_zeros(self._weight_shape)
-                weight_total = self._grad_weight
-            add_matmul(weight_total[: self._head.vocab_size], grad_raw.T, hidden * factor)
+            self._add_to_weight(grad_raw, hidden * factor, weight_total)
             _release_buffer(grad_raw)
         return [self._grad_hidden, self._grad_weight, grad_bias]
 
