@@ -1,4 +1,4 @@
-"""A run knows what it is made of: a resume notices each change, and refuses one that is not known to be meant."""
+"""A resume notices each change of a run's data, code and settings, and refuses those that need allow_changes."""
 
 import datetime
 import json
@@ -45,7 +45,9 @@ def short(config):
     return merge(config, {"max_iter": 1, "eval": {"freq": 1}})
 
 
-@pytest.mark.parametrize(("command", "rows"), [("train", "prompts.jsonl"), ("sft", "pairs.jsonl")])
+@pytest.mark.parametrize(
+    ("command", "rows"), [pytest.param("train", "prompts.jsonl", marks=pytest.mark.slow), ("sft", "pairs.jsonl")]
+)
 def test_shuffled_data_is_refused_until_the_change_is_meant(command, rows, configs):
     file = launching.write(configs[command])
     invoke(command, file, "max_iter=1")
@@ -130,7 +132,7 @@ def test_the_log_keeps_the_error_that_ended_the_run(configs, plant):
     assert re.search(r"iter 1/4  loss .*KeyError: 'mine'", Path("run/run.log").read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+@pytest.mark.parametrize("lora", [None, pytest.param({"rank": 2}, marks=pytest.mark.slow)])
 def test_after_a_change_of_reward_best_is_scored_again_and_training_is_not_disturbed(lora, config):
     """The first scale gives every model 100, so the untrained one is the best."""
     Path("scale.py").write_text("def score():\n    return 100\n")
@@ -239,7 +241,7 @@ def test_a_step_that_the_script_adds_is_part_of_the_run(short):
         def scale(ctx):
             ctx.train_data.rewards = ctx.train_data.rewards * factor
 
-        agent = PPOF(cfg=short | {"max_iter": iterations}, resume=True)
+        agent = PPOF(cfg=short | {"max_iter": iterations, "eval": {"freq": 0}}, resume=True)
         if factor is not None:
             agent.middleware.insert_after("reward_estimator", scale)
         agent.train()
@@ -264,6 +266,7 @@ def test_a_reward_may_use_its_agent_whatever_that_has_loaded(short):
     assert runs.lines("run/metrics.jsonl")[-1]["iter"] == 2
 
 
+@pytest.mark.slow
 def test_a_run_whose_preset_held_functions_resumes_and_evaluates_from_its_folder(short):
     Path("mine.py").write_text(
         "def estimator(batch):\n    return batch.rewards\n\n\ndef length(response):\n    return len(response)\n\n\n"

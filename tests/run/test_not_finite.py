@@ -16,7 +16,7 @@ from ding_rlhf.distributed import ranks
 def poison(ctx, policy, first, last, factor="nan"):
     backward = policy.engine.backward
     if first <= ctx.iteration <= last and ranks.rank() == ranks.world_size() - 1:
-        policy.engine.backward = lambda loss, is_last: backward(loss * float(factor), is_last)
+        policy.engine.backward = lambda loss, **options: backward(loss * float(factor), **options)
     yield
     policy.engine.backward = backward
 """

@@ -1,4 +1,4 @@
-"""Real runs, made to fail in each way and to succeed."""
+"""The warnings of real runs that are made to fail in each way, and to succeed."""
 
 import re
 from pathlib import Path
@@ -79,6 +79,7 @@ def test_a_reckless_run_shows_each_step_of_its_collapse(train):
     assert f"{last['answers/repetition']:.0%}" in findings["repetition"].seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_trained", [False, True])
 def test_a_part_that_falls_while_the_sum_rises_counts_only_if_it_is_held_out(is_trained, train):
     parts = [e_share, {"function": variety, "weight": 1e-4}]
@@ -93,7 +94,7 @@ def test_a_part_that_falls_while_the_sum_rises_counts_only_if_it_is_held_out(is_
 
 
 def test_a_kl_target_that_is_not_held(train):
-    findings, last = train(max_iter=15, learn={"kl_target": 0.2})
+    findings, last = train(max_iter=15, learn={"kl_target": 0.2}, eval={"freq": 0})
     assert last["kl/mean"] < 20
     assert findings.keys() == {"kl_runaway"}
     assert "target of 0.2" in findings["kl_runaway"].seen
@@ -111,7 +112,9 @@ def test_a_reward_that_follows_length(sign, answers, word, train):
     assert findings["length_reward"].seen.startswith(word)
 
 
-@pytest.mark.parametrize(("rate", "expected"), [(1e-7, {"weak_critic"}), (1e-2, set())])
+@pytest.mark.parametrize(
+    ("rate", "expected"), [(1e-7, {"weak_critic"}), pytest.param(1e-2, set(), marks=pytest.mark.slow)]
+)
 def test_a_critic_that_learns_too_slowly_and_its_remedy(rate, expected, train):
     changes = {"reward": [lambda level: level, vowel_share], "learn": {"critic_learning_rate": rate}}
     assert train(max_iter=30, eval={"freq": 0}, **changes)[0].keys() == expected
@@ -140,7 +143,8 @@ def test_prompts_that_are_too_hard_or_too_easy(usual_score, algorithm, train):
 
 
 def test_truncation_that_grows_is_seen_before_it_is_total(train, caplog):
-    train(max_iter=20, reward=[lambda response: len(response) >= 12], collect={"stop_ids": list(range(28, 39))})
+    changes = {"reward": [lambda response: len(response) >= 12], "collect": {"stop_ids": list(range(28, 39))}}
+    train(max_iter=20, eval={"freq": 0}, **changes)
     assert any(re.search(r"\(truncation, .* up from \d+% at the start", line) for line in warnings(caplog))
 
 
@@ -171,7 +175,10 @@ def test_tools_that_are_never_called_or_always_fail(calls, expected, train):
     "changes",
     [
         {"learn": {"learning_rate": 1e-3}},  # its critic lags behind the reward
-        {"algorithm": "grpo", "learn": {"kl_penalty_weight": 0.3}, "eval": {"freq": 2, "max_rows": 3}},
+        pytest.param(
+            {"algorithm": "grpo", "learn": {"kl_penalty_weight": 0.3}, "eval": {"freq": 2, "max_rows": 3}},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["ppo", "grpo"],
 )
@@ -197,6 +204,7 @@ def test_a_solved_task_raises_nothing_though_its_entropy_and_signal_are_gone(alg
     assert findings == {}
 
 
+@pytest.mark.slow
 def test_a_resumed_run_warns_as_the_unbroken_one_does(train, caplog):
     reckless = merge(RECKLESS, {"eval": {"freq": 3}})
     train(**reckless, exp_name="whole")

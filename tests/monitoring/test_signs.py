@@ -1,5 +1,6 @@
-"""docs/reference/metrics.md and the remedies, against what runs log and what the config takes."""
+"""The signs' remedies and docs/reference/metrics.md, against what runs log and what the config takes."""
 
+import asyncio
 import re
 import typing
 from pathlib import Path
@@ -60,7 +61,9 @@ def echo(text: str):
     return text
 
 
-def judged(response, level):
+async def judged(response, level, is_eval):
+    if is_eval and level == 1:
+        await asyncio.Event().wait()  # until its timeout
     return {"score": runs.vowels(response), "size": len(response)} if level else None
 
 
@@ -72,7 +75,7 @@ def test_the_page_lists_just_the_metrics_that_runs_log(config, models):
     Path("mine.py").write_text("def calls(text):\n    return [{'name': 'echo', 'arguments': {'text': 'a'}}]\n")
     ptx = {"data": {"ptx": [{"text": "some text"}]}, "learn": {"ptx_weight": 0.1, "kl_target": 1}}
     changes = [
-        {"exp_name": "runs/demo", "reward": [judged, runs.vowels], "overlap": 1, **ptx},
+        {"exp_name": "runs/demo", "reward": [{"function": judged, "timeout": 0.2}, runs.vowels], "overlap": 1, **ptx},
         {"exp_name": "runs/game", "algorithm": "dapo", **chat, "env": {"use": Game, "max_turns": 2}},
         {"exp_name": "runs/tools", "algorithm": "grpo", "max_iter": 1, **chat}
         | {"env": {"tools": [echo], "parser": "mine.py:calls", "describe_tools": False, "max_turns": 2}},
