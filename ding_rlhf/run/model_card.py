@@ -30,17 +30,6 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SHOWN_METRIC = re.compile(
     r"(reward|source)/(.+/)?mean|(kl|length)/mean|loss|(length/)?accuracy(/low|/high)?|calibration_error", re.DOTALL
 )
-_LOAD = """\
-from transformers import {auto_class}, AutoTokenizer
-
-folder = "."  # this folder, or its id on the Hub
-tokenizer = AutoTokenizer.from_pretrained(folder{trust})
-model = {auto_class}.from_pretrained(folder{trust})
-"""
-_SCORE = "score = model(**inputs).logits[0, 0].item()\nprint(score)"
-_GENERATE = """\
-output = model.generate(**inputs, max_new_tokens=32)
-print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 
 
 class ModelCard:
@@ -105,51 +94,30 @@ class ModelCard:
             datasets=[found[0] for source in sources if (found := _HUB_ID.match(str(source)))] or None,
             tags=[tag for tag in tags if re.fullmatch(r"\w+", str(tag), re.ASCII)],
         )
-        staleness = "" if now in self.state["evaluations"] else "these weights themselves were not evaluated"
-        load = _LOAD.format(auto_class=auto_class, trust=", trust_remote_code=True" if "auto_map" in config else "")
-        usage = "\n".join([load, self._example_inputs(folder, is_scorer), _SCORE if is_scorer else _GENERATE])
+        headings = {now: f"These weights (iteration {now})", 0: "Before training"}
+        # Earlier releases kept no note on the evaluation's prompts, and held none out in RL.
+        assumed_note = "on training prompts" if "collect" in settings and settings["data"].get("eval") is None else ""
         card = huggingface_hub.ModelCard.from_template(
             front_matter,
             template_path=str(Path(__file__).with_suffix(".jinja")),
+            auto_class=auto_class,
             is_scorer=is_scorer,
+            has_own_code="auto_map" in config,
             adapter=has_adapter and ADAPTER,
             facts={name: [_code(value) for value in values if value is not None] for name, values in facts.items()},
-            evaluations=_table(
-                self.state["evaluations"], {now: f"These weights (iteration {now})", 0: "Before training"}
-            ),
-            remarks=list(filter(None, [self._training_note(), staleness])),
+            evaluations=_table(self.state["evaluations"], headings),
+            is_evaluated=now in self.state["evaluations"],
+            note=self.state.get("note", assumed_note),
             verdicts=self.state.get("verdicts", ()),
             batches=_table(self.state["batches"], {}),
-            usage=_fence(usage, "python"),
-            settings=settings
-            and _fence(yaml.safe_dump(_drop_unset(settings), sort_keys=False, allow_unicode=True), "yaml"),
+            is_chat=not self.state["plain"] and (folder / "chat_template.jinja").exists(),
+            system_prompt=self._chat and redacted(self._chat.system_prompt),
+            chat_kwargs=self._chat and redacted(self._chat.template_kwargs),
+            settings=settings and yaml.safe_dump(_drop_unset(settings), sort_keys=False, allow_unicode=True),
+            fence=_fence,
+            repr=repr,
         )
         (folder / MODEL_CARD).write_text(str(card), encoding="utf-8", errors="backslashreplace")
-
-    def _training_note(self) -> str:
-        """Return the caveat that the evaluation used training prompts, or "" if it did not."""
-        settings = self.about.get("settings", {})
-        # Earlier releases kept no note, and held no prompts out in RL.
-        assumed = "on training prompts" if "collect" in settings and settings["data"].get("eval") is None else ""
-        return str(self.state.get("note", assumed))
-
-    def _example_inputs(self, folder: Path, is_scorer: bool) -> str:
-        """Return the lines of the usage example that give the model text in the form that it was trained on."""
-        if self.state["plain"] or not (folder / "chat_template.jinja").exists():
-            if is_scorer:
-                return 'inputs = tokenizer("Hello" + " there.", return_tensors="pt")  # a prompt and its answer'
-            return 'inputs = tokenizer("Hello", return_tensors="pt")'
-        chat = self._chat
-        turns = [("system", chat and redacted(chat.system_prompt)), ("user", "Hello")]
-        if is_scorer:
-            turns.append(("assistant", "Hi."))
-        messages = "".join(
-            f"    {{'role': {role!r}, 'content': {text!r}}},\n" for role, text in turns if text is not None
-        )
-        options = 'return_tensors="pt"' if is_scorer else 'add_generation_prompt=True, return_tensors="pt"'
-        if chat and chat.template_kwargs:
-            options += f", **{redacted(chat.template_kwargs)!r}"
-        return f"messages = [\n{messages}]\ninputs = tokenizer.apply_chat_template(messages, {options})"
 
 
 def _shown_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
