@@ -135,7 +135,8 @@ def _print_row(row: Any, chat: ChatFormat | None) -> None:
         if len(sequences) > 1:
             click.echo(f"Answer {rank} of {len(sequences)}{' (the best)' if rank == 1 else ''}")
         shown = ""
-        for (before, _), (segment, trained) in itertools.pairwise([([], False), *segments]):
+        for place, (segment, trained) in enumerate(segments):
+            before = segments[place - 1][0] if place else ()
             text = _clip(chat.decode(segment, after=before, specials=True) if chat else segment)
             shown += f"[[{text}]]" if trained else text
         for line in shown.removesuffix("\n").split("\n"):
