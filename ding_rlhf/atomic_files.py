@@ -1,4 +1,7 @@
-"""Writing files and folders so that each is complete or absent, even if the process is killed or the disk fills up."""
+"""Writing files and folders so that each is complete or absent, even if the process is killed or the disk fills up.
+
+It also words the errors for a write that fails, and for a stored file that cannot be read back.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import yaml
 
-from ding_rlhf.errors import InputError, ResourceError, RunError
+from ding_rlhf.errors import InputError, ResourceError, RunError, describe
 
 LOCK_FILE = ".lock"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -28,6 +32,10 @@ class DiskFullError(OSError, ResourceError):
         self.errno = number
 
 
+class NewerFormatError(InputError):
+    """A stored file was written by a later release, in a format that this one cannot read."""
+
+
 @contextmanager
 def report_full_disk(path: Path) -> Iterator[None]:
     """Turn any library's error for a full disk into a `DiskFullError` that names `path`."""
@@ -36,24 +44,50 @@ def report_full_disk(path: Path) -> Iterator[None]:
     except RunError:
         raise
     except Exception as error:
-        # safetensors, tokenizers and shutil give the system's error only as text, in exceptions of their own.
-        found = re.search(r"(?:\(os error |\[Errno )(\d+)", str(error))
-        number = int(found[1]) if found else 0
-        if number not in _NO_ROOM:
+        if (number := _error_number(error)) not in _NO_ROOM:
             raise
         raise DiskFullError(f"There is no room to write {path} ({os.strerror(number)}).", number) from error
 
 
 @contextmanager
-def explain_write_errors(folder: Path) -> Iterator[None]:
-    """Report a failure to write to a run's folder as a full disk, or else as a bad `exp_name`."""
+def explain_write_errors(path: Path, what: str | None = None, advice: str = "") -> Iterator[None]:
+    """Report any library's failure to write `path` as a `DiskFullError`, or else as an InputError.
+
+    Args:
+        what: The words after "Cannot write". By default they name `path` as the run folder.
+        advice: A sentence that ends the InputError's message.
+    """
     try:
-        with report_full_disk(folder):
+        with report_full_disk(path):
             yield
-    except DiskFullError:
+    except RunError:
         raise
-    except OSError as error:
-        raise InputError(f"Cannot write to the run folder {folder} (exp_name): {error.strerror or error}.") from error
+    except Exception as error:
+        if not isinstance(error, OSError) and not _error_number(error):
+            raise
+        what = what or f"to the run folder {path} (exp_name)"
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot write {what}: {cause}. {advice}".rstrip()) from error
+
+
+@contextmanager
+def reading_stored(what: Path | str, advice: str = "", error_class: type[RunError] = InputError) -> Iterator[None]:
+    """Report a failure to read or parse a file that this package stored as "`what` is damaged".
+
+    The block may call `check_format`, whose refusal passes through.
+    """
+    try:
+        yield
+    except NewerFormatError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, yaml.YAMLError) as error:
+        raise error_class(f"{what} is damaged ({describe(error)}). {advice}".rstrip()) from error
+
+
+def check_format(found: int, known: int, what: Path | str) -> None:
+    """Refuse `what` if its format version is later than the latest that this release knows."""
+    if found > known:
+        raise NewerFormatError(f"{what} was written by a later release, in format {found}. Upgrade ding_rlhf.")
 
 
 @contextmanager
@@ -143,3 +177,9 @@ def sync(path: Path) -> None:
 
 def _hidden_sibling(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}.{suffix}")
+
+
+def _error_number(error: Exception) -> int:
+    """Return the system's error number, or 0. safetensors, tokenizers and shutil give it only as text."""
+    found = re.search(r"(?:\(os error |\[Errno )(\d+)", str(error))
+    return int(found[1]) if found else 0

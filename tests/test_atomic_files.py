@@ -1,6 +1,16 @@
+import errno
+
 import pytest
 
-from ding_rlhf.atomic_files import atomic_folder, recover_folder
+from ding_rlhf.atomic_files import (
+    DiskFullError,
+    atomic_folder,
+    check_format,
+    explain_write_errors,
+    reading_stored,
+    recover_folder,
+)
+from ding_rlhf.errors import InputError
 
 
 def write(folder, text):
@@ -23,3 +33,23 @@ def test_a_kill_between_the_two_renames_is_undone(tmp_path):
     recover_folder(tmp_path / "best")
     assert [path.name for path in tmp_path.iterdir()] == ["best"]
     assert (tmp_path / "best" / "file").read_text() == "old"
+
+
+def test_a_failed_write_is_the_users_fault_unless_the_disk_is_full(tmp_path):
+    refusal = r"^Cannot write the page: Permission denied\. Move\.$"
+    with pytest.raises(InputError, match=refusal), explain_write_errors(tmp_path, "the page", "Move."):
+        raise OSError(errno.EACCES, "Permission denied")
+    with pytest.raises(InputError, match=r"run folder .* \(os error 13\)"), explain_write_errors(tmp_path):
+        raise Exception("I/O error: Permission denied (os error 13)")  # as safetensors raises it
+    with pytest.raises(DiskFullError), explain_write_errors(tmp_path, "the page"):
+        raise Exception("I/O error: No space left on device (os error 28)")
+    with pytest.raises(KeyError), explain_write_errors(tmp_path):
+        raise KeyError("a bug")
+
+
+def test_a_file_of_a_later_release_is_not_called_damaged():
+    with pytest.raises(InputError, match=r"^a\.json is damaged \(KeyError: 'v'\)\.$"), reading_stored("a.json"):
+        check_format({}["v"], 1, "a.json")
+    with pytest.raises(InputError, match=r"^a\.json was written by a later release"), reading_stored("a.json"):
+        check_format(2, 1, "a.json")
+    check_format(1, 1, "a.json")
