@@ -86,8 +86,8 @@ def read_lines(name: str, data: Snapshot, container: str, parse: Callable[[str],
 
 def line_starts(name: str, data: Snapshot) -> np.ndarray:
     """Return offsets such that line `i` is `data[starts[i] : starts[i + 1] - 1]`. Only a line feed ends a line."""
-    breaks = [np.flatnonzero(np.frombuffer(c, np.uint8) == 10) + n * CHUNK for n, c in enumerate(chunks(data))]
-    starts = np.concatenate([[-1], *breaks, [len(data)]]) + 1
+    breaks = [np.flatnonzero(np.frombuffer(c, np.uint8) == 10) + n * CHUNK + 1 for n, c in enumerate(chunks(data))]
+    starts = np.concatenate([[0], *breaks, [len(data) + 1]])
     too_long = np.flatnonzero(np.diff(starts) > MAX_ROW_BYTES + 1)
     if len(too_long):
         raise InputError(f"{name}, row {too_long[0] + 1}: {TOO_LARGE}")
