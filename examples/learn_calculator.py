@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from ding_rlhf.bonus import PPOF, SFT
-from ding_rlhf.tasks.finding import task_config
+from ding_rlhf.tasks.catalog import task_config
 
 SYSTEM_PROMPT = "You have a calculator."  # SFT teaches the one tool, so its schema need not lengthen every prompt
 

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 from ding_rlhf.bonus import SFT
 from ding_rlhf.data import ChatFormat, PromptSet
 from ding_rlhf.data.messages import as_messages
-from ding_rlhf.tasks.finding import task_config
+from ding_rlhf.tasks.catalog import task_config
 from ding_rlhf.user_code import load_file
 
 CONFIG = task_config("search")

@@ -24,7 +24,7 @@ from ding_rlhf.config.stored import storable
 from ding_rlhf.config.unused_settings import reset_superseded_settings
 from ding_rlhf.config.validation import validate
 from ding_rlhf.errors import InputError, blaming, suggestion
-from ding_rlhf.tasks.finding import task_config
+from ding_rlhf.tasks.catalog import task_config
 
 SMOKE_ITERATIONS, SMOKE_ROUNDS = 2, 3
 _ENDLESS = 10**9  # iterations, where only the clock is to end a run

@@ -1,9 +1,10 @@
-"""Resolving what to evaluate, from a run, a checkpoint, a model of a run, a task or a config."""
+"""What to evaluate: the weights and config that a run, checkpoint, task or file names, and the rows it trained on."""
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,19 @@ from ding_rlhf.config.schema import DistributedSection, RLConfig
 from ding_rlhf.config.secret_references import waive_secrets
 from ding_rlhf.config.stored import first_unstored_object, leaves, python_name, storable
 from ding_rlhf.config.validation import validate
+from ding_rlhf.data import PromptSet
+from ding_rlhf.data.splits import Split, hold_out
 from ding_rlhf.errors import InputError
 from ding_rlhf.run import fingerprints
 from ding_rlhf.run.changes import is_under
 from ding_rlhf.run.folder import CheckpointFolder, RunFolder, is_checkpoint, run_of, weights_in
-from ding_rlhf.run.identity import fingerprint_config
-from ding_rlhf.run.migration import migrate_config, mute_migration_log
+from ding_rlhf.run.identity import Identity, fingerprint_config
+from ding_rlhf.run.migration import migrate_config, mute_migration_log, read_migrated_config
 from ding_rlhf.run.resume import restore_preset_objects
-from ding_rlhf.tasks.finding import is_task, task_config
+from ding_rlhf.tasks.catalog import is_task, task_config
 
+log = logging.getLogger(__name__)
+CountTrained = Callable[[Sequence[Any]], int]
 _PROGRESS_VERSION = 2  # of the files of an unfinished evaluation. Raising it discards older ones
 _ONLY_FOR_TRAINING = (
     *("learn", "middleware", "checkpoint", "log", "max_iter", "max_epochs", "overlap"),
@@ -161,3 +166,36 @@ def _evaluation_config(given: dict[str, Any], env: Any) -> dict[str, Any]:
     if unstored := first_unstored_object(config):
         raise InputError(f"The run's {unstored} was given from Python, so it is not stored. Give it again.")
     return config
+
+
+def trained_row_counter(run: Path, cfg: RLConfig, prompts: PromptSet, split: Split) -> CountTrained | None:
+    """Return a function that counts how many of some rows `run` trained on, or None if that is no longer known.
+
+    `prompts` and `split` are the evaluation's own, as `cfg` describes them.
+    """
+    stored, identity = read_migrated_config(run), Identity.read(RunFolder(run))
+    data = section_of(stored, "data")
+    digest = identity.parts["data.train"].meaning if identity and "data.train" in identity.parts else None
+    held_out = data.get("held_out") if data.get("eval") is None else 0
+    is_from_python = python_name(data.get("train")) is not None
+    if cfg.data.eval is None:
+        has_same_name = is_from_python or cfg.data.train == data.get("train")
+        has_same_rows = prompts.digest() == digest if digest else has_same_name
+        if has_same_rows and cfg.data.held_out == held_out:
+            return split.count_trained
+        if has_same_name and not has_same_rows:
+            raise InputError(
+                f"{prompts.name} has changed since the run in {run} was trained on it, so its held-out prompts are not "
+                "known. Put the rows back, or name the prompts to score as data.eval."
+            )
+    try:
+        if is_from_python:
+            raise InputError("its rows were given from Python")
+        decoding: dict[str, Any] = {key: data.get(key) for key in ("encoding", "quoting")}
+        trained = PromptSet(data.get("train"), data.get("prompt_key"), data.get("layout"), **decoding)
+        if digest and trained.digest() != digest:
+            raise InputError(f"{trained.name} has changed")
+    except InputError as error:
+        log.warning("It is not known whether the run was trained on these prompts: %s.", str(error).rstrip("."))
+        return None
+    return hold_out(trained, held_out, section_of(stored, "env").get("use") is not None).count_trained

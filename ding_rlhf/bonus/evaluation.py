@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.atomic_files import explain_write_errors, lock_folder
 from ding_rlhf.bonus.envs import RunEnvs, open_env
-from ding_rlhf.bonus.eval_target import EvalTarget, apply_changes, find_target
+from ding_rlhf.bonus.eval_target import CountTrained, EvalTarget, apply_changes, find_target, trained_row_counter
 from ding_rlhf.bonus.rewards import RewardBuilder
 from ding_rlhf.config.files import chat_options
 from ding_rlhf.config.layers import as_dict, section_of
@@ -32,7 +32,6 @@ from ding_rlhf.run.changes import classify_changes, diff_configs, is_under
 from ding_rlhf.run.evaluation import read_samples, read_summary, write_report
 from ding_rlhf.run.folder import RUNS, EvalFolder, RunFolder, new_numbered_folder, run_of
 from ding_rlhf.run.identity import fingerprint_config, template_time
-from ding_rlhf.run.trained_rows import CountTrained, trained_row_counter
 
 if TYPE_CHECKING:
     from ding_rlhf.envs import ChatEnv

@@ -26,7 +26,7 @@ from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.labels import training_note
 from ding_rlhf.reward_model import WeightedReward
-from ding_rlhf.tasks.finding import task_config
+from ding_rlhf.tasks.catalog import task_config
 
 if TYPE_CHECKING:
     from ding_rlhf.data import EpisodeBatch

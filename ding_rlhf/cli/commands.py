@@ -1,8 +1,10 @@
-"""The `ding-rlhf` command group, with the training commands and `export`."""
+"""The `ding-rlhf` command group, with the training commands and the short ones: `export`, `report`, `serve-reward`."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
 import os
 import sys
 from pathlib import Path
@@ -18,12 +20,9 @@ from ding_rlhf.cli.bench import bench
 from ding_rlhf.cli.chat import chat
 from ding_rlhf.cli.data import data
 from ding_rlhf.cli.evaluate import evaluate
-from ding_rlhf.cli.exit_codes import Commands
-from ding_rlhf.cli.launch import launch, nproc_option
-from ding_rlhf.cli.report import report
+from ding_rlhf.cli.exit_codes import Commands, exit_on_signals
+from ding_rlhf.cli.launch import launch, nproc_option, refuse_run_of_another_command, resume_advice
 from ding_rlhf.cli.results import print_memory_estimate, print_outcome
-from ding_rlhf.cli.serve import serve_reward
-from ding_rlhf.cli.stopping import exit_on_signals, refuse_run_of_another_command, resume_advice
 from ding_rlhf.cli.tasks import init, tasks
 from ding_rlhf.config.layers import apply_overrides, load_layer, section_of
 from ding_rlhf.config.schema import RLConfig, RunConfig
@@ -31,8 +30,9 @@ from ding_rlhf.config.unused_settings import reset_superseded_settings
 from ding_rlhf.errors import InputError
 from ding_rlhf.preflight.dry_run import check_folders, check_servers
 from ding_rlhf.run.folder import RunFolder
-from ding_rlhf.tasks.finding import is_task, task_config
+from ding_rlhf.tasks.catalog import is_task, task_config
 
+log = logging.getLogger(__name__)
 _TRAINING_HELP = (
     "A config is a YAML, JSON or Python file. KEY=VALUE overrides any of its keys, as in max_iter=10 "
     "learn.learning_rate=1e-5. With --resume, a run's folder may stand in for it."
@@ -136,6 +136,46 @@ def export(source: Path, folder: Path, trust_remote_code: bool) -> None:
     checkpoint = Checkpoint.find(source)
     export_checkpoint(checkpoint, folder, trust_remote_code)
     click.echo(f"Exported {checkpoint.path} to {folder}")
+
+
+@click.command()
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the page here instead.")
+def report(runs: tuple[Path, ...], output: Path | None) -> None:
+    """Draw runs, finished or live, as one page.
+
+    The page is written to report.html in the first run's folder.
+    """
+    from ding_rlhf.report import write_report  # late: it loads plotly
+
+    click.echo(f"The report is in {write_report(*runs, output=output)}")
+
+
+@click.command("serve-reward")
+@click.argument("model")
+@click.option("--label", help="Score this label's probability.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one.")
+@click.option("--api-key-env", metavar="NAME", help="Ask clients for the key in this environment variable.")
+@click.option("--max-tokens", type=click.IntRange(min=1), help="Past this, a prompt loses its start.")
+@click.option("--precision", type=click.Choice(["auto", "fp32", "bf16"]), default="auto", help="As in training.")
+@click.option("--trust-remote-code", is_flag=True, help="Run the model's own code, if it brings any.")
+def serve_reward(model: str, label: str | None, host: str, port: int, api_key_env: str | None, **options: Any) -> None:
+    """Serve a reward model, for `reward: [{url: ...}]`."""
+    # Late imports: other commands need no HTTP, and a busy port is reported before torch loads.
+    from ding_rlhf.net.endpoints import is_loopback, read_key
+    from ding_rlhf.reward_model.server import RewardServer
+
+    key = read_key(api_key_env) if api_key_env else None
+    with RewardServer(host, port, key) as server:
+        from ding_rlhf.reward_model import LanguageRewardModel
+
+        if not key and not is_loopback(host):
+            log.warning("Anyone who can reach %s may use it. --api-key-env makes it ask for a key.", server.url)
+        scorer = LanguageRewardModel(model, int(label) if label and label.isdecimal() else label, **options)
+        click.echo(f"Serving {scorer.name} at {server.url}")
+        with contextlib.suppress(KeyboardInterrupt):
+            server.serve(scorer)
 
 
 _add_training_command("train", PPOF, "Train by RL, on a ready task or a config.")

@@ -1,10 +1,13 @@
-"""The group of commands, which turns an exception from any of them into a message and an exit code."""
+"""How a command ends: the message and the exit code for an exception or a signal."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import sys
 import time
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
@@ -12,8 +15,10 @@ import click
 
 from ding_rlhf.advice import on_command_line
 from ding_rlhf.console import show_log
-from ding_rlhf.distributed.watchdog import active_watchdog
+from ding_rlhf.distributed.watchdog import active_watchdog, end_every_rank
 from ding_rlhf.errors import explain_failure
+from ding_rlhf.framework import Interrupted
+from ding_rlhf.framework.signals import handle_signals
 from ding_rlhf.redaction import hide_secrets
 
 
@@ -57,3 +62,24 @@ class Commands(click.Group):
 
 def _print_filtered_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     print(explain_failure(error).message, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def exit_on_signals() -> Iterator[None]:
+    """Exit with 130 for Ctrl-C and 143 for SIGTERM, also while models load and after a second signal."""
+    received: list[signal.Signals] = []
+
+    def interrupt(number: signal.Signals) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    with handle_signals(interrupt):
+        try:
+            yield
+        except Interrupted as stop:
+            sys.exit(stop.code)
+        except (KeyboardInterrupt, Exception) as error:  # an import that is cut short may raise anything
+            if not received and isinstance(error, Exception):
+                raise
+            number = received[0] if received else signal.SIGINT
+            end_every_rank(f"Stopped by {number.name}.", 128 + number)

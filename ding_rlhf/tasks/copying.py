@@ -16,7 +16,7 @@ from ding_rlhf.config.files import parse_yaml, read_mapping, resolve_paths
 from ding_rlhf.config.schema import as_list
 from ding_rlhf.data.readers.text import read_text
 from ding_rlhf.errors import InputError
-from ding_rlhf.tasks.finding import task_folder
+from ding_rlhf.tasks.catalog import task_folder
 
 _CONFIG = Path("config.yaml")
 _STARTER_REWARD = '''"""Your own part of the reward. config.yaml adds it to the task's other parts."""

@@ -16,7 +16,7 @@ from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.config.validation import all_keys
 from ding_rlhf.net.client import HttpClient
 from ding_rlhf.reward_model.judge import VERDICT_TOKENS
-from ding_rlhf.tasks.finding import task_config
+from ding_rlhf.tasks.catalog import task_config
 
 
 @pytest.mark.parametrize("suffix", ["yaml", "json", "py"])

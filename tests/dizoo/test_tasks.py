@@ -13,7 +13,7 @@ from ding_rlhf.config.layers import load_layer
 from ding_rlhf.config.presets import apply_preset
 from ding_rlhf.config.schema import RewardConfig, RLConfig
 from ding_rlhf.config.validation import validate
-from ding_rlhf.tasks.finding import task_config
+from ding_rlhf.tasks.catalog import task_config
 from ding_rlhf.user_code import load_object
 
 correct = load_object(f"{task_config('gsm8k').parent}/reward.py:correct")

@@ -10,7 +10,7 @@ from ding_rlhf.bonus import PPOF
 from ding_rlhf.data import DemonstrationSet, PromptSet
 from ding_rlhf.errors import InputError
 from ding_rlhf.middleware.reward import add_scores
-from ding_rlhf.tasks.finding import task_config
+from ding_rlhf.tasks.catalog import task_config
 from ding_rlhf.user_code import load_object
 from scripted import Scripted, hermes, play
 

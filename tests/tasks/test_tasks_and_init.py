@@ -13,8 +13,7 @@ import tiny
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.cli import main
 from ding_rlhf.extras import install_command
-from ding_rlhf.tasks.finding import task_folder
-from ding_rlhf.tasks.summary import summarise_task
+from ding_rlhf.tasks.catalog import summarise_task, task_folder
 
 INSTALL = install_command(["not-installed-here"])
 BUILT_IN = sorted(file.parent.name for file in Path(__file__).parents[2].glob("dizoo/*/config.yaml"))

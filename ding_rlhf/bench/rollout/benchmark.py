@@ -32,7 +32,7 @@ from ding_rlhf.errors import InputError, ResourceError, RunError, blaming
 from ding_rlhf.run import fingerprints
 from ding_rlhf.run.folder import new_numbered_folder
 from ding_rlhf.run.identity import fingerprint_config
-from ding_rlhf.tasks.finding import is_task, task_config
+from ding_rlhf.tasks.catalog import is_task, task_config
 
 if TYPE_CHECKING:
     from ding_rlhf.bench.rollout.timing import BatchTimer

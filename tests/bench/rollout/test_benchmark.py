@@ -15,7 +15,7 @@ from ding_rlhf.bench.rollout import timing
 from ding_rlhf.bench.rollout.results import Measurement, summarise
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.generation import LocalSampler
-from ding_rlhf.tasks import finding as tasks
+from ding_rlhf.tasks import catalog as tasks
 
 
 @pytest.fixture
