@@ -163,8 +163,8 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
 def serve_reward(model: str, label: str | None, host: str, port: int, api_key_env: str | None, **options: Any) -> None:
     """Serve a reward model, for `reward: [{url: ...}]`."""
     # Late imports: other commands need no HTTP, and a busy port is reported before torch loads.
-    from ding_rlhf.net.endpoints import is_loopback, read_key
-    from ding_rlhf.reward_model.server import RewardServer
+    from ding_rlhf.net.client import is_loopback, read_key
+    from ding_rlhf.reward_model.served import RewardServer
 
     key = read_key(api_key_env) if api_key_env else None
     with RewardServer(host, port, key) as server:

@@ -16,7 +16,7 @@ from ding_rlhf.data.messages import Messages, check_prompt, describe_value
 from ding_rlhf.envs.episodes import EpisodeEnv
 from ding_rlhf.envs.protocol import Env, Step
 from ding_rlhf.errors import InputError, user_error_class
-from ding_rlhf.tools.threads import UserCodeError, UserCodeRunner
+from ding_rlhf.processes.threads import UserCodeError, UserCodeRunner
 
 
 class MultiTurnEnv(EpisodeEnv):

@@ -23,7 +23,7 @@ from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.envs.observations import ObservationEncoder
 from ding_rlhf.envs.protocol import Step
 from ding_rlhf.generation.protocol import Completion, MultiTurnSession, Request
-from ding_rlhf.tools.threads import on_episode_loop
+from ding_rlhf.processes.threads import on_episode_loop
 
 _STRAGGLER_WAIT = 0.01  # seconds that an idle sampler waits for one more env step, so that it starts on a batch
 _CLOSE_TIMEOUT = 5.0  # seconds for envs to close after an error

@@ -15,8 +15,7 @@ from ding_rlhf.data.tool_turns import HOW_TO_CALL, PROBE_NAME, answering
 from ding_rlhf.envs.episodes import EpisodeEnv
 from ding_rlhf.envs.protocol import Step
 from ding_rlhf.errors import InputError
-from ding_rlhf.tools.calls import Fault, ToolCall, ToolResult
-from ding_rlhf.tools.parsers import PARSERS, Parser, read_calls, resolve_parser
+from ding_rlhf.tools.calls import PARSERS, Fault, Parser, ToolCall, ToolResult, read_calls, resolve_parser
 from ding_rlhf.tools.toolbox import Toolbox
 from ding_rlhf.user_code import describe_with_line
 

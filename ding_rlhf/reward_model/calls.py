@@ -1,27 +1,34 @@
-"""Calls a reward function in the trainer's own process, plain or async, with a time limit on each call."""
+"""Calls a reward function, plain or async, with a time limit on each call: in this process, or in workers."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import contextvars
-import functools
 import inspect
+import pickle
+import queue
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
+
+import cloudpickle
 
 from ding_rlhf.errors import InputError, RunError, user_error_class
 from ding_rlhf.processes.reaper import kill_recent_children_at_exit
 from ding_rlhf.processes.threads import DaemonExecutor
+from ding_rlhf.processes.worker import Worker, WorkerError
 from ding_rlhf.reward_model.arguments import Reply, call_with_logs
 from ding_rlhf.reward_model.deadline import Deadline, Overdue, exit_despite_threads
-from ding_rlhf.user_code import awaiting_at, describe_with_line
+from ding_rlhf.user_code import awaiting_at, describe_with_line, load_object
 
 _CLEAN_UP_SECONDS = 1.0  # for a cancelled call to end
 _SHORTEST_STEP_SECONDS = 0.1  # the least limit of one step of an async call, so that a late call can clean up
+_function: Callable[..., Any]  # set only in a worker, by `_load`
 
 
 class Call(NamedTuple):
@@ -179,7 +186,7 @@ class _TimedLoop(asyncio.SelectorEventLoop):
                 raise self.limit.failure(call.origin, describe_with_line(error)) from error
 
 
-@functools.cache
+@cache
 def _loop() -> _TimedLoop:
     """Return the one lasting loop, since a function's HTTP client stays bound to the loop that first used it."""
     return _TimedLoop()
@@ -211,3 +218,50 @@ async def _result_and_error(awaitable: Awaitable[Any]) -> tuple[Any, BaseExcepti
         return await awaitable, None
     except (Exception, SystemExit, Overdue, asyncio.CancelledError) as error:
         return None, error
+
+
+class WorkerPool:
+    """Workers that each hold the function: a "file.py:name", which each one loads, or a callable, which is pickled."""
+
+    def __init__(self, function: str | Callable[..., Any], size: int) -> None:
+        source = function if isinstance(function, str) else cloudpickle.dumps(function)
+        self._workers = [Worker(setup=partial(_load, source)) for _ in range(size)]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # last in, first out, so few calls start few workers
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def map(self, calls: Sequence[Call], limit: Limit) -> list[Reply]:
+        """Return each call's reply. If one fails, the others are killed."""
+        threads = ThreadPoolExecutor(len(self._workers))
+        try:
+            return list(threads.map(partial(self._call_on_idle_worker, limit), calls))
+        except BaseException:
+            threads.shutdown(wait=False, cancel_futures=True)
+            for worker in self._workers:
+                worker.stop()
+            raise
+        finally:
+            threads.shutdown(wait=False)
+
+    def _call_on_idle_worker(self, limit: Limit, call: Call) -> Reply:
+        worker = self._idle.get()
+        try:
+            return worker.call(partial(_call, call.arguments), limit.seconds, print_stack=limit.stops_run)
+        except TimeoutError:
+            return Reply(limit.timed_out(call.origin, " (its stack is above)" if limit.stops_run else ""))
+        except WorkerError as error:
+            raise limit.failure(call.origin, str(error)) from None
+        finally:
+            self._idle.put(worker)
+
+
+def _load(source: str | bytes) -> None:
+    global _function
+    _function = load_object(source) if isinstance(source, str) else pickle.loads(source)
+
+
+def _call(arguments: dict[str, Any]) -> Reply:
+    reply = call_with_logs(_function, arguments)
+    if inspect.isawaitable(reply.result):
+        reply.result = _loop().run_until_complete(reply.result)
+    return reply

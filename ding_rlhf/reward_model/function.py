@@ -15,8 +15,7 @@ from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.reward_model import base
 from ding_rlhf.reward_model.arguments import Answer, Arguments, Reply, answers_in
 from ding_rlhf.reward_model.base import AnswerScore, Outcome, Reward, Scores, ScoringError
-from ding_rlhf.reward_model.calls import Call, Limit, TimedOut, call_all
-from ding_rlhf.reward_model.pool import WorkerPool
+from ding_rlhf.reward_model.calls import Call, Limit, TimedOut, WorkerPool, call_all
 from ding_rlhf.user_code import load_object, name_of
 
 if TYPE_CHECKING:

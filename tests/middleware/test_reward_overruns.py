@@ -14,7 +14,7 @@ from ding_rlhf import middleware as mw
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.middleware import reward as scoring
 from ding_rlhf.reward_model import FunctionReward, JudgeReward, LanguageRewardModel, ServedReward, as_reward
-from ding_rlhf.reward_model.server import RewardServer
+from ding_rlhf.reward_model.served import RewardServer
 from serving import completion, running, serving
 
 LONG = "a very long answer"

@@ -68,7 +68,7 @@ UNGUARDED = """
 import sys
 from ding_rlhf.processes.worker import Worker
 from ding_rlhf.reward_model.calls import Call, Limit
-from ding_rlhf.reward_model.pool import WorkerPool
+from ding_rlhf.reward_model.calls import WorkerPool
 
 print("top level", flush=True)
 (reply,) = WorkerPool(lambda: "torch" in sys.modules, 1).map([Call({}, "row 1")], Limit("It", 60, stops_run=True))

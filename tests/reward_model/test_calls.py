@@ -178,7 +178,7 @@ def test_the_process_exits_even_if_the_call_cannot_be_interrupted(function, code
 KILLED = """
 import os, subprocess, sys, threading, time
 from ding_rlhf.reward_model.calls import Call, Limit
-from ding_rlhf.reward_model.pool import WorkerPool
+from ding_rlhf.reward_model.calls import WorkerPool
 from ding_rlhf.tools import Toolbox
 
 def tool() -> str:

@@ -11,7 +11,7 @@ from ding_rlhf.cli import main
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.middleware import ChatCollector
 from ding_rlhf.reward_model import LanguageRewardModel, ServedReward
-from ding_rlhf.reward_model.server import RewardServer
+from ding_rlhf.reward_model.served import RewardServer
 from serving import running, serving
 
 ROWS = [*tiny.ROWS, {"prompt": [{"role": "user", "content": "two"}]}]

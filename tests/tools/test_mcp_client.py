@@ -11,8 +11,8 @@ import pytest
 
 import launching
 from ding_rlhf.errors import InputError, ResourceError
+from ding_rlhf.processes.threads import on_episode_loop
 from ding_rlhf.tools import Toolbox, ToolCall, ToolResult
-from ding_rlhf.tools.threads import on_episode_loop
 
 SERVER = str(Path(__file__).with_name("server.py"))
 SECRET = "s3cret-t0ken"

@@ -25,8 +25,8 @@ from ding_rlhf.generation.servers.sglang import SGLang
 from ding_rlhf.generation.servers.verification import ExpectedModel
 from ding_rlhf.generation.servers.vllm import VLLM
 from ding_rlhf.net.client import HttpClient, RequestError, is_retryable
-from ding_rlhf.net.event_loop import event_loop
 from ding_rlhf.net.retries import backoff, retrying
+from ding_rlhf.processes.threads import event_loop
 
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")

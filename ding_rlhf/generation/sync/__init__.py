@@ -3,7 +3,6 @@
 | Module | Holds |
 |---|---|
 | `snapshot` | To another thread of this process, for overlap: a copy in memory |
-| `push` | To inference servers: when to push, and sampling on what was pushed |
-| `weight_folder` | The shared folder through which a push goes |
+| `push` | To inference servers, through a shared folder: when to push, and sampling on what was pushed |
 | `gguf_writer` | The file format that llama.cpp loads |
 """
