@@ -73,7 +73,7 @@ def read_lines(name: str, data: Snapshot, container: str, parse: Callable[[str],
     lines = np.flatnonzero(np.diff(bounds) > 1)
     has_text = np.ones(len(lines), bool)
     for first in range(0, len(lines), _BLOCK_LINES):
-        block = lines[first : first + _BLOCK_LINES]
+        block = lines[first : first + _BLOCK_LINES].copy()  # a view would keep `lines` alive once it is replaced
         first_bytes = np.frombuffer(data, np.uint8)[bounds[block]]
         for place in np.flatnonzero(_MAY_BE_BLANK[first_bytes]).tolist():
             text = data[bounds[block[place]] : bounds[block[place] + 1]].decode()
