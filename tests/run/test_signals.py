@@ -117,7 +117,7 @@ def test_a_second_signal_cuts_a_save_short_and_the_last_checkpoint_stays(number,
 def test_a_signal_before_training_does_no_harm(moment, configs, monkeypatch):
     file = launching.write(configs["sft"])
     invoke("sft", file, "exp_name=whole")
-    target = {"loading": "learner.fingerprint", "the first evaluation": "supervised.SFTLoss.evaluate"}[moment]
+    target = {"loading": "learner._fingerprint", "the first evaluation": "supervised.SFTLoss.evaluate"}[moment]
     with monkeypatch.context() as patch:
         patch.setattr(f"ding_rlhf.policy.{target}", lambda *_: signal.raise_signal(SIGTERM) or {"loss": 9.0})
         assert "Stopped by SIGTERM" in invoke("sft", file, code=143)
