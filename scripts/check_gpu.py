@@ -3,7 +3,7 @@
     python scripts/check_gpu.py result.json
     python scripts/check_gpu.py result.json --tiny     # a tiny model, which a CPU can run
 
-It checks the tuned paths against the stock model. Then it runs the benchmark's three jobs on random weights in the
+It checks the fast path against the stock model. Then it runs the benchmark's three jobs on random weights in the
 shapes of Qwen2.5-0.5B and Llama-3.2-3B, each beside TRL if that is installed and has the algorithm. What does not fit
 the time or the memory is reported as such. It exits with 1 if a check fails, or a job of ding_rlhf's does.
 """

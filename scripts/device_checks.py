@@ -1,4 +1,4 @@
-"""The tuned paths against the stock model, on this machine's device. Each check gives its figures and a verdict."""
+"""The fast path against the stock model, on this machine's device. Each check gives its figures and a verdict."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ class Checks:
 
     def all(self) -> dict[str, Callable[[], dict[str, Any]]]:
         return {
-            "tuned parts in use": self.parts_in_use,
+            "fast path in use": self.parts_in_use,
             "gradient in fp32": lambda: self.gradient("fp32", 1e-3),
             "gradient in bf16": lambda: self.gradient("bf16", 0.1),
-            "sampling on lean steps": lambda: self.sampling(decode_eagerly, torch.float32, 2e-3),
-            "sampling on fixed steps": lambda: self.sampling(decode_with_graphs, torch.float32, 2e-3),
-            "sampling on fixed steps in bf16": lambda: self.sampling(decode_with_graphs, torch.bfloat16, 0.25),
+            "sampling with eager steps": lambda: self.sampling(decode_eagerly, torch.float32, 2e-3),
+            "sampling with CUDA graphs": lambda: self.sampling(decode_with_graphs, torch.float32, 2e-3),
+            "sampling with CUDA graphs in bf16": lambda: self.sampling(decode_with_graphs, torch.bfloat16, 0.25),
             "gradient when memory runs out": lambda: self.gradient("fp32", 1e-3, most_tokens=450),
         }
 

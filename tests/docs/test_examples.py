@@ -34,7 +34,7 @@ EXPECTED = {
     "my_game.py": {"env/turns/mean", "reward/env_steps/mean"},
     "brief_task/brief.py": {"reward/on_target/mean"},
     "record.py": {"reward/record"},
-    "middleware.md": {"importance/mean"},
+    "weighted.py": {"importance/mean"},
 }
 
 
@@ -92,7 +92,7 @@ def test_a_python_example_works(block, workplace):
         for number, config in enumerate(configs):
             agent = PPOF(cfg=merge(merge(workplace, config), {"collect": workplace["collect"]}), exp_name=f"{number}")
             metrics = runs.lines(agent.train(step=1).folder / "metrics.jsonl")[-1]
-            assert {"learn/grad_norm", *EXPECTED.get(block.file, EXPECTED.get(str(block.page), ()))} <= metrics.keys()
+            assert {"learn/grad_norm", *EXPECTED.get(block.file, ())} <= metrics.keys()
     elif "task.use(" in block.text and "task.start(" not in block.text:
         start = whole.text[: whole.text.index("    task.use(")]
         execute(start + "".join(f"    {line}\n" for line in [*block.text.splitlines(), "task.run(max_step=2)"]))
