@@ -45,7 +45,7 @@ def phase(name):
     with _phase_as_it_was(name) as work, _slower():
         yield work
 """
-_TURNED = """
+_NEGATED = """
 def {name}(*args, right={name}, **kwargs):
     first, *rest = right(*args, **kwargs)
     return -first, *rest
@@ -55,11 +55,11 @@ PLANTS = {
     "same": {},
     "slow": {
         "rl_utils/gae.py": _SLOWER + "gae = _slower()(gae)",
-        "model/packing.py": _SLOWER + "pack = _slower()(pack)",
-        "model/pairs.py": _SLOWER + "plan = _slower()(plan)",
+        "model/kernels/packing.py": _SLOWER + "pack = _slower()(pack)",
+        "model/micro_batches.py": _SLOWER + "plan_micro_batches = _slower()(plan_micro_batches)",
         "model/work.py": _SLOWER + _SLOWER_PHASE,
     },
-    "sign": {"rl_utils/gae.py": _TURNED.format(name="gae"), "rl_utils/baselines.py": _TURNED.format(name="_centred")},
+    "sign": {"rl_utils/gae.py": _NEGATED.format(name="gae"), "rl_utils/baselines.py": _NEGATED.format(name="_centred")},
 }
 _TIMED = ["microbenchmarks", "speed"]
 _RUN = {"same": _TIMED, "slow": _TIMED, "sign": ["learn"]}

@@ -1,5 +1,6 @@
 """What the manual names exists: links, files, commands, options and config keys. A new page needs no entry here."""
 
+import dataclasses
 import inspect
 import itertools
 import json
@@ -14,12 +15,18 @@ import pytest
 import manual
 from ding_rlhf import InputError, middleware
 from ding_rlhf.bench.suite_file import SuiteFile
+from ding_rlhf.bonus.agent import TrainingReturn
 from ding_rlhf.chat.target import ChatSettings
 from ding_rlhf.cli import main
 from ding_rlhf.config.files import parse_yaml
 from ding_rlhf.config.layers import merge
 from ding_rlhf.config.presets import PARTS, PRESETS, apply_preset
 from ding_rlhf.config.validation import all_keys, validate
+from ding_rlhf.data import EpisodeBatch
+from ding_rlhf.envs import Step
+from ding_rlhf.framework import OnlineRLContext
+from ding_rlhf.generation import Completion, Request, SamplingParams
+from ding_rlhf.policy import Tokens
 
 SECTIONS = {name for schema in manual.SCHEMAS.values() for name in schema.model_fields}
 FILE = re.compile(r".*\.(py|json|jsonl|yaml|safetensors|gguf|html|md|txt)$")
@@ -33,7 +40,9 @@ def broken_links(page):
             target.exists() and (not url.fragment or url.fragment in manual.page(target).anchors)
         ):
             yield link
-    for path in re.findall(r"(?<![\w/.-])(?:scripts|configs|tests|dizoo)/[\w/.-]*\w(?![\w/.-]*[*<])", page.text):
+    for path in re.findall(
+        r"(?<![\w/.-])(?:scripts|benchmarks|examples|configs|tests|dizoo)/[\w/.-]*\w(?![\w/.-]*[*<])", page.text
+    ):
         if not (manual.ROOT / path).exists():
             yield path
 
@@ -179,3 +188,18 @@ def test_our_side_of_the_tables_for_other_trainers_is_true():
                 assert set(values) <= set(allowed)
         for name, arguments in re.findall(r"`(\w+)\((.+?)\)`", row["Here"]):
             inspect.signature(getattr(middleware, name)).bind(**dict.fromkeys(arguments.split(", ")))
+
+
+def test_the_python_reference_explains_every_field():
+    types = [EpisodeBatch, Tokens, Step, Request, SamplingParams, Completion, TrainingReturn]
+    fields = {field.name for kind in types for field in dataclasses.fields(kind)}
+    fields |= {name for name in vars(OnlineRLContext()) if not name.startswith("_")}
+    assert fields - set(manual.named("python.md").code) == {"unmasked_log_probs"}  # it is read as full_log_probs
+
+
+def test_the_map_of_the_code_has_every_package_and_only_real_files():
+    package, named = manual.ROOT / "ding_rlhf", manual.named("CONTRIBUTING.md").code
+    assert {file.parent.name for file in package.glob("*/__init__.py")} <= set(named)
+    paths = [name for name in named if re.fullmatch(r"(\w+/)+(\w+\.py)?", name)]
+    assert len(paths) > 15
+    assert [path for path in paths if not (package / path).exists() and not (manual.ROOT / path).exists()] == []

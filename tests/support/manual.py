@@ -75,7 +75,7 @@ class Page:
 
 
 page = functools.cache(Page)
-PAGES = [page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]]
+PAGES = [page(path) for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*/*.md"))]]
 
 
 def named(name):
