@@ -29,6 +29,7 @@ from ding_rlhf.generation import Completion, Request, SamplingParams
 from ding_rlhf.policy import Tokens
 
 SECTIONS = {name for schema in manual.SCHEMAS.values() for name in schema.model_fields}
+PATH = re.compile(r"(?<![\w/.-])(?:scripts|benchmarks|examples|configs|tests|dizoo)/[\w/.-]*\w(?![\w/.-]*[*<])")
 FILE = re.compile(r".*\.(py|json|jsonl|yaml|safetensors|gguf|html|md|txt)$")
 
 
@@ -40,9 +41,7 @@ def broken_links(page):
             target.exists() and (not url.fragment or url.fragment in manual.page(target).anchors)
         ):
             yield link
-    for path in re.findall(
-        r"(?<![\w/.-])(?:scripts|benchmarks|examples|configs|tests|dizoo)/[\w/.-]*\w(?![\w/.-]*[*<])", page.text
-    ):
+    for path in PATH.findall(page.text):
         if not (manual.ROOT / path).exists():
             yield path
 
