@@ -18,7 +18,7 @@ from ding_rlhf.bonus import PPOF
 from ding_rlhf.config.layers import merge
 from ding_rlhf.distributed.hardware import default_device
 from ding_rlhf.errors import suggestion
-from ding_rlhf.evaluation.labels import training_note
+from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.framework import Context, Task
 
 _SPEEDS = {SAMPLER: "tokens/per_second/sampling", LEARNER: "tokens/per_second/learning"}

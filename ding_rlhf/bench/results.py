@@ -10,8 +10,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError, computed_field
 
 from ding_rlhf.atomic_files import write_file
-from ding_rlhf.data.readers.json_text import parse_document
-from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.data.readers.files import read_text
+from ding_rlhf.data.readers.json_rows import parse_document
 from ding_rlhf.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -24,7 +24,7 @@ from ding_rlhf.config.unused_settings import refuse_unused_settings, reset_super
 from ding_rlhf.console import show_log
 from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply
 from ding_rlhf.errors import InputError
-from ding_rlhf.evaluation.labels import training_note
+from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.reward_model import WeightedReward
 from ding_rlhf.tasks.catalog import task_config
 

@@ -10,7 +10,7 @@ from ding_rlhf import reward_model
 from ding_rlhf.config.files import is_rubric_file
 from ding_rlhf.config.schema import CONNECTION_KEYS, RewardPart, RLConfig
 from ding_rlhf.data import PromptSet
-from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.errors import InputError, blaming
 from ding_rlhf.reward_model import FunctionReward, Reward, WeightedReward
 

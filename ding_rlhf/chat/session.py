@@ -13,9 +13,9 @@ from ding_rlhf.chat.target import ChatSampling, ChatTarget
 from ding_rlhf.config.files import is_template_file
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.data.chat.detokenize import TextStream
-from ding_rlhf.data.chat.history import drop_old_turns
+from ding_rlhf.data.chat.overlong import drop_old_turns
 from ding_rlhf.data.messages import Messages, Rendered, said
-from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.envs.chat import room_for_prompt
 from ding_rlhf.errors import InputError, blaming

@@ -17,7 +17,7 @@ from ding_rlhf.data.chat.training_ids import encode_demonstration, encode_prefer
 from ding_rlhf.data.layouts.columns import LAYOUTS
 from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply, kind_of_source
 from ding_rlhf.data.messages import Messages
-from ding_rlhf.data.readers.text import TextOptions
+from ding_rlhf.data.readers.files import TextOptions
 from ding_rlhf.errors import InputError, blaming
 
 _SETS: dict[str, Any] = {kind.kind: kind for kind in (PromptSet, DemonstrationSet, PreferenceSet)}

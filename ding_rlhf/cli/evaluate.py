@@ -13,7 +13,7 @@ import click
 from ding_rlhf import bonus
 from ding_rlhf.cli.launch import launch, nproc_option
 from ding_rlhf.cli.results import printable
-from ding_rlhf.evaluation.labels import training_note
+from ding_rlhf.evaluation.summary import training_note
 
 
 @click.command()

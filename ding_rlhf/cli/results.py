@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ding_rlhf.bonus.agent import TrainingReturn
-from ding_rlhf.evaluation.labels import training_note
-from ding_rlhf.evaluation.ranking import ranking_verdicts
+from ding_rlhf.evaluation.statistics import ranking_verdicts
+from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.run.folder import RunFolder
 
 if TYPE_CHECKING:

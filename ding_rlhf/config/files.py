@@ -13,8 +13,8 @@ import yaml
 from ding_rlhf.config.schema import RunConfig
 from ding_rlhf.config.secret_references import expand_references
 from ding_rlhf.data.containers import is_hub_id
-from ding_rlhf.data.readers.json_text import parse_document, reject_duplicate_keys
-from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.data.readers.files import read_text
+from ding_rlhf.data.readers.json_rows import parse_document, reject_duplicate_keys
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.tools.mcp_config import with_absolute_cwd
 from ding_rlhf.user_code import load_file

@@ -15,8 +15,7 @@ from ding_rlhf.data.cells import Cells
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.chat.training_ids import encode_demonstration, encode_preference, end_of_turn_ids
 from ding_rlhf.data.containers import read_tables
-from ding_rlhf.data.layouts.examples import Demonstration, DemonstrationSet, Preference, PreferenceSet
-from ding_rlhf.data.layouts.prompts import PromptSet
+from ding_rlhf.data.layouts.sets import Demonstration, DemonstrationSet, Preference, PreferenceSet, PromptSet
 from ding_rlhf.data.messages import said
 from ding_rlhf.data.splits import hold_out, split_by_prompt
 from ding_rlhf.data.tool_turns import answering, calling

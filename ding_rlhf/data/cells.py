@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ding_rlhf.data.messages import check_text, describe_value
-from ding_rlhf.data.readers.json_text import parse_json
+from ding_rlhf.data.readers.json_rows import parse_json
 from ding_rlhf.data.readers.table import check_limits, normalise_name
 from ding_rlhf.errors import InputError, suggestion
 

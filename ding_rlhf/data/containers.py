@@ -18,10 +18,18 @@ from typing import Any
 
 from ding_rlhf.data.readers.csv_rows import is_csv_header, is_tsv_header, read_csv
 from ding_rlhf.data.readers.digests import digest_of_bytes
+from ding_rlhf.data.readers.files import (
+    Snapshot,
+    Stream,
+    TextOptions,
+    chunks,
+    decode_chunks,
+    open_file,
+    snapshot_of,
+    value_for,
+)
 from ding_rlhf.data.readers.json_rows import HELD_OUT_SPLITS, parse_first_line, read_json
-from ding_rlhf.data.readers.snapshot import Snapshot, chunks, snapshot_of
 from ding_rlhf.data.readers.table import MAX_NESTING, LazyRows, Table, check_unique_columns, first_line, read_lines
-from ding_rlhf.data.readers.text import Stream, TextOptions, decode_chunks, open_file, value_for
 from ding_rlhf.errors import InputError, ResourceError, describe
 from ding_rlhf.user_code import describe_with_line, load_object
 

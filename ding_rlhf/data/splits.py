@@ -18,9 +18,15 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from ding_rlhf.data.layouts.examples import Demonstration, DemonstrationSet, Preference, PreferenceSet
-from ding_rlhf.data.layouts.prompts import PromptRow, PromptSet
 from ding_rlhf.data.layouts.row_set import CHECKED_WHOLE, RowSet
+from ding_rlhf.data.layouts.sets import (
+    Demonstration,
+    DemonstrationSet,
+    Preference,
+    PreferenceSet,
+    PromptRow,
+    PromptSet,
+)
 from ding_rlhf.data.messages import Messages
 from ding_rlhf.data.order import Stratum, row_at, rows_with_strata, stratified_order
 from ding_rlhf.errors import InputError

@@ -14,9 +14,14 @@ import torch
 from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch, length_mask, pad
 from ding_rlhf.data.chat.format import ChatFormat, abridge_threshold
-from ding_rlhf.data.chat.history import drop_old_turns
-from ding_rlhf.data.chat.overlong import Overlong, check_overlong_rule, refuse_if_none_fits, warn_if_most_are_skipped
-from ding_rlhf.data.layouts.prompts import PromptRow, PromptSet
+from ding_rlhf.data.chat.overlong import (
+    Overlong,
+    check_overlong_rule,
+    drop_old_turns,
+    refuse_if_none_fits,
+    warn_if_most_are_skipped,
+)
+from ding_rlhf.data.layouts.sets import PromptRow, PromptSet
 from ding_rlhf.data.messages import Messages
 from ding_rlhf.data.order import row_at, sample_order
 from ding_rlhf.data.splits import Split, TrainedPrompts

@@ -11,7 +11,7 @@ import torch
 from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch, pad
 from ding_rlhf.data.chat.format import ChatFormat
-from ding_rlhf.data.layouts.prompts import PromptRow, PromptSet
+from ding_rlhf.data.layouts.sets import PromptRow, PromptSet
 from ding_rlhf.data.messages import Messages, Rendered, as_messages
 from ding_rlhf.distributed import ranks
 from ding_rlhf.envs.chat import ChatEnv, Draw, all_skipped, make_batch, room_for_prompt

@@ -11,7 +11,7 @@ from typing import Any
 
 from ding_rlhf import defaults
 from ding_rlhf.data.chat.format import ChatFormat
-from ding_rlhf.data.layouts.prompts import PromptRow
+from ding_rlhf.data.layouts.sets import PromptRow
 from ding_rlhf.data.messages import Messages, check_prompt, describe_value
 from ding_rlhf.envs.episodes import EpisodeEnv
 from ding_rlhf.envs.protocol import Env, Step

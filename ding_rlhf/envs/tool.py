@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from ding_rlhf.data.chat.format import ChatFormat
-from ding_rlhf.data.layouts.prompts import PromptRow
+from ding_rlhf.data.layouts.sets import PromptRow
 from ding_rlhf.data.messages import Messages, WithTools, as_messages
 from ding_rlhf.data.tool_turns import HOW_TO_CALL, PROBE_NAME, answering
 from ding_rlhf.envs.episodes import EpisodeEnv

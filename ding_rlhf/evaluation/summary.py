@@ -128,3 +128,11 @@ def _estimate(values: list[float], interval: Callable[[list[float]], list[float]
     if not values:
         return {"value": None, "interval": None, "prompts": 0}
     return {"value": fmean(values), "interval": interval(values), "prompts": len(values)}
+
+
+def training_note(metrics: Mapping[str, Any], prefix: str = "") -> str:
+    """Return words that say how many evaluated prompts are also trained on, or "" if all are held out."""
+    shared, evaluated = (int(metrics.get(f"{prefix}data/{name}") or 0) for name in ("also_trained", "rows"))
+    if not shared:
+        return ""
+    return "on training prompts" if shared >= evaluated else f"{shared} of {evaluated} are training prompts"

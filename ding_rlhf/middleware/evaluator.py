@@ -13,7 +13,7 @@ from typing import Any
 
 from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
-from ding_rlhf.data.layouts.prompts import PromptRow
+from ding_rlhf.data.layouts.sets import PromptRow
 from ding_rlhf.distributed.randomness import preserve_random_state
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.envs.chat import MORE_ROOM, Draw

@@ -12,8 +12,8 @@ from ding_rlhf.data.chat.overlong import Overlong, check_overlong_rule, keep_fil
 from ding_rlhf.data.order import epoch_order, sample_order
 from ding_rlhf.data.splits import TrainedPrompts
 from ding_rlhf.errors import InputError, blaming
-from ding_rlhf.evaluation.labels import training_note
-from ding_rlhf.evaluation.ranking import ranking_verdicts
+from ding_rlhf.evaluation.statistics import ranking_verdicts
+from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, declare
 from ding_rlhf.middleware.control import stop_together
 from ding_rlhf.middleware.evaluator import periodic_evaluator

@@ -26,7 +26,7 @@ from ding_rlhf.atomic_files import write_json
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError, describe
-from ding_rlhf.evaluation.labels import training_note
+from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.framework import Context, Task
 from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.strict_json import plain

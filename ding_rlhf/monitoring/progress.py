@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ding_rlhf.distributed import ranks
-from ding_rlhf.evaluation.labels import training_note
+from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.framework import Context, Middleware, declare
 
 _LABELS = {"reward/mean": "reward", "kl/mean": "KL", "length/mean": "length", "loss": "loss", "accuracy": "accuracy"}

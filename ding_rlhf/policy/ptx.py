@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ding_rlhf import defaults
-from ding_rlhf.data.layouts.prompts import PromptSet
+from ding_rlhf.data.layouts.sets import PromptSet
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
 from ding_rlhf.model.pairs import Pair

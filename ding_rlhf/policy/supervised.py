@@ -21,7 +21,7 @@ from ding_rlhf.data.chat.training_ids import demonstration_fits
 from ding_rlhf.data.splits import content_key, generic_prompts, prompt_key
 from ding_rlhf.distributed.engine import Engine
 from ding_rlhf.errors import InputError
-from ding_rlhf.evaluation.ranking import ranking_intervals
+from ding_rlhf.evaluation.statistics import ranking_intervals
 from ding_rlhf.model.micro_batches import Groups
 from ding_rlhf.model.pairs import Pair, sequences_to_pairs
 from ding_rlhf.model.vac import VACOutput

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ding_rlhf.config.files import read_mapping
 from ding_rlhf.errors import InputError, describe
-from ding_rlhf.evaluation.labels import training_note
+from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.redaction import hide_secrets, with_secrets_hidden
 from ding_rlhf.report.formatting import format_list, is_number
 from ding_rlhf.run.folder import RunFolder, suggest_run

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from ding_rlhf.evaluation.ranking import ranking_verdicts
+from ding_rlhf.evaluation.statistics import ranking_verdicts
 from ding_rlhf.report.formatting import clip, format_duration, format_list, format_number, format_percent
 from ding_rlhf.report.run import Run
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.data.chat.format import ChatFormat
-from ding_rlhf.data.chat.history import drop_old_turns
+from ding_rlhf.data.chat.overlong import drop_old_turns
 from ding_rlhf.data.messages import Messages
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.data.messages import Messages, Rendered, WithTools, check_prompt, check_text
-from ding_rlhf.data.readers.json_text import parse_document
+from ding_rlhf.data.readers.json_rows import parse_document
 from ding_rlhf.errors import InputError, blaming, describe
 from ding_rlhf.net.client import HttpClient, RequestError
 from ding_rlhf.reward_model import base

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.atomic_files import write_file, write_json
-from ding_rlhf.data.readers.json_text import parse_document
-from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.data.readers.files import read_text
+from ding_rlhf.data.readers.json_rows import parse_document
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.summary import Samples, summarize
 from ding_rlhf.run.folder import EvalFolder

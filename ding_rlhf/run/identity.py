@@ -17,7 +17,7 @@ from ding_rlhf.config.schema import RunConfig
 from ding_rlhf.config.stored import storable
 from ding_rlhf.config.validation import without_indices
 from ding_rlhf.data.layouts.row_set import RowSet
-from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.run import fingerprints
 from ding_rlhf.run.fingerprints import Fingerprint, digest

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from ding_rlhf.atomic_files import report_full_disk
 from ding_rlhf.console import log_to_file
 from ding_rlhf.errors import InputError
-from ding_rlhf.evaluation.labels import training_note
+from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.framework import Context, Interrupted
 from ding_rlhf.run.folder import RunFolder
 from ding_rlhf.strict_json import json_line

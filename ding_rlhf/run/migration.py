@@ -23,7 +23,7 @@ from ding_rlhf.config.stored import storable
 from ding_rlhf.config.user_middleware import words_in_code
 from ding_rlhf.data import containers
 from ding_rlhf.data.layouts.row_set import header_names
-from ding_rlhf.data.readers.text import TextOptions, open_file, read_chunks
+from ding_rlhf.data.readers.files import TextOptions, open_file, read_chunks
 from ding_rlhf.errors import InputError
 from ding_rlhf.run.changes import ResumeChange, diff_configs
 from ding_rlhf.run.folder import RunFolder

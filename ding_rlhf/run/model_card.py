@@ -19,8 +19,8 @@ import yaml
 import ding_rlhf
 from ding_rlhf.config.schema import as_list
 from ding_rlhf.data.chat.format import ChatFormat
-from ding_rlhf.evaluation.labels import training_note
-from ding_rlhf.evaluation.ranking import ranking_verdicts
+from ding_rlhf.evaluation.statistics import ranking_verdicts
+from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.framework import Context
 from ding_rlhf.model.saving import ADAPTER, auto_class_of
 from ding_rlhf.redaction import redacted

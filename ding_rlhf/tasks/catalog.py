@@ -16,7 +16,7 @@ from typing import Any
 from ding_rlhf.config.layers import load_layer, section_of
 from ding_rlhf.config.schema import RLConfig, as_list, as_section
 from ding_rlhf.data.containers import is_hub_id
-from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.errors import InputError, describe, suggestion
 
 log = logging.getLogger(__name__)

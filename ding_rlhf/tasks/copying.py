@@ -14,7 +14,7 @@ import yaml
 
 from ding_rlhf.config.files import parse_yaml, read_mapping, resolve_paths
 from ding_rlhf.config.schema import as_list
-from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.errors import InputError
 from ding_rlhf.tasks.catalog import task_folder
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ding_rlhf.data.messages import describe_value
-from ding_rlhf.data.readers.json_text import parse_document, reject_duplicate_keys
-from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.data.readers.files import read_text
+from ding_rlhf.data.readers.json_rows import parse_document, reject_duplicate_keys
 from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.redaction import with_secrets_hidden
 

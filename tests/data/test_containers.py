@@ -19,8 +19,8 @@ from ding_rlhf.data import PromptSet
 from ding_rlhf.data.containers import read_plain_text
 from ding_rlhf.data.layouts import row_set
 from ding_rlhf.data.readers.csv_rows import read_csv
+from ding_rlhf.data.readers.files import CHUNK
 from ding_rlhf.data.readers.json_rows import read_json
-from ding_rlhf.data.readers.snapshot import CHUNK
 from ding_rlhf.data.readers.table import MAX_NESTING, MAX_ROW_BYTES
 from ding_rlhf.errors import InputError
 

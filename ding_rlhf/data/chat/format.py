@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ding_rlhf.data import tool_turns
-from ding_rlhf.data.chat.history import drop_old_turns, starting_at, turn_starts
+from ding_rlhf.data.chat.overlong import drop_old_turns, starting_at, turn_starts
 from ding_rlhf.data.chat.template_clock import with_frozen_clock
 from ding_rlhf.data.messages import Messages, Rendered, WithTools, as_messages, carry_tools, common_prefix_length, said
 from ding_rlhf.data.tool_turns import PROBE_NAME, PROBE_RESULT

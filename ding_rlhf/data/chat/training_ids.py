@@ -11,8 +11,8 @@ import bisect
 from typing import Any
 
 from ding_rlhf.data.chat.format import ChatFormat, abridge_threshold
-from ding_rlhf.data.chat.history import row_starting_at, row_turn_starts
-from ding_rlhf.data.layouts.examples import Demonstration, Preference
+from ding_rlhf.data.chat.overlong import row_starting_at, row_turn_starts
+from ding_rlhf.data.layouts.sets import Demonstration, Preference
 from ding_rlhf.data.messages import Messages, as_messages, carry_tools, common_prefix_length, said
 from ding_rlhf.errors import InputError
 

@@ -1,5 +1,5 @@
 """Rows to conversations. A layout, such as TRL's or Alpaca's, says what the columns of a row mean.
 
-`columns.py` has the layouts, and `row_set.py` applies them to a source. `prompts.py` and `examples.py` hold the sets
+`columns.py` has the layouts, and `row_set.py` applies them to a source. `sets.py` holds the sets
 that training reads.
 """

@@ -20,9 +20,9 @@ from ding_rlhf.data.containers import read_tables
 from ding_rlhf.data.layouts.columns import LAYOUTS, PROMPT_COLUMNS, Layout, recognise_kind, recognise_layout
 from ding_rlhf.data.messages import describe_value
 from ding_rlhf.data.readers.digests import digest_of_bytes, digest_of_rows
+from ding_rlhf.data.readers.files import Encoding, Quoting, TextOptions, by_pattern, matches
 from ding_rlhf.data.readers.media import refuse_media_columns
 from ding_rlhf.data.readers.table import Table, check_limits, normalise_name
-from ding_rlhf.data.readers.text import Encoding, Quoting, TextOptions, by_pattern, matches
 from ding_rlhf.errors import InputError, blaming, suggestion
 
 log = logging.getLogger(__name__)

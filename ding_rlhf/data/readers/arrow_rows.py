@@ -19,10 +19,9 @@ import xxhash
 from pyarrow import types
 
 from ding_rlhf.data.readers.digests import digest_of_bytes
+from ding_rlhf.data.readers.files import Stream, read_chunks, release_pages, snapshot_of, take_snapshot
 from ding_rlhf.data.readers.media import media_error
-from ding_rlhf.data.readers.snapshot import release_pages, snapshot_of, take_snapshot
 from ding_rlhf.data.readers.table import Table, check_unique_columns
-from ding_rlhf.data.readers.text import Stream, read_chunks
 from ding_rlhf.errors import InputError, ResourceError, describe
 
 _BATCH_ROWS = 2**13

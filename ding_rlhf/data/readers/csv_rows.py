@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ding_rlhf.data.readers.snapshot import Snapshot, release_pages
+from ding_rlhf.data.readers.files import Snapshot, release_pages
 from ding_rlhf.data.readers.table import (
     MAX_ROW_BYTES,
     TOO_LARGE,

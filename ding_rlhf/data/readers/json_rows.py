@@ -17,16 +17,64 @@ from typing import Any
 
 import numpy as np
 
-from ding_rlhf.data.readers.json_text import ROW_DECODER, describe_syntax_error, parse_json
-from ding_rlhf.data.readers.snapshot import Snapshot, chunks, release_pages
+from ding_rlhf.data.readers.files import Snapshot, chunks, release_pages
 from ding_rlhf.data.readers.table import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, LazyRows, Table, first_line, read_lines
 from ding_rlhf.errors import InputError, describe
 
+ROW_DECODER = json.JSONDecoder(strict=False)  # a tab typed inside a string is harmless
+_SLIPS = {  # by what stands where the parser stopped
+    ("```",): "A Markdown fence",
+    ("//", "/*", "#"): "A comment",
+    ("'",): "Single quotes in place of double ones",
+}
 _SPACE = re.compile(rb"(?:\s+|\xef\xbb\xbf)*+")  # with byte-order marks, which concatenated files have in their middle
 _AFTER_ITEM = re.compile(rb"\s*(,?)\s*(\]?)")
 HELD_OUT_SPLITS = ("validation", "valid", "val", "eval", "dev", "test")  # in order of preference
 _WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "prompts", "train")
 _ROW_KEYS = {"prompt", "messages", "instruction", "question", "text"}
+
+
+def parse_json(text: str) -> Any:
+    """Parse a row or a cell. The error does not say where it is from: the caller adds that."""
+    try:
+        return ROW_DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"not valid JSON ({describe_syntax_error(error)} at column {error.colno}).") from error
+    except RecursionError as error:
+        raise InputError(TOO_DEEP) from error
+    except ValueError as error:  # such as an integer of thousands of digits
+        raise InputError(f"not readable as JSON ({describe(error)}).") from error
+
+
+def parse_document(text: str | bytes, name: str, **options: Any) -> Any:
+    """Parse a whole file or request, which errors call `name`. `options` are those of `json.loads`."""
+    try:
+        return json.loads(text, **options)
+    except json.JSONDecodeError as error:
+        place = f"at line {error.lineno}, column {error.colno}"
+        raise InputError(f"{name} is not valid JSON ({describe_syntax_error(error)} {place}).") from error
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON ({describe(error)}).") from error
+
+
+def reject_duplicate_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Return the pairs as a dict, or raise if a key is repeated. It serves as an `object_pairs_hook`."""
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise InputError(f"the key '{key}' is there twice, so the first would be lost.")
+        found[key] = value
+    return found
+
+
+def describe_syntax_error(error: json.JSONDecodeError) -> str:
+    """Return the cause of a syntax error: a known slip, or else the parser's own words."""
+    before, after = error.doc[max(error.pos - 80, 0) : error.pos], error.doc[error.pos : error.pos + 3]
+    if before.rstrip().endswith(",") and after.startswith(("}", "]")):
+        return "A comma before the closing bracket"
+    return next((slip for start, slip in _SLIPS.items() if after.startswith(start)), error.msg.removesuffix(" at"))
 
 
 def read_json(name: str, data: Snapshot, held_out: bool = False) -> Table:

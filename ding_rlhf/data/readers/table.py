@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ding_rlhf.data.readers.snapshot import CHUNK, Snapshot, chunks, release_pages
+from ding_rlhf.data.readers.files import CHUNK, Snapshot, chunks, release_pages
 from ding_rlhf.errors import InputError
 
 MAX_ROW_BYTES = 16 * 2**20

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet
-from ding_rlhf.data.chat.history import drop_old_turns
+from ding_rlhf.data.chat.overlong import drop_old_turns
 from ding_rlhf.data.messages import Rendered, said
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.generation import LocalSampler, SamplingParams

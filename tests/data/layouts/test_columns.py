@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ding_rlhf.data import DemonstrationSet, PreferenceSet, PromptSet, split_by_prompt
 from ding_rlhf.data.layouts import row_set
-from ding_rlhf.data.layouts.turns import split_texts
+from ding_rlhf.data.layouts.columns import split_texts
 from ding_rlhf.data.messages import Rendered, said
 from ding_rlhf.errors import InputError
 

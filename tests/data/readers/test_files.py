@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from ding_rlhf.cli.data import data
 from ding_rlhf.data import DemonstrationSet, PreferenceSet, PromptSet
 from ding_rlhf.data.layouts import row_set
-from ding_rlhf.data.readers.text import read_text
+from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.errors import InputError
 
 RUSSIAN = "prompt,chosen,rejected\nhello,a,b\nЖди,да,нет\n"
