@@ -54,12 +54,12 @@ def {name}(*args, right={name}, **kwargs):
 PLANTS = {
     "same": {},
     "slow": {
-        "rl_utils/gae.py": _SLOWER + "gae = _slower()(gae)",
+        "rl_utils/advantages.py": _SLOWER + "gae = _slower()(gae)",
         "model/kernels/packing.py": _SLOWER + "pack = _slower()(pack)",
         "model/micro_batches.py": _SLOWER + "plan_micro_batches = _slower()(plan_micro_batches)",
         "model/work.py": _SLOWER + _SLOWER_PHASE,
     },
-    "sign": {"rl_utils/gae.py": _NEGATED.format(name="gae"), "rl_utils/baselines.py": _NEGATED.format(name="_centred")},
+    "sign": {"rl_utils/advantages.py": _NEGATED.format(name="gae") + _NEGATED.format(name="_centred")},
 }
 _TIMED = ["microbenchmarks", "speed"]
 _RUN = {"same": _TIMED, "slow": _TIMED, "sign": ["learn"]}

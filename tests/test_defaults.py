@@ -10,7 +10,7 @@ from ding_rlhf import defaults
 from ding_rlhf import middleware as mw
 from ding_rlhf.config.schema import DPOConfig, RewardConfig, RLConfig, SFTConfig
 from ding_rlhf.config.validation import all_keys
-from ding_rlhf.distributed import group
+from ding_rlhf.distributed import ranks
 from ding_rlhf.envs import ChatEnv, MultiTurnEnv, ToolEnv
 from ding_rlhf.envs.episodes import EpisodeEnv
 from ding_rlhf.generation import SamplingParams
@@ -53,7 +53,7 @@ PAIRS = [
     (mw.progress_bar, RLConfig, "log", {}),
     (mw.online_logger, RLConfig, "log", {}),
     (mw.wandb_online_logger, RLConfig, "log", {}),
-    (group.join, RLConfig, "distributed", {}),
+    (ranks.join, RLConfig, "distributed", {}),
     (mw.example_fetcher, SFTConfig, "learn", {}),
     (mw.supervised_trainer, SFTConfig, "learn", {"schedule": "lr_schedule"}),
     (mw.supervised_evaluator, SFTConfig, "eval", {"eval_freq": "freq"}),

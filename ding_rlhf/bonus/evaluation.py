@@ -198,9 +198,9 @@ class _Evaluation:
     @property
     def ranks(self) -> Any:
         """The module `distributed.ranks`, once the process group has been joined."""
-        from ding_rlhf.distributed import group, ranks
+        from ding_rlhf.distributed import ranks
 
-        group.join(self.cfg.distributed.timeout)
+        ranks.join(self.cfg.distributed.timeout)
         return ranks
 
     @functools.cached_property

@@ -25,7 +25,7 @@ from ding_rlhf.generation.servers import ServerPool, ServerSampler
 from ding_rlhf.generation.sync.push import PushingSampler, check_can_push
 from ding_rlhf.model import LanguageScorer, LanguageVAC, LoRA
 from ding_rlhf.model.loading import ModelSource
-from ding_rlhf.model.scalar import ScalarHead
+from ding_rlhf.model.network import ScalarHead
 from ding_rlhf.policy import DPOLoss, LanguagePolicy, Objective, RewardLearner, RewardLoss, SFTLoss
 from ding_rlhf.policy.sampler import PolicySampler
 from ding_rlhf.policy.supervised import SupervisedLoss

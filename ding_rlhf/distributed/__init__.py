@@ -1,7 +1,7 @@
 """Devices, ranks, and the engines that hold weights and optimizer state.
 
-group.py       Connects to the other ranks. watchdog.py ends them all when one fails or hangs.
-ranks.py       Divides work among the ranks, and gathers the results.
+ranks.py       Connects the ranks, divides work among them, and gathers the results.
+watchdog.py    Ends every rank when one fails or hangs.
 sharding.py    The user's choice of ZeRO stage and offloading.
 engine.py      The `Engine` protocol, and plain data parallelism. zero.py is the same on DeepSpeed.
 shards.py      Reads and writes a parameter that may be sharded.

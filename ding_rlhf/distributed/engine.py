@@ -6,7 +6,8 @@ import functools
 import logging
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -15,7 +16,6 @@ from torch import Tensor, nn
 
 from ding_rlhf import defaults
 from ding_rlhf.distributed import ranks
-from ding_rlhf.distributed.gradients import accumulate_into
 from ding_rlhf.distributed.hardware import cast_parameters
 from ding_rlhf.errors import describe
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 Slot = Literal["weight", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Slot, ...] = ("exp_avg", "exp_avg_sq")
 SLOTS: tuple[Slot, ...] = ("weight", *MOMENTS)
+_TOTAL_ATTRIBUTE = "ding_rlhf_gradient_total"
 
 
 @functools.cache
@@ -212,3 +213,27 @@ class ReplicatedEngine:
         self.read(name, slot).copy_(value)
         if slot == "weight":
             self._copy_from_master(name)
+
+
+def gradient_total(parameter: Tensor) -> Tensor | None:
+    """Return the engine's fp32 buffer for this parameter's gradient, or None to hand that to autograd as usual.
+
+    A layer's backward can add to it directly, and so needs no temporary of the weight's size.
+    """
+    return vars(parameter).get(_TOTAL_ATTRIBUTE)
+
+
+@contextmanager
+def accumulate_into(totals: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Within the block, make `gradient_total` return the given buffer for each given parameter.
+
+    The buffer is noted on the parameter, not in a context variable, since a GPU runs backward on another thread.
+    """
+    totals = [pair for pair in totals if not pair[0]._backward_hooks]  # a user's hook must see the gradient
+    for parameter, total in totals:
+        vars(parameter)[_TOTAL_ATTRIBUTE] = total
+    try:
+        yield
+    finally:
+        for parameter, _ in totals:
+            del vars(parameter)[_TOTAL_ATTRIBUTE]

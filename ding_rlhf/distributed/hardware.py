@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ding_rlhf.distributed.group import join
+from ding_rlhf.distributed.ranks import join
 from ding_rlhf.errors import InputError, suggestion
 
 Precision = Literal["auto", "fp32", "bf16"]

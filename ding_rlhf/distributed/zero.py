@@ -16,8 +16,8 @@ from torch.nn import functional
 from ding_rlhf.console import quiet_deepspeed
 from ding_rlhf.distributed import ranks, shards
 from ding_rlhf.distributed.engine import AdamW, Slot
-from ding_rlhf.distributed.group import ensure_process_group
 from ding_rlhf.distributed.hardware import cast_parameters
+from ding_rlhf.distributed.ranks import ensure_process_group
 from ding_rlhf.distributed.sharding import Sharding
 from ding_rlhf.errors import InputError, describe
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ding_rlhf.data.batch import EpisodeBatch
-from ding_rlhf.distributed import group, ranks
+from ding_rlhf.distributed import ranks
 from ding_rlhf.envs.chat import Draw
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, Task
@@ -105,7 +105,7 @@ class _Overlapped:
 
     def _sample(self, detached: DetachedSampler, draws: list[Draw] | None) -> _Share:
         """Sample this rank's share, on the thread."""
-        with group.single_rank(), work.separate_ledger() as ledger:
+        with ranks.single_rank(), work.separate_ledger() as ledger:
             if draws is None:
                 return _Share(None, None, ledger)
             with detached.latest() as (sampler, version):

@@ -1,9 +1,10 @@
 """The models to train, built on stock Hugging Face modules.
 
-    vac.py, scorer.py         `LanguageVAC`, the actor-critic, and `LanguageScorer`, a reward model to train.
-    network.py, causal.py, scalar.py, classifier.py
-                              Their parts: a stock model wrapped to give log-probs, values or scores.
-    pairs.py                  The input of them all: (prompt, answer) pairs, and their split into micro-batches.
+    vac.py                    `LanguageVAC`, the actor-critic.
+    reward_models.py          Models that score a whole sequence, and `LanguageScorer`, a reward model to train.
+    network.py                Their parts: a stock model wrapped to give hidden states, log-probs or values.
+    pairs.py                  The input of them all: (prompt, answer) pairs.
+    micro_batches.py          Cutting pairs to a token budget, and backing off from out-of-memory.
     backbone.py               Hidden states, from packed sequences (the fast path) or padded batches (the fallback).
     kernels/                  The fast path's attention, output head and layers.
     probe.py                  The start-up checks of each fast part against the stock forward.
@@ -16,7 +17,7 @@ Callers pass pairs and get one output for each answer token. They never see a pa
 
 from ding_rlhf.model.lora import LoRA
 from ding_rlhf.model.pairs import Pair
-from ding_rlhf.model.scorer import LanguageScorer
+from ding_rlhf.model.reward_models import LanguageScorer
 from ding_rlhf.model.vac import LanguageVAC
 
 __all__ = ["LanguageScorer", "LanguageVAC", "LoRA", "Pair"]

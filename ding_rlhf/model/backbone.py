@@ -18,8 +18,13 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ding_rlhf.data.batch import length_mask, pad
-from ding_rlhf.model.kernels.attention import AttentionFn, AttentionOptions, PackedAttention, use_attention
-from ding_rlhf.model.kernels.flash import FlashAttention
+from ding_rlhf.model.kernels.attention import (
+    AttentionFn,
+    AttentionOptions,
+    FlashAttention,
+    PackedAttention,
+    use_attention,
+)
 from ding_rlhf.model.kernels.layers import lean_layers
 from ding_rlhf.model.kernels.packing import PackedBatch, pack
 from ding_rlhf.model.pairs import Pair

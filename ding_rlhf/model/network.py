@@ -1,30 +1,48 @@
-"""The base classes of our models: `Network` wraps one Hugging Face module, and `TrainableModel` holds networks."""
+"""Networks: Hugging Face modules, wrapped to take pairs and give one output for each answer token.
+
+`Network` gives hidden states, `CausalLM` log-probs and `ScalarModel` values. A `TrainableModel` holds one or two.
+"""
 
 from __future__ import annotations
 
 import copy
 import logging
+import random
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AutoModel, AutoModelForCausalLM
 
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.errors import InputError
-from ding_rlhf.model.backbone import Kernels, checkpointable_layers, packed_states, padded_states
-from ding_rlhf.model.loading import context_length, loading_dtype, prepare_model
-from ding_rlhf.model.lora import LoRA
-from ding_rlhf.model.pairs import Pair
-from ding_rlhf.model.probe import choose_kernels
+from ding_rlhf.model.backbone import (
+    Kernels,
+    checkpointable_layers,
+    gradient_checkpointing,
+    packed_states,
+    padded_inputs,
+    padded_states,
+)
+from ding_rlhf.model.kernels.head import OutputHead, TokenLoss, TokenScores, score_logits
+from ding_rlhf.model.loading import ModelSource, context_length, loading_dtype, prepare_model, stop_ids_of
+from ding_rlhf.model.lora import LoRA, add_adapters, lora_for
+from ding_rlhf.model.pairs import Pair, answer_tokens
+from ding_rlhf.model.probe import choose_kernels, is_bidirectional, why_not_chunked
+from ding_rlhf.model.sampling_masks import SamplingMasks
 from ding_rlhf.model.work import Cost, count_pass
 
 log = logging.getLogger(__name__)
 
 ComputePath = Literal["auto", "plain"]
 """With "auto" a model takes the fast path if it passes the start-up check. "plain" forces the fallback path."""
+
+# The names under which MOSS-RLHF, OpenRLHF and TRL save the head that they add to a causal LM.
+ADDED_HEADS = ("reward_head", "value_head", "v_head.summary")
 
 
 class Network(nn.Module):
@@ -112,6 +130,181 @@ def _reserved_positions(model: nn.Module) -> int:
         if name.endswith("position_embeddings") and isinstance(module, nn.Embedding) and module.padding_idx:
             return module.padding_idx + 1
     return 0
+
+
+class CausalLM(Network):
+    """A causal language model with its tokenizer: the actor, the reference model, or a sampler's model.
+
+    Attributes:
+        embedded: How many token ids the model can read.
+        vocab_size: How many it may generate. Rows of the output layer past the tokenizer's last id are padding.
+        head_flops: The output layer's FLOPs for one token.
+        chunked: Whether the output layer runs a chunk of tokens at a time, so that all logits never exist at once.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Any, path: ComputePath = "auto", checkpointing: bool = False, role: str = "actor"
+    ) -> None:
+        super().__init__(model, role, checkpointing)
+        self.tokenizer = tokenizer
+        self.embedded: int = model.config.get_text_config().vocab_size
+        self.vocab_size: int = min(self.embedded, max(tokenizer.get_vocab().values()) + 1)
+        output_weight = getattr(model.get_output_embeddings(), "weight", torch.empty(0, 0))
+        self.head_flops = 2 * self.vocab_size * output_weight.shape[1]
+        # In training: the logits, the hidden states' gradient and, unless it is frozen, the weight's gradient.
+        self._head_products = 3 if output_weight.requires_grad else 2
+        if is_bidirectional(model, lambda ids: model(input_ids=ids, use_cache=False).logits):
+            raise InputError(f"'{self.name}' is not a causal language model: its tokens see later ones.")
+        obstacle = why_not_chunked(model, self.vocab_size) if path == "auto" else None
+        self.chunked = path == "auto" and obstacle is None
+        self.choose_path(path, obstacle)
+
+    @classmethod
+    def load(
+        cls,
+        model: Any,
+        tokenizer: Any,
+        dtype: torch.dtype | None,
+        device: torch.device,
+        trust_remote_code: bool = False,
+        lora: LoRA | None = None,
+        **options: Any,
+    ) -> CausalLM:
+        """Load `model` from a hub id or a folder. A model that is already loaded is wrapped, without a copy."""
+        if isinstance(model, nn.Module):
+            if tokenizer is None:
+                raise InputError("A model that is already loaded needs its tokenizer too: pass tokenizer=...")
+            return cls(model.to(device), tokenizer, **options)
+        source = ModelSource(model, trust_remote_code)
+        tokenizer = source.tokenizer() if tokenizer is None else tokenizer
+        stock = add_adapters(source.load(AutoModelForCausalLM, dtype, device), lora_for(model, lora))
+        return cls(stock, tokenizer, **options)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The token ids that end an answer, from the model's generation config and its tokenizer."""
+        return stop_ids_of(getattr(self.hf, "generation_config", None), self.tokenizer)
+
+    @property
+    def head(self) -> OutputHead:
+        """The chunked output layer, on the model's current weights."""
+        return OutputHead.of(self.hf, self.vocab_size)
+
+    def states(self, pairs: Sequence[Pair]) -> Tensor:
+        return super().states(pairs) if self.chunked else self.stock_outputs(pairs)[1]
+
+    def stock_outputs(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
+        """Run the stock forward. Return logits [answer tokens, vocabulary] and hidden states [answer tokens, width]."""
+        self.count(pairs)
+        inputs, predicts_answer = padded_inputs(pairs, self.device)
+        with gradient_checkpointing(self.hf, self.checkpointing):
+            output = self.hf(**inputs, output_hidden_states=True)
+        return output.logits[predicts_answer][:, : self.vocab_size], output.hidden_states[-1][predicts_answer]
+
+    def forward(
+        self,
+        pairs: Sequence[Pair],
+        temperature: float = 1.0,
+        entropy: bool = False,
+        token_loss: TokenLoss | None = None,
+        masks: SamplingMasks | None = None,
+    ) -> tuple[TokenScores, Tensor]:
+        """Return the answer tokens' log-probs and entropies, and the hidden states that predict those tokens.
+
+        `LanguageVAC.forward` describes the arguments.
+        """
+        targets = answer_tokens(pairs, self.device)
+        products = self._head_products if torch.is_grad_enabled() else 1
+        count_pass(self.head_flops * len(targets) * products, self.hf)
+        if self.chunked:
+            states = self.states(pairs)
+            return self.head.score(states, targets, temperature, entropy, token_loss, masks), states
+        logits, states = self.stock_outputs(pairs)
+        return score_logits(logits, targets, temperature, token_loss, masks), states
+
+
+class ScalarHead(nn.Module):
+    """A linear value head. It starts at zero, so that an untrained critic adds no noise to the advantages.
+
+    It computes in fp32, since values are subtracted from each other. It standardises its input by fixed statistics,
+    measured on random tokens: a few hidden features are hundreds of times larger than the rest, and Adam's steps along
+    those would otherwise drown out the others.
+    """
+
+    centre: Tensor
+    spread: Tensor
+
+    @torch.no_grad()
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        rng = random.Random(0)
+        vocab = network.hf.config.get_text_config().vocab_size
+        rows = [[rng.randrange(vocab) for _ in range(min(18, network.context))] for _ in range(8)]
+        states = network.states([Pair(row[:2], row[2:]) for row in rows]).float()
+        self.register_buffer("centre", states.mean(0))
+        self.register_buffer("spread", states.square().mean(0).sqrt().clamp(min=1e-3))
+        self.weight = nn.Parameter(states.new_zeros(1, states.shape[1]))
+        self.bias = nn.Parameter(states.new_zeros(1))
+
+    @torch.no_grad()
+    def load_linear(self, weight: Tensor, bias: Tensor | None) -> None:
+        """Copy the weights of a trained linear layer, and stop standardising, since that layer did not."""
+        self.centre.zero_()
+        self.spread.fill_(1)
+        self.weight.copy_(weight)
+        if bias is not None:
+            self.bias.copy_(bias)
+
+    def forward(self, states: Tensor) -> Tensor:
+        """Map hidden states [tokens, width] to values [tokens]."""
+        standardised = (states.float() - self.centre) / self.spread
+        return functional.linear(standardised, self.weight.float(), self.bias.float())[:, 0]
+
+
+def saved_head(source: ModelSource, names: Sequence[str]) -> str | None:
+    """Return the first of `names` under which the model's files hold a head, or None."""
+    saved = source.tensor_files()
+    return next((name for name in names if f"{name}.weight" in saved), None)
+
+
+class ScalarModel(Network):
+    """The body of a causal model with a `ScalarHead` on top: a separate critic, or a reward model."""
+
+    def __init__(self, body: Any, role: str, path: ComputePath = "auto", checkpointing: bool = False) -> None:
+        super().__init__(body, role, checkpointing)
+        if body.config.is_encoder_decoder or is_bidirectional(body, lambda ids: body(input_ids=ids)[0]):
+            raise InputError(f"The {role} '{self.name}' must be a causal model, but its tokens see later ones.")
+        self.choose_path(path)
+        self.head = ScalarHead(self)
+
+    @classmethod
+    def load(
+        cls,
+        source: ModelSource,
+        role: str,
+        dtype: torch.dtype | None,
+        device: torch.device,
+        lora: LoRA | None = None,
+        **options: Any,
+    ) -> Self:
+        """Load the body from `source`, and its head too if the files hold one."""
+        model = cls(add_adapters(source.load(AutoModel, dtype, device), lora), role, **options)
+        if name := saved_head(source, [*ADDED_HEADS, "score"]):
+            bias = source.tensor(f"{name}.bias") if f"{name}.bias" in source.tensor_files() else None
+            model.load_head(source.tensor(f"{name}.weight"), bias)
+        return model
+
+    def load_head(self, weight: Tensor, bias: Tensor | None) -> None:
+        """Initialise the head from a trained linear layer with one output."""
+        if weight.shape != self.head.weight.shape:
+            raise InputError(
+                f"The head of the {self.role} '{self.name}' must give one number, but has shape {list(weight.shape)}."
+            )
+        self.head.load_linear(weight, bias)
+
+    def forward(self, pairs: Sequence[Pair]) -> Tensor:
+        """Return the value of the state before each answer token: [answer tokens]."""
+        return self.head(self.states(pairs))
 
 
 class TrainableModel(nn.Module):

@@ -16,8 +16,7 @@ from transformers import PreTrainedModel
 from ding_rlhf.distributed.hardware import has_flash_attention
 from ding_rlhf.errors import describe
 from ding_rlhf.model.backbone import Kernels, packed_states, padded_states, trace_attention
-from ding_rlhf.model.kernels.attention import PackedAttention
-from ding_rlhf.model.kernels.flash import FlashAttention
+from ding_rlhf.model.kernels.attention import FlashAttention, PackedAttention
 from ding_rlhf.model.kernels.head import OutputHead
 from ding_rlhf.model.kernels.packing import pack
 from ding_rlhf.model.loading import context_length

@@ -12,14 +12,12 @@ from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.hardware import Precision
 from ding_rlhf.errors import InputError, suggestion
-from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.kernels.head import TokenLoss
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.lora import LoRA, lora_for
-from ding_rlhf.model.network import ComputePath, TrainableModel
+from ding_rlhf.model.network import CausalLM, ComputePath, ScalarHead, ScalarModel, TrainableModel
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.sampling_masks import SamplingMasks
-from ding_rlhf.model.scalar import ScalarHead, ScalarModel
 
 Mode = Literal["compute_actor", "compute_critic", "compute_actor_critic"]
 MODES = get_args(Mode)

@@ -14,8 +14,7 @@ from ding_rlhf.policy.losses import (
     whole_answers,
 )
 from ding_rlhf.policy.objective import Objective
-from ding_rlhf.policy.ptx import ReferenceText
-from ding_rlhf.policy.supervised import DPOLoss, RewardLoss, SFTLoss
+from ding_rlhf.policy.supervised import DPOLoss, ReferenceText, RewardLoss, SFTLoss
 
 __all__ = [
     "DPOLoss",

@@ -21,8 +21,8 @@ from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import Sampler, SamplingParams
 from ding_rlhf.generation.servers import ServerPool
 from ding_rlhf.generation.sync.push import PushingSampler
-from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.lora import initial_weights
+from ding_rlhf.model.network import CausalLM
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.sampling_masks import SamplingMasks
 from ding_rlhf.model.saving import describe_generation, describe_model

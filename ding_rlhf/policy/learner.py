@@ -21,8 +21,8 @@ from ding_rlhf.model.lora import is_trained_adapter
 from ding_rlhf.model.micro_batches import MicroBatcher, MicroBatchQueue
 from ding_rlhf.model.network import Network, TrainableModel
 from ding_rlhf.model.pairs import Pair
+from ding_rlhf.model.reward_models import LanguageScorer
 from ding_rlhf.model.saving import describe_model, write_trained
-from ding_rlhf.model.scorer import LanguageScorer
 from ding_rlhf.model.shape import Shape, budget_that_fits
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from ding_rlhf.errors import InputError
 from ding_rlhf.generation.local.sampler import LocalSampler
 from ding_rlhf.generation.protocol import Completion, DetachedSampler, MultiTurnSession, Request, SamplingParams
 from ding_rlhf.generation.sync.snapshot import SnapshotSampler, borrowed_weights, release_weights
-from ding_rlhf.model.causal import CausalLM
+from ding_rlhf.model.network import CausalLM
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.probe import failure_reason
 from ding_rlhf.model.vac import LanguageVAC

@@ -23,7 +23,7 @@ from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.model.backbone import checkpointable_layers
 from ding_rlhf.model.loading import ModelSource, adapter_folder, context_length
 from ding_rlhf.model.lora import LoRA, check_adapters, lora_for
-from ding_rlhf.model.scalar import saved_head
+from ding_rlhf.model.network import saved_head
 from ding_rlhf.model.vac import check_same_vocabulary
 from ding_rlhf.reward_model.judge import VERDICT_TOKENS
 from ding_rlhf.reward_model.language import check_reward_model

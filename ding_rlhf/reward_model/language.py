@@ -19,11 +19,11 @@ from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.distributed.zero import place_frozen
 from ding_rlhf.errors import InputError, blaming, suggestion
-from ding_rlhf.model.classifier import Classifier, LastValue, has_added_head, load_scorer
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.micro_batches import MicroBatcher
 from ding_rlhf.model.network import ComputePath
 from ding_rlhf.model.pairs import sequences_to_pairs
+from ding_rlhf.model.reward_models import Classifier, LastValue, has_added_head, load_scorer
 from ding_rlhf.reward_model.base import ANSWER_CUT, ModelName, Reward, Scores, ScoringError, report_scores
 
 log = logging.getLogger(__name__)

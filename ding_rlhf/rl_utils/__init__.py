@@ -1,7 +1,6 @@
 """The maths of RL and preference learning, as pure functions of tensors."""
 
-from ding_rlhf.rl_utils.baselines import group_centred, group_normalized, leave_one_out, overlong_shaping
-from ding_rlhf.rl_utils.gae import gae
+from ding_rlhf.rl_utils.advantages import gae, group_centred, group_normalized, leave_one_out, overlong_shaping
 from ding_rlhf.rl_utils.kl import adapt_kl_weight, kl_estimate
 from ding_rlhf.rl_utils.ppo import ppo_policy_loss, ppo_value_loss, truncated_importance
 from ding_rlhf.rl_utils.schedule import rate_factor

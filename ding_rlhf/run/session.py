@@ -72,9 +72,9 @@ class RunSession:
 
     def ranks(self) -> Any:
         """Join the process group, and return the module `distributed.ranks`. This is what first imports torch."""
-        from ding_rlhf.distributed import group, ranks
+        from ding_rlhf.distributed import ranks
 
-        group.join(self.cfg.distributed.timeout)
+        ranks.join(self.cfg.distributed.timeout)
         return ranks
 
     @functools.cached_property

@@ -22,7 +22,7 @@ from ding_rlhf.bonus import PPOF, compare, evaluate
 from ding_rlhf.cli import main
 from ding_rlhf.config.layers import merge
 from ding_rlhf.envs import MultiTurnEnv, Step
-from ding_rlhf.model.causal import CausalLM
+from ding_rlhf.model.network import CausalLM
 from serving import completion, serving
 
 VERL_REWARD = """

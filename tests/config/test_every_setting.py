@@ -299,8 +299,8 @@ def in_folder(folder, monkeypatch):
         lambda model: decode_eagerly if model.packed else decode_with_generate,
     )
     monkeypatch.setattr("ding_rlhf.model.network.choose_kernels", lambda body, role: Kernels())
-    monkeypatch.setattr("ding_rlhf.model.causal.why_not_chunked", lambda model, vocab: None)
-    monkeypatch.setattr("ding_rlhf.model.causal.is_bidirectional", lambda model, run: False)
+    monkeypatch.setattr("ding_rlhf.model.network.why_not_chunked", lambda model, vocab: None)
+    monkeypatch.setattr("ding_rlhf.model.network.is_bidirectional", lambda model, run: False)
     monkeypatch.setattr(Agent, "check_fits", lambda self, ranks: None)
     monkeypatch.setattr(PPOF, "check_fits", lambda self, ranks: None)
     monkeypatch.setattr("ding_rlhf.run.session.RunSession._record", lambda self, *args: None)

@@ -1,4 +1,4 @@
-"""The KV cache, and the attention functions that fill it during prefill.
+"""The KV cache, and the attention functions that fill and read it during prefill and decode.
 
 The cache is dense, not paged. It is indexed by group (the answers to one prompt), and within a group by sequence. A
 group's prompt is stored once, and each of its sequences has room for its own tokens.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ding_rlhf.distributed.hardware import cache_bytes, cache_dtype
-from ding_rlhf.model.backbone import AttentionSpec, trace_attention
+from ding_rlhf.model.backbone import AttentionSpec, forward_packed, trace_attention
 from ding_rlhf.model.kernels.attention import AttentionFn, AttentionOptions, mask_to_bias, masked_attention
 from ding_rlhf.model.kernels.packing import PackedBatch
 
@@ -156,3 +157,54 @@ class KVCache:
             return output[rows, :, columns].to(query.dtype)
 
         return prompt_lengths[rows] + offsets, attend
+
+
+@dataclass(frozen=True)
+class DecodeForward:
+    """The model's forward for one new token of each of `rows`. The tensors are `DecodeBatch`'s, on the device.
+
+    It reads them each time that it runs, so they can be updated in place between the replays of a graph.
+    """
+
+    layers: list[LayerCache]
+    prompt_lengths: Tensor
+    cached_lengths: Tensor
+    rows: Tensor
+    prompt_keys: int  # how many positions of the cache are read
+    answer_keys: int
+
+    def __call__(self, backbone: PreTrainedModel, tokens: Tensor) -> Tensor:
+        groups, sequences = self.rows // self.cached_lengths.shape[1], self.rows % self.cached_lengths.shape[1]
+        offsets, layers = self.cached_lengths[groups, sequences], iter(self.layers)
+        masks: dict[int | None, Tensor] = {}  # by sliding window
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+            layer = next(layers)
+            layer.store(groups, sequences, offsets, key, value)
+            if options.window not in masks:
+                lengths = self.prompt_lengths[:, None, None, None, None], self.cached_lengths[:, None, :, None, None]
+                masks[options.window] = hidden_keys(*lengths, self.prompt_keys, self.answer_keys, options.window)
+            return self._attend(query, layer, options, masks[options.window])
+
+        return forward_packed(backbone, tokens, self.prompt_lengths[groups] + offsets, attend)
+
+    def _attend(self, query: Tensor, layer: LayerCache, options: AttentionOptions, hidden: Tensor) -> Tensor:
+        """Attend from `query`, [rows, heads, head dim], to the cached prompts and answers."""
+        groups, sequences = self.cached_lengths.shape
+        prompt, answer, dtype = self.prompt_keys, self.answer_keys, query.dtype
+        all_rows, kv_heads = len(query) == groups * sequences, layer.prompt_keys.shape[1]
+        query = query.to(layer.prompt_keys.dtype) * options.scale
+        if not all_rows:
+            query = query.new_zeros(groups * sequences, *query.shape[1:]).index_copy_(0, self.rows, query)
+        # [groups, KV heads, sequences, heads for each KV head, head dim]
+        query = query.reshape(groups, sequences, kv_heads, -1, query.shape[-1]).transpose(1, 2).contiguous()
+        split = query.shape[2:4]
+        # All of a group's queries meet its prompt in one matmul, so the prompt is read once and never copied.
+        prompt_scores = (query.flatten(2, 3) @ layer.prompt_keys[:groups, :, :prompt].mT).unflatten(2, split)
+        answer_scores = query @ layer.answer_keys[:groups, :, :, :answer].mT
+        scores = options.apply_softcap(torch.cat([prompt_scores, answer_scores], dim=-1))
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        output = weights[..., prompt:] @ layer.answer_values[:groups, :, :, :answer]
+        output += (weights[..., :prompt].flatten(2, 3) @ layer.prompt_values[:groups, :, :prompt]).unflatten(2, split)
+        output = output.transpose(1, 2).reshape(groups * sequences, -1, output.shape[-1])
+        return (output if all_rows else output[self.rows]).to(dtype)

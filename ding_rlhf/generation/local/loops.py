@@ -22,8 +22,8 @@ from ding_rlhf.generation.local.engine import DecodeEngine
 from ding_rlhf.generation.local.token_sampler import TokenSampler, append_tokens, sample_once
 from ding_rlhf.generation.protocol import SamplingParams
 from ding_rlhf.generation.sequence import SequenceState, StopConditions
-from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.loading import quiet_transformers
+from ding_rlhf.model.network import CausalLM
 from ding_rlhf.model.pairs import Pair
 from ding_rlhf.model.probe import differs, failure_reason, probe_pairs
 

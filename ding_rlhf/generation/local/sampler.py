@@ -25,9 +25,8 @@ from ding_rlhf.generation.local.loops import Groups, choose_loop, decode_eagerly
 from ding_rlhf.generation.protocol import Completion, MultiTurnSession, Request, Samples, SamplingParams, Token
 from ding_rlhf.generation.sequence import SequenceState, StopConditions, sequences_for
 from ding_rlhf.model import work
-from ding_rlhf.model.causal import CausalLM
 from ding_rlhf.model.micro_batches import plan_micro_batches
-from ding_rlhf.model.network import ComputePath
+from ding_rlhf.model.network import CausalLM, ComputePath
 from ding_rlhf.model.pairs import Pair
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ding_rlhf.distributed import shards
 from ding_rlhf.generation.local.sampler import LocalSampler
-from ding_rlhf.model.causal import CausalLM
+from ding_rlhf.model.network import CausalLM
 
 
 class SnapshotSampler:

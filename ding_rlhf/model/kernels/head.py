@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ding_rlhf.distributed.gradients import gradient_total
+from ding_rlhf.distributed.engine import gradient_total
 from ding_rlhf.distributed.hardware import tuning
 from ding_rlhf.model.kernels.matmul import add_matmul, matmul
 from ding_rlhf.model.loading import config_value

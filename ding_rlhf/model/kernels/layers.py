@@ -20,7 +20,7 @@ from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from ding_rlhf.distributed.gradients import gradient_total
+from ding_rlhf.distributed.engine import gradient_total
 from ding_rlhf.model.kernels.matmul import add_matmul, matmul, prefers_transposed
 
 

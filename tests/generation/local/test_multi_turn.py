@@ -11,7 +11,7 @@ import tiny
 from ding_rlhf import InputError
 from ding_rlhf.distributed import hardware
 from ding_rlhf.generation import SamplingParams
-from ding_rlhf.generation.local import decode_step, kv_cache, loops
+from ding_rlhf.generation.local import engine, kv_cache, loops
 from ding_rlhf.generation.local.loops import decode_eagerly, decode_with_graphs
 from ding_rlhf.generation.protocol import Request
 from episodes import PARAMS, REQUESTS, assert_same_turns, play, sampler
@@ -21,8 +21,8 @@ from episodes import PARAMS, REQUESTS, assert_same_turns, play, sampler
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
 def test_turns_do_not_depend_on_the_pace_the_memory_or_the_burst(kind, loop, monkeypatch):
     expected, _ = play(sampler(kind, path="plain"))
-    monkeypatch.setattr(decode_step, "_MIN_GRAPH_KEYS", 2)
-    monkeypatch.setattr(decode_step, "_MIN_GRAPH_ROWS", 2)
+    monkeypatch.setattr(engine, "_MIN_GRAPH_KEYS", 2)
+    monkeypatch.setattr(engine, "_MIN_GRAPH_ROWS", 2)
     assert_same_turns(play(sampler(kind, loop), pace=1)[0], expected)
     assert_same_turns(play(sampler(kind, loop, max_rows=4), pace=2)[0], expected)
     monkeypatch.setattr(hardware, "_CPU", dataclasses.replace(hardware._CPU, decode_burst=4, token_budget=8))
@@ -79,7 +79,7 @@ def test_the_fixed_shape_step_gives_the_same_answers_from_one_shape(kind, monkey
         graphs.append(result := step())
         return lambda: result.copy_(step())
 
-    monkeypatch.setattr(decode_step, "capture_graph", as_a_graph)
+    monkeypatch.setattr(engine, "capture_graph", as_a_graph)
     monkeypatch.setattr(hardware, "_CPU", dataclasses.replace(hardware._CPU, decode_burst=3))
     found = sampler(kind, decode_with_graphs).generate(prompts, **options)
     assert found.ids == expected.ids
@@ -102,7 +102,7 @@ def refused(step, device):
 def test_graphs_are_checked_at_start_up_and_fall_back(capture, reason, monkeypatch, caplog):
     caplog.set_level("INFO", "ding_rlhf")
     monkeypatch.setattr(loops, "has_cuda_graphs", lambda device: True)
-    monkeypatch.setattr(decode_step, "capture_graph", capture)
+    monkeypatch.setattr(engine, "capture_graph", capture)
     assert sampler()._loop is (decode_eagerly if reason else decode_with_graphs)
     assert (
         ("cannot use CUDA graphs" in caplog.text and reason in caplog.text) if reason else "CUDA graphs" in caplog.text
@@ -110,7 +110,7 @@ def test_graphs_are_checked_at_start_up_and_fall_back(capture, reason, monkeypat
 
 
 def test_a_long_episode_that_waits_leaves_no_nan_in_the_cache(monkeypatch):
-    monkeypatch.setattr(decode_step, "_MIN_GRAPH_KEYS", 2)
+    monkeypatch.setattr(engine, "_MIN_GRAPH_KEYS", 2)
     with sampler("mistral", decode_with_graphs).multi_turn(PARAMS) as session:
         long = session.begin(REQUESTS[0])[0]
         for go_on in (lambda: session.reply(long, [9] * 60), lambda: session.begin(REQUESTS[2]), lambda: None):

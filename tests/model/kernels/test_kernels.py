@@ -12,7 +12,7 @@ import tiny
 from ding_rlhf.distributed import engine
 from ding_rlhf.model import LanguageVAC, Pair, backbone, probe
 from ding_rlhf.model.backbone import Kernels
-from ding_rlhf.model.kernels import flash, layers, matmul
+from ding_rlhf.model.kernels import attention, layers, matmul
 from ding_rlhf.model.kernels.attention import AttentionOptions, PackedAttention
 from ding_rlhf.model.kernels.packing import pack
 
@@ -106,9 +106,9 @@ def test_the_flash_layout_gives_packed_attention_and_its_gradients(sizes, window
     torch.manual_seed(0)
     parts = [torch.randn(len(row.ids), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flash, "varlen_attn", flash_as_documented)
-        patch.setattr(flash, "_SUPPORTS_GQA", supports_gqa)
-        for kind in (flash.FlashAttention, PackedAttention):
+        patch.setattr(attention, "varlen_attn", flash_as_documented)
+        patch.setattr(attention, "_SUPPORTS_GQA", supports_gqa)
+        for kind in (attention.FlashAttention, PackedAttention):
             output = kind(row, torch.device("cpu"))(*parts, AttentionOptions(0.4, window, None))
             results.append([output, *torch.autograd.grad(output.square().sum(), parts)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
@@ -129,13 +129,13 @@ def drops_a_gradient(query, key, *args, **options):
         ("mistral", ignores_the_window, "other outputs"),
         ("llama", drops_a_gradient, "other gradients"),
         ("gemma2", flash_as_documented, "cannot cap"),
-        ("llama", flash.varlen_attn, "CPU"),
+        ("llama", attention.varlen_attn, "CPU"),
     ],
 )
 def test_flash_attention_is_checked_at_start_up_or_falls_back(kind, kernel, reason, monkeypatch, caplog):
     caplog.set_level("INFO", "ding_rlhf")
     monkeypatch.setattr(probe, "has_flash_attention", lambda device: True)
-    monkeypatch.setattr(flash, "varlen_attn", kernel)
+    monkeypatch.setattr(attention, "varlen_attn", kernel)
     model = LanguageVAC(tiny.lm(kind), None, tokenizer=tiny.tokenizer())
     assert (model.packed, model.actor.kernels.flash) == (True, not reason)
     assert (reason or "the fast path") in caplog.text
