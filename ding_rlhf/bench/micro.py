@@ -27,7 +27,7 @@ def _randn(*shape: int) -> Any:
 
 def _gae() -> Call:
     """32 answers of 512 tokens, with masked spans."""
-    from ding_rlhf.rl_utils import advantages as gae
+    from ding_rlhf.rl_utils import gae
 
     rewards, values, chance = _randn(3, 32, 512)
     mask = chance < 1

@@ -13,8 +13,7 @@ from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
 from ding_rlhf.middleware.reward_guard import ValueUse, penalties_to_go
 from ding_rlhf.policy import LanguagePolicy
-from ding_rlhf.rl_utils import advantages as gae
-from ding_rlhf.rl_utils import group_normalized
+from ding_rlhf.rl_utils import gae, group_normalized
 from ding_rlhf.user_code import name_of
 
 
