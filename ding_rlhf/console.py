@@ -41,6 +41,17 @@ class _FileHandler(logging.Handler):
             file.write(self.format(record) + "\n")
 
 
+@contextmanager
+def quiet_logs(*modules: str, below: int = logging.WARNING) -> Iterator[None]:
+    """Drop what these modules or subpackages of ding_rlhf log below a level, inside this block."""
+    with ExitStack() as restore:
+        for module in modules:
+            logger = logging.getLogger(f"{_PACKAGE}.{module}")
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(max(below, logger.getEffectiveLevel()))
+        yield
+
+
 def quiet_deepspeed() -> None:
     """Show only DeepSpeed's errors. It logs to stdout once imported, and transformers imports it to save any model."""
     logging.getLogger("DeepSpeed").addFilter(_is_error_or_debugging)

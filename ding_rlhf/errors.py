@@ -27,6 +27,7 @@ _SERVICE_DOWN = re.compile(
     r"|ClientConnectorError|ServerDisconnectedError|API(?:Connection|Timeout)Error|RateLimitError|InternalServerError):"
     r"|\[Errno \d+\] Connection refused"
 )
+_is_command_line = False  # not a ContextVar, since background threads write messages too
 
 
 class RunError(Exception):
@@ -122,3 +123,27 @@ def _find_shortage(error: BaseException | None) -> str | None:
                 return f"The disk is full ({text})."
         error = error.__cause__
     return None
+
+
+# Advice is worded for the interface in use: an argument in Python, a flag on the command line.
+
+
+@contextmanager
+def on_command_line() -> Iterator[None]:
+    """Word all advice for the command line while this block runs."""
+    global _is_command_line
+    before, _is_command_line = _is_command_line, True
+    try:
+        yield
+    finally:
+        _is_command_line = before
+
+
+def advice(*, python: str, command_line: str) -> str:
+    """Return whichever of the two texts suits the interface in use."""
+    return command_line if _is_command_line else python
+
+
+def option(name: str) -> str:
+    """Return how the user turns on a boolean option: `allow_changes=True` in Python, or `--allow-changes`."""
+    return advice(python=f"{name}=True", command_line="--" + name.replace("_", "-"))

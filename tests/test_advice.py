@@ -7,9 +7,9 @@ from click.testing import CliRunner
 
 import launching
 from ding_rlhf import InputError
-from ding_rlhf.advice import on_command_line, option
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.cli import main
+from ding_rlhf.errors import on_command_line, option
 
 
 def refusals(config, arguments=(), **options):

@@ -12,7 +12,7 @@ from ding_rlhf.config.schema import MiddlewareEdit
 from ding_rlhf.config.user_middleware import load_middleware, words_in_code
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Middleware, OnlineRLContext, Pipeline
-from ding_rlhf.framework.order import check_order
+from ding_rlhf.framework.pipeline import check_order
 from ding_rlhf.framework.step import Serial, by_name, flatten
 from ding_rlhf.user_code import describe_with_line, name_of
 

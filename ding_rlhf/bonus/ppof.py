@@ -264,7 +264,7 @@ class PPOF(Agent):
         debug: bool = False,
     ) -> Path:
         """Write `n_sample` scored answers to training prompts into a new .jsonl file or a folder. Return the file."""
-        from ding_rlhf.middleware.offline import write_rollouts
+        from ding_rlhf.middleware.evaluator import write_rollouts
 
         show_log(debug)
         _require_at_least(1, env_num=env_num, n_sample=n_sample)

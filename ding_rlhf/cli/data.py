@@ -10,8 +10,8 @@ from typing import Any
 import click
 import numpy as np
 
-from ding_rlhf.cli.quiet import quiet_logs
 from ding_rlhf.cli.results import printable
+from ding_rlhf.console import quiet_logs
 from ding_rlhf.data import ChatFormat, Demonstration, DemonstrationSet, Preference, PreferenceSet, PromptSet
 from ding_rlhf.data.chat.training_ids import encode_demonstration, encode_preference
 from ding_rlhf.data.layouts.columns import LAYOUTS

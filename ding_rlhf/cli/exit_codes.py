@@ -13,10 +13,9 @@ from typing import Any
 
 import click
 
-from ding_rlhf.advice import on_command_line
 from ding_rlhf.console import show_log
 from ding_rlhf.distributed.watchdog import active_watchdog, end_every_rank
-from ding_rlhf.errors import explain_failure
+from ding_rlhf.errors import explain_failure, on_command_line
 from ding_rlhf.framework import Interrupted
 from ding_rlhf.framework.signals import handle_signals
 from ding_rlhf.redaction import hide_secrets

@@ -7,10 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ding_rlhf import defaults
-from ding_rlhf.advice import advice
 from ding_rlhf.config.layers import load_layer, merge, section_of
 from ding_rlhf.config.schema import GROUP_ESTIMATORS, RLConfig, RunConfig
-from ding_rlhf.errors import InputError, blaming, suggestion
+from ding_rlhf.errors import InputError, advice, blaming, suggestion
 from ding_rlhf.user_code import load_object
 
 LORA_RATE_FACTOR = 10  # adapters start at zero, and need about this much more than full weights do

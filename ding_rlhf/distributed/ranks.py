@@ -26,10 +26,9 @@ import torch.distributed as dist
 from torch import nn
 
 from ding_rlhf import defaults
-from ding_rlhf.advice import advice
 from ding_rlhf.distributed.randomness import random_state, set_random_state
 from ding_rlhf.distributed.watchdog import Watchdog
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, advice
 
 _GRACE = 15.0  # seconds. A stuck rank must give up before those that wait for it, since only it knows the cause
 _Item = TypeVar("_Item")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework.context import Context
-from ding_rlhf.framework.order import check_order
+from ding_rlhf.framework.pipeline import check_order
 from ding_rlhf.framework.step import Middleware, Serial, by_name, flatten, owner_of, run_steps, timed
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,7 @@
-"""Evaluation during training: `evaluate` scores the policy, and `periodic_evaluator` decides when."""
+"""Sampling and scoring answers that are not trained on.
+
+`evaluate` scores the policy, and `periodic_evaluator` decides when. `write_rollouts` serves `PPOF.collect_data`.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -27,6 +31,7 @@ from ding_rlhf.middleware.kl import add_reference
 from ding_rlhf.middleware.reward import add_scores, check_first_evaluation, score_metrics
 from ding_rlhf.policy import LanguagePolicy
 from ding_rlhf.reward_model import WeightedReward, as_reward
+from ding_rlhf.run.rollouts import save_rollouts
 
 
 def evaluate(
@@ -178,3 +183,20 @@ def periodic_evaluator(
             run(ctx)
 
     return step
+
+
+def write_rollouts(
+    policy: LanguagePolicy, env: ChatEnv, reward: WeightedReward, path: Path, count: int, n_prompts: int, answers: int
+) -> None:
+    """Sample and score `count` answers without training on them, and write them to `path` as JSON Lines.
+
+    A batch has up to `n_prompts` prompts, with `answers` answers to each.
+    """
+    batches: list[EpisodeBatch] = []
+    while (missing := count - sum(map(len, batches))) > 0:
+        draws, _ = env.draw(min(n_prompts, math.ceil(missing / answers)), policy.sampler, policy.sampling)
+        batch = env.play(policy.sampler, draws, answers, policy.sampling, "collect")
+        batch = batch.select(range(min(missing, len(batch))))
+        add_scores(batch, reward, is_eval=False)
+        batches.append(batch)
+    save_rollouts(batches, path)

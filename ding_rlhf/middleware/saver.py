@@ -1,26 +1,38 @@
-"""`CkptSaver`: the step that decides when to save and restore a run. `run/checkpoint.py` writes the files."""
+"""`CkptSaver`: the step that decides when to save and restore a run, at a signal too.
+
+`run/checkpoint.py` writes the files.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import datetime
 import logging
-from collections.abc import Mapping
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ding_rlhf import defaults
-from ding_rlhf.advice import option
+from ding_rlhf.atomic_files import DiskFullError, report_full_disk
 from ding_rlhf.data.chat import template_clock
 from ding_rlhf.distributed import ranks
 from ding_rlhf.distributed.randomness import random_state, set_random_state
-from ding_rlhf.errors import InputError
-from ding_rlhf.framework import Context, Task
-from ding_rlhf.middleware.stopping import advise_on_error, save_on_signal
+from ding_rlhf.errors import InputError, option
+from ding_rlhf.framework import Context, Interrupted, Task
+from ding_rlhf.framework.signals import handle_signals, redirect_broken_pipes
 from ding_rlhf.policy.learner import Learner
-from ding_rlhf.run import plain_state
 from ding_rlhf.run.best_model import BestModel, Selection, untrained_notice
-from ding_rlhf.run.checkpoint import Checkpoint, count_training_rows, prune_checkpoints, recover_latest_checkpoint
+from ding_rlhf.run.checkpoint import (
+    Checkpoint,
+    count_training_rows,
+    dump_state,
+    prune_checkpoints,
+    recover_latest_checkpoint,
+)
 from ding_rlhf.run.fingerprints import digest
 from ding_rlhf.run.folder import RunFolder
 from ding_rlhf.run.model_card import ModelCard
@@ -84,11 +96,11 @@ class CkptSaver:
 
     def _begin(self, task: Task) -> None:
         ranks.on_main(lambda: task.lock(self._run.path))
-        task.hold(advise_on_error(task, self._run.path, self._describe_saved))
+        task.hold(_advise_on_error(task, self._run.path, self._describe_saved))
         if not self._has_started:  # a second run in this process continues from memory
             self._take_folder(task)
         task.hold(template_clock.frozen_at(self._template_time))
-        task.hold(save_on_signal(task, lambda: self._save(task), self._describe_saved))
+        task.hold(_save_on_signal(task, lambda: self._save(task), self._describe_saved))
 
     def _take_folder(self, task: Task) -> None:
         ranks.require_shared(self._run.path)
@@ -100,7 +112,7 @@ class CkptSaver:
         self._template_time = ranks.on_main(template_clock.now)
         if self._resume:
             self._restore(task)
-        plain_state.dumps(self._state(task))  # state that cannot be saved is refused now, not hours in
+        dump_state(self._state(task))  # state that cannot be saved is refused now, not hours in
         self._has_started = True
 
     def _restore(self, task: Task) -> None:
@@ -206,3 +218,77 @@ def _digest_dependencies(task: Task) -> dict[str, str]:
     parts: dict[str, Any] = {}
     task.emit("made_of", parts)
     return {name: of_object(part).meaning for name, part in sorted(parts.items())}
+
+
+# Ending early, at a signal or an error
+
+
+class _LeaveLoop(BaseException):
+    """Raised between two iterations, so that the task stops without its "finish" event."""
+
+
+@contextlib.contextmanager
+def _save_on_signal(task: Task, save: Callable[[], None], describe_saved: Callable[[], str]) -> Iterator[None]:
+    """Handle SIGINT and SIGTERM around a run.
+
+    The first signal, to any rank, lets the iteration finish, calls `save` and raises `Interrupted`. A second one stops
+    the run at once. `describe_saved` returns a sentence on what a resume would start from.
+    """
+    received, handlers, is_main = 0, contextlib.ExitStack(), ranks.is_main()
+
+    def notify(text: str) -> None:
+        # Not through sys.stderr: the signal may have come in the middle of a write to that.
+        if is_main:
+            with contextlib.suppress(OSError):
+                os.write(2, f"\n{text}\n".encode(errors="backslashreplace"))
+
+    def on_signal(number: signal.Signals) -> None:
+        nonlocal received
+        if not received:
+            received = int(number)
+            redirect_broken_pipes()
+            notify(f"{number.name}: stopping once this iteration is saved. A second signal stops at once.")
+            return
+        notify(f"Stopping at once. {describe_saved()} {task.resume_advice}")
+        handlers.close()
+        signal.raise_signal(number)
+        raise KeyboardInterrupt  # if the program's own handler did not stop it
+
+    def stop_if_signalled(ctx: Context) -> None:
+        if any(ranks.gather(received)):
+            save()
+            raise _LeaveLoop
+
+    with handlers:
+        handlers.enter_context(handle_signals(on_signal))
+        handlers.callback(task.off, "next", stop_if_signalled)
+        task.on("next", stop_if_signalled)
+        with contextlib.suppress(_LeaveLoop):
+            yield
+        # This also holds each rank until all have cleaned up: a launcher ends the rest as soon as one exits.
+        number = max(ranks.gather(received))
+        if not number:
+            return
+        if task.finish:
+            message = f"{signal.Signals(number).name} came as the run ended, and the run is complete."
+        else:
+            message = f"Stopped by {signal.Signals(number).name}. {describe_saved()} {task.resume_advice}"
+        if is_main:
+            print(message, file=sys.stderr, flush=True)
+    if number == signal.SIGINT and hasattr(sys, "ps1"):  # a SystemExit would close the interactive session
+        raise KeyboardInterrupt
+    raise Interrupted(message, 128 + number)
+
+
+@contextlib.contextmanager
+def _advise_on_error(task: Task, folder: Path, describe_saved: Callable[[], str]) -> Iterator[None]:
+    """When an error ends the run in `folder`, tell the user what is saved and how to resume."""
+    try:
+        with report_full_disk(folder):  # for any step that writes files by itself
+            yield
+    except DiskFullError as error:
+        raise DiskFullError(f"{error} {describe_saved()} Make room first. {task.resume_advice}", error.errno) from error
+    except Exception:
+        if task.ctx.iteration and task.ctx.total_step and ranks.is_main():  # it had begun, and has work to lose
+            log.info("An error has stopped the run. %s Fix its cause first. %s", describe_saved(), task.resume_advice)
+        raise

@@ -12,7 +12,7 @@ from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, declare
-from ding_rlhf.middleware.reward_guard import check_rewards_were_read
+from ding_rlhf.middleware.advantage import check_rewards_were_read
 from ding_rlhf.policy import LanguagePolicy, Objective, ReferenceText
 from ding_rlhf.policy.language import pad_like
 from ding_rlhf.policy.update import update

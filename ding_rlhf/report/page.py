@@ -12,10 +12,9 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 import ding_rlhf
-from ding_rlhf.advice import advice
 from ding_rlhf.atomic_files import DiskFullError, write_file
 from ding_rlhf.diagnosis import diagnose
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, advice
 from ding_rlhf.report import charts, formatting, summary
 from ding_rlhf.report.answers import TOKEN_COLUMNS, logged_answers
 from ding_rlhf.report.before_after import before_after

@@ -11,6 +11,7 @@ A checkpoint is the folder ckpt/iter_N of a run. `CkptSaver` decides when to sav
 from __future__ import annotations
 
 import collections
+import io
 import json
 import logging
 import shutil
@@ -19,23 +20,31 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ding_rlhf.atomic_files import atomic_folder, recover_folder, remove_folder
+from ding_rlhf.data.batch import EpisodeBatch
+from ding_rlhf.data.messages import Rendered, WithTools
 from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.saving import auto_class_of, write_trained
 from ding_rlhf.policy.learner import Learner
-from ding_rlhf.run import plain_state
 from ding_rlhf.run.folder import CheckpointFolder, RunFolder, numbered_folders
 from ding_rlhf.run.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _SHARD_BYTES = 2**30  # bounds the memory that saving takes
+_NUMPY_DTYPES = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
+# The functions that unpickle an array and a scalar, whose module differs between NumPy 1 and 2.
+_NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0], *_NUMPY_DTYPES]
+# Stored runs name these classes by their module, so they must stay where they are.
+_ALLOWED: list[Any] = [*_NUMPY, EpisodeBatch, Rendered, WithTools, collections.Counter, bytes]
 
 
 class DamagedCheckpointError(InputError):
@@ -86,7 +95,7 @@ class Checkpoint(CheckpointFolder):
             return
         with atomic_folder(self.path) as scratch:
             new = CheckpointFolder(scratch)
-            new.state.write_bytes(plain_state.dumps(state))
+            new.state.write_bytes(dump_state(state))
             describe_model(new.description)
             for number, shard in enumerate(_split_into_shards(tensors), 1):
                 save_file(shard, scratch / f"tensors-{number:05d}.safetensors")
@@ -110,7 +119,7 @@ class Checkpoint(CheckpointFolder):
 
     def read_state(self) -> dict[str, Any]:
         """Return everything but the weights and the optimizer's tensors."""
-        return dict(plain_state.loads(self.state.read_bytes(), f"The checkpoint {self.path}"))
+        return dict(load_state(self.state.read_bytes(), f"The checkpoint {self.path}"))
 
     def tensors(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         """Yield (name, tensor) for each name that starts with `prefix`, loading one at a time."""
@@ -196,3 +205,40 @@ def _crc32(path: Path) -> int:
         while block := file.read(2**20):
             crc = zlib.crc32(block, crc)
     return crc
+
+
+# state.pt is limited to plain data, so that loading it cannot run anyone's code.
+
+
+def load_state(data: bytes, source: str) -> Any:
+    """Return the state in `data`. `source` names where it came from, for the error."""
+    try:
+        with torch.serialization.safe_globals(_ALLOWED):
+            return torch.load(io.BytesIO(data), "cpu", weights_only=True)
+    except Exception as error:
+        raise InputError(f"{source} holds more than plain data, so it is not loaded ({describe(error)}).") from error
+
+
+def dump_state(state: Mapping[str, Any]) -> bytes:
+    """Return `state` as bytes. It refuses now, naming the value, what `load_state` would refuse at the resume."""
+    if data := _try_round_trip(state):
+        return data
+    path, value = [], state
+    while isinstance(value, Mapping) and (bad := [key for key in value if not _try_round_trip(value[key])]):
+        path.append(str(bad[0]))
+        value = value[bad[0]]
+    raise InputError(
+        f"A checkpoint cannot hold the {type(value).__name__} at {'.'.join(path)}. State may be numbers, text, "
+        "tensors, NumPy arrays and batches, in plain lists, tuples, sets and dicts."
+    )
+
+
+def _try_round_trip(value: Any) -> bytes | None:
+    """Return the value's bytes, or None if it cannot be saved or loaded again."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(value, buffer)
+        load_state(buffer.getvalue(), "")
+    except Exception:  # pickle raises many types
+        return None
+    return buffer.getvalue()

@@ -15,7 +15,7 @@ from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed import ranks
 from ding_rlhf.envs.chat import Draw
 from ding_rlhf.errors import InputError
-from ding_rlhf.run import plain_state
+from ding_rlhf.run.checkpoint import dump_state, load_state
 from ding_rlhf.strict_json import json_line
 
 log = logging.getLogger(__name__)
@@ -65,13 +65,13 @@ def _save_part(part: Sequence[Draw], batch: EpisodeBatch, folder: Path) -> None:
     content = {"batch": dataclasses.replace(batch, rows=[], prompts=[]), "posed": rewritten}
     file = _file_of(part, folder)
     with atomic_folder(file.parent) as scratch:
-        (scratch / file.name).write_bytes(plain_state.dumps(content))
+        (scratch / file.name).write_bytes(dump_state(content))
 
 
 def _load_part(part: Sequence[Draw], folder: Path) -> EpisodeBatch | None:
     file = _file_of(part, folder)
     try:
-        content = plain_state.loads(file.read_bytes(), str(file))
+        content = load_state(file.read_bytes(), str(file))
     except FileNotFoundError:
         return None
     except InputError:

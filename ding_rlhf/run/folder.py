@@ -19,11 +19,10 @@ from typing import Any
 import yaml
 
 import ding_rlhf
-from ding_rlhf.advice import option
 from ding_rlhf.atomic_files import explain_write_errors, write_file, write_json
 from ding_rlhf.config.files import parse_yaml
 from ding_rlhf.config.stored import storable
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf.errors import InputError, describe, option
 
 FORMAT_VERSION = 2  # releases up to 0.2.0 wrote format 1
 RUNS = Path("runs")  # where the folder of a run without an exp_name is made

@@ -9,7 +9,7 @@ import torch
 
 from ding_rlhf import InputError
 from ding_rlhf.data.batch import EpisodeBatch, length_mask
-from ding_rlhf.run import plain_state
+from ding_rlhf.run.checkpoint import dump_state, load_state
 
 
 def make_batch(*lengths):
@@ -46,7 +46,7 @@ def with_field(*lengths):
         lambda batch: dataclasses.replace(batch, temperature=0.5),
         copy.deepcopy,
         lambda batch: pickle.loads(pickle.dumps(batch)),
-        lambda batch: plain_state.loads(plain_state.dumps({"replay": batch}), "state")["replay"],
+        lambda batch: load_state(dump_state({"replay": batch}), "state")["replay"],
     ],
 )
 def test_a_field_stays_with_its_answers_and_keeps_its_dtype(move):
@@ -94,6 +94,6 @@ def test_a_batch_stored_before_there_were_such_fields_loads_and_takes_one(monkey
     batch = make_batch(2)
     fields = {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if f.name != "token_fields"}
     monkeypatch.setattr(EpisodeBatch, "__getstate__", lambda self: (None, fields), raising=False)
-    stored = plain_state.loads(plain_state.dumps({"replay": batch}), "state")["replay"]
+    stored = load_state(dump_state({"replay": batch}), "state")["replay"]
     stored.position = stored.response_ids
     assert list(stored.token_fields) == ["position"]

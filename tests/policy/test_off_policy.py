@@ -11,7 +11,7 @@ import tiny
 from ding_rlhf.data import EpisodeBatch
 from ding_rlhf.middleware import multistep_trainer
 from ding_rlhf.policy import Objective, Tokens, reinforce_loss
-from ding_rlhf.run import plain_state
+from ding_rlhf.run.checkpoint import dump_state, load_state
 
 
 @given(st.integers(0, 10**6), st.sampled_from([Objective().policy_loss, reinforce_loss]))
@@ -69,5 +69,5 @@ def test_a_batch_that_was_stored_without_sampled_apart_loads_as_on_policy(monkey
     fields = {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if f.name != "sampled_apart"}
     assert pickle.loads(pickle.dumps(batch)).sampled_apart
     monkeypatch.setattr(EpisodeBatch, "__getstate__", lambda self: (None, fields), raising=False)
-    stored = plain_state.loads(plain_state.dumps({"replay": batch}), "state")["replay"]
+    stored = load_state(dump_state({"replay": batch}), "state")["replay"]
     assert (stored.sampled_apart, stored.responses) == (False, batch.responses)
