@@ -67,6 +67,8 @@ def explain_write_errors(path: Path, what: str | None = None, advice: str = "") 
             raise
         what = what or f"to the run folder {path} (exp_name)"
         cause = getattr(error, "strerror", None) or error
+        if isinstance(error, FileExistsError | NotADirectoryError):
+            cause = "a file is in the way"
         raise InputError(f"Cannot write {what}: {cause}. {advice}".rstrip()) from error
 
 

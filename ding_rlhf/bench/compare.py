@@ -7,10 +7,11 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ding_rlhf.bench.markdown import code, number, table
+from ding_rlhf.bench.markdown import number, table
 from ding_rlhf.bench.results import LABELS, REWARD, Benchmark, Result
 from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.statistics import t_quantile
+from ding_rlhf.text import code
 
 THRESHOLD = 0.05  # the least relative change that is marked
 MIN_RUNS = 3  # on each side, for an estimate of the noise

@@ -7,13 +7,13 @@ import importlib
 import os
 import sys
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any, Literal, Self
+from typing import Any
 
+from ding_rlhf.bench.results import Run
 from ding_rlhf.errors import describe, explain_failure
 from ding_rlhf.processes.worker import Worker, WorkerError
 from ding_rlhf.redaction import hide_secrets
@@ -25,35 +25,25 @@ _SLOW_IMPORTS = (
 _EXIT_SECONDS = 5  # for a benchmark's process to exit, once its work is done
 
 
-@dataclass(frozen=True)
-class Fault:
-    """Stands for the result of a call that did not return one."""
-
-    kind: Literal["crashed", "timed out"]
-    message: str  # a sentence for the suite's report
-
-
-class Interpreter:
-    """A fresh Python process that imports torch once, and then starts a child for each call.
+@contextlib.contextmanager
+def new_interpreter(threads: int | None) -> Iterator[Worker]:
+    """Yield a fresh Python process that imports torch once, and then starts a child for each `call_isolated`.
 
     Processes differ in speed, by their memory layout and hash seed, so each round of a suite has its own.
     """
+    worker = Worker(setup=partial(_preload, threads))
+    try:
+        yield worker
+    finally:
+        worker.stop()
 
-    def __init__(self, threads: int | None = None) -> None:
-        self._worker = Worker(setup=partial(_preload, threads))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._worker.stop()
-
-    def call(self, function: Callable[[], Any], timeout: float, log: Path) -> tuple[Any, float]:
-        """Return `function()` or a `Fault`, and the seconds that it took. What it prints goes to the file `log`."""
-        try:
-            return self._worker.call(partial(_run_in_child, function, timeout, log))
-        except WorkerError as error:
-            return Fault("crashed", f"The interpreter that starts the runs failed: {error}."), 0.0
+def call_isolated(interpreter: Worker, function: Callable[[], Any], timeout: float, log: Path) -> tuple[Any, float]:
+    """Return `function()`, or a `Run` that says how it failed, and the seconds that it took. It prints to `log`."""
+    try:
+        return interpreter.call(partial(_run_in_child, function, timeout, log))
+    except WorkerError as error:
+        return Run(outcome="crashed", problem=f"The interpreter that starts the runs failed: {error}."), 0.0
 
 
 def _can_fork() -> bool:
@@ -78,9 +68,9 @@ def _run_in_child(function: Callable[[], Any], timeout: float, log: Path) -> tup
     try:
         result = child.call(partial(_run_with_log, function, log), timeout)
     except TimeoutError:
-        result = Fault("timed out", f"It was still running after {timeout:g} s (timeout).")
+        result = Run(outcome="timed out", problem=f"It was still running after {timeout:g} s (timeout).")
     except WorkerError as error:
-        result = Fault("crashed", f"The run failed: {error}.")
+        result = Run(outcome="crashed", problem=f"The run failed: {error}.")
     child.stop(_EXIT_SECONDS)
     return result, monotonic() - began
 
@@ -94,4 +84,4 @@ def _run_with_log(function: Callable[[], Any], log: Path) -> Any:
     except Exception as error:
         print(hide_secrets(traceback.format_exc()), file=sys.stderr)
         failure = explain_failure(error)
-        return Fault("crashed", describe(error) if failure.is_traceback else failure.message)
+        return Run(outcome="crashed", problem=describe(error) if failure.is_traceback else failure.message)

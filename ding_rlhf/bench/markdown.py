@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from ding_rlhf.bench.results import LABELS, Benchmark, Result
+from ding_rlhf.text import code
 
 _TREND_LENGTH = 5  # results
 
@@ -57,20 +57,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
 
 
-def code(text: str) -> str:
-    """Return text as a code span, fenced by more backticks than any run of them inside."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    padding = " " if "`" in text else ""
-    return f"{fence}{padding}{printable(text)}{padding}{fence}"
-
-
 def number(value: float | None) -> str:
     """Format a figure with three significant digits, or in full from 1,000."""
     if value is None:
         return ""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-
-
-def printable(text: str) -> str:
-    """Return text on one line, with its control characters escaped so that no terminal obeys them."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError, computed_field
 
-from ding_rlhf.atomic_files import write_file
+from ding_rlhf.atomic_files import check_format, write_file
 from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.data.readers.json_rows import parse_document
 from ding_rlhf.errors import InputError
@@ -153,8 +153,7 @@ def _parse_result(text: str, place: str) -> Result:
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{place} is not a result of `bench suite`: it has no format_version.")
-    if version > FORMAT_VERSION:
-        raise InputError(f"{place} was written by a later release, in format {version}. Upgrade ding_rlhf.")
+    check_format(version, FORMAT_VERSION, place)
     try:
         return Result.model_validate(content)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Runs a suite in rounds. Each round runs every benchmark once, so that a slow spell affects all of them alike."""
+"""Runs a suite in rounds. Each round runs every benchmark once, so that a slow period affects all of them alike."""
 
 from __future__ import annotations
 
@@ -13,23 +13,21 @@ import subprocess
 from pathlib import Path
 
 import ding_rlhf
-from ding_rlhf.atomic_files import lock_folder
-from ding_rlhf.bench.isolation import Fault, Interpreter
-from ding_rlhf.bench.markdown import printable
+from ding_rlhf.atomic_files import explain_write_errors, lock_folder
+from ding_rlhf.bench.isolation import call_isolated, new_interpreter
 from ding_rlhf.bench.micro import time_microbenchmark
 from ding_rlhf.bench.results import Benchmark, Result, Run, append_to_history
 from ding_rlhf.bench.suite_file import Case, Suite
-from ding_rlhf.errors import InputError
+from ding_rlhf.processes.worker import Worker
+from ding_rlhf.text import printable
 
 log = logging.getLogger(__name__)
 
 
 def run_suite(suite: Suite, out: Path) -> tuple[Result, Path]:
     """Run a suite, and return its result and that result's file, which is rewritten after every run."""
-    try:
+    with explain_write_errors(out, f"to {out} (--out)"):
         out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {out} (--out): {error.strerror}.") from error
     with lock_folder(out):
         result = _empty_result(suite)
         folder = out.absolute() / result.date[:19].replace(":", "-")
@@ -39,10 +37,10 @@ def run_suite(suite: Suite, out: Path) -> tuple[Result, Path]:
         file = folder / "result.json"
         log.info("The results go to %s.", file)
         for number in range(max(case.rounds for case in suite.cases)):
-            with Interpreter(suite.threads) as interpreter:
+            with new_interpreter(suite.threads) as interpreter:
                 if not result.machine:
-                    machine, _ = interpreter.call(_describe_machine, 300, folder / "machine.log")
-                    result.machine = {} if isinstance(machine, Fault) else machine
+                    machine, _ = call_isolated(interpreter, _describe_machine, 300, folder / "machine.log")
+                    result.machine = machine if isinstance(machine, dict) else {}
                 for place, (case, benchmark) in enumerate(zip(suite.cases, result.benchmarks, strict=True), 1):
                     name = re.sub(r"[^A-Za-z0-9=._]+", "-", case.name)[:80].rstrip("-")
                     while benchmark.status == "unfinished" and len(benchmark.runs) - benchmark.retries == number:
@@ -54,20 +52,19 @@ def run_suite(suite: Suite, out: Path) -> tuple[Result, Path]:
     return result, file
 
 
-def _run_isolated(interpreter: Interpreter, case: Case, parent: Path, earlier_runs: int) -> Run:
+def _run_isolated(interpreter: Worker, case: Case, parent: Path, earlier_runs: int) -> Run:
     """Run a case in a new process. Each run takes the next seed, or a retry on a CPU would repeat the failure."""
     folder = parent / str(earlier_runs + 1)
     folder.mkdir(parents=True)
     seed, output = (case.seed + earlier_runs) % 2**63, folder / "output.log"
-    answer, seconds = interpreter.call(functools.partial(_run_case, case, seed, folder), case.timeout, output)
-    run = Run(outcome=answer.kind, problem=answer.message) if isinstance(answer, Fault) else answer
+    run, seconds = call_isolated(interpreter, functools.partial(_run_case, case, seed, folder), case.timeout, output)
     run.seed, run.seconds = seed if case.cell else None, round(seconds, 2)
     run.log = output.relative_to(parent.parent).as_posix()
     return run
 
 
 def _run_case(case: Case, seed: int, folder: Path) -> Run:
-    """This runs in the case's own process. The suite's process never imports torch."""
+    """Run a case, in its own process: the suite's process never imports torch."""
     if case.cell is None:
         return time_microbenchmark(case.name)
     from ding_rlhf.bench.experiment import run_experiment
@@ -117,7 +114,7 @@ def _git(folder: Path, *arguments: str) -> str | None:
 
 
 def _describe_machine() -> dict[str, str | int]:
-    """The host name is left out: two machines of one make are comparable, and a CI job's name changes every time."""
+    """Describe the hardware. The host name is left out, since two machines of one make are comparable."""
     import torch
 
     return {

@@ -189,4 +189,4 @@ class Agent(ABC):
 
 def _resume_advice(agent: Agent) -> str:
     arguments = f"exp_name={str(agent.folder)!r}, resume=True"
-    return f"To go on, make the {type(agent).__name__} again with {arguments}, and call train as before."
+    return f"To resume, make the {type(agent).__name__} again with {arguments}, and call train as before."

@@ -61,7 +61,7 @@ class RunEnvs:
     """
 
     def __init__(self, cfg: RLConfig, given: ChatEnv | None, only_eval: bool = False) -> None:
-        self._cfg, self.given, data = cfg, given, cfg.data
+        self._cfg, self.given, self.only_eval, data = cfg, given, only_eval, cfg.data
         if given is not None:
             _apply_config(given, cfg)
         self.factory = EnvFactory(cfg, given)
@@ -92,6 +92,12 @@ class RunEnvs:
         if self._cfg.data.eval is None and self.split.held_out is None:
             return self.train
         return self.factory.make(self.eval_prompts)
+
+
+def check_is_env(env: Any, advice: str = "") -> None:
+    """Refuse an `env` argument that is neither None nor an env."""
+    if env is not None and not hasattr(env, "play"):
+        raise InputError(f"env must be a ChatEnv, ToolEnv or MultiTurnEnv, but is a {type(env).__name__}.{advice}")
 
 
 def read_prompts(cfg: RLConfig, name: str) -> PromptSet:

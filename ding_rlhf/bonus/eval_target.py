@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import ding_rlhf
+from ding_rlhf.bonus.envs import check_is_env
 from ding_rlhf.config.layers import apply_overrides, as_dict, load_layer, merge, section_of
 from ding_rlhf.config.presets import apply_preset
 from ding_rlhf.config.schema import DistributedSection, RLConfig
@@ -68,6 +69,7 @@ class EvalTarget:
 
 def find_target(source: Any, changes: Any, env: Any = None) -> EvalTarget:
     """Return the target that `source` names, with `changes` applied. The arguments are those of `evaluate`."""
+    check_is_env(env)
     is_path, checkpoint = isinstance(source, str | os.PathLike), None
     run = run_of(Path(source).expanduser()) if is_path else None
     if run is not None:

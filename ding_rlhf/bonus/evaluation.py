@@ -30,7 +30,7 @@ from ding_rlhf.errors import InputError, RunError
 from ding_rlhf.evaluation import paired_difference
 from ding_rlhf.run.changes import classify_changes, diff_configs, is_under
 from ding_rlhf.run.evaluation import read_samples, read_summary, write_report
-from ding_rlhf.run.folder import RUNS, EvalFolder, RunFolder, new_numbered_folder, run_of
+from ding_rlhf.run.folder import RUNS, EvalFolder, RunFolder, new_numbered_folder, numbered_folders, run_of
 from ding_rlhf.run.identity import fingerprint_config, template_time
 
 if TYPE_CHECKING:
@@ -139,19 +139,16 @@ def _pass_score_of(cfg: Any) -> float:
     given = apply_changes({}, cfg)
     section = validate(given.pop("eval", None), EvalSection)
     if given or section.model_fields_set - {"pass_score"}:
-        raise InputError("Both evaluations are already made, so eval.pass_score is the only key that can be set.")
+        raise InputError("Both sides are stored samples, so eval.pass_score is the only key that can be set.")
     return section.pass_score
 
 
 def _check_comparable(first: _Evaluation, second: _Evaluation) -> None:
     """Refuse two evaluations whose scores do not compare, and warn if they differ in more than their models."""
     ours, theirs = first.cfg.sampler, second.cfg.sampler
-    if ours and theirs and theirs.weights is None and first.target.name != second.target.name:
-        is_same_server = ours.model == theirs.model and not set(ours.urls).isdisjoint(theirs.urls)
-        if is_same_server:
-            raise InputError(
-                "Both would be answered by the weights the servers hold. Set sampler.weights to push each."
-            )
+    is_same_server = ours and theirs and ours.model == theirs.model and not set(ours.urls).isdisjoint(theirs.urls)
+    if theirs and is_same_server and theirs.weights is None and first.target.name != second.target.name:
+        raise InputError("Both would be answered by the weights the servers hold. Set sampler.weights to push each.")
     configs = first.cfg, second.cfg
     old, new = (storable({"reward": as_dict(cfg.reward)})["reward"] for cfg in configs)
     settings = list(diff_configs(old, new, second.cfg.reward, ("reward",)))
@@ -213,13 +210,7 @@ class _Evaluation:
         if self.cfg.exp_name:
             return RunFolder(Path(self.cfg.exp_name).expanduser().absolute())
         self._check_models()  # so that no numbered folder is made for a config that cannot run
-        pattern = f"eval-*/eval/{_PROGRESS}/{self._fingerprint}"
-
-        def choose() -> Path:
-            unfinished = sorted(RUNS.glob(pattern)) if self._resume else []
-            return unfinished[-1].parents[2] if unfinished else new_numbered_folder("eval")
-
-        return RunFolder(self.ranks.on_main(choose).absolute())
+        return RunFolder(self._numbered_folder(RUNS, "eval", self._resume).absolute())
 
     @property
     def is_in_a_run(self) -> bool:
@@ -231,11 +222,15 @@ class _Evaluation:
         """The folder for the results. In a training run each evaluation gets its own, so none replaces another."""
         if not self.is_in_a_run:
             return self.folder.eval.path / self.subfolder
-        parent, pattern = self.folder.evaluations, f"*/{_PROGRESS}/{self._fingerprint}"
+        return self._numbered_folder(self.folder.evaluations, "", reuse=True)
+
+    def _numbered_folder(self, parent: Path, output: str, reuse: bool) -> Path:
+        """Return the latest `parent`/eval-<n> with this evaluation's progress in its `output`, or else a new one."""
+        progress = Path(output, _PROGRESS, self._fingerprint)
 
         def choose() -> Path:
-            unfinished = sorted(parent.glob(pattern))
-            return unfinished[-1].parents[1] if unfinished else new_numbered_folder("eval", parent)
+            unfinished = [folder for folder in numbered_folders("eval-", parent) if os.path.exists(folder / progress)]
+            return unfinished[-1] if unfinished and reuse else new_numbered_folder("eval", parent)
 
         return Path(self.ranks.on_main(choose))
 
@@ -261,18 +256,12 @@ class _Evaluation:
             self._count_trained = trained_row_counter(run, cfg, self._envs.prompts, self._envs.split)
 
     def _check_models(self) -> None:
-        from ding_rlhf.bonus.policy import check_sampler
-        from ding_rlhf.preflight.models import ModelPreview, check_actor_critic, check_reward_models
+        from ding_rlhf.bonus.policy import check_rl_models
 
-        if self._are_models_checked:
-            return
-        _ = self.ranks
-        actor = ModelPreview(self.cfg, needs_weights=False)  # they may be in a checkpoint, or on servers
-        check_actor_critic(self.cfg, actor, [self._envs.eval_prompts])
-        self._envs.eval.check_room(actor.chat, actor.context, self.cfg.eval_sampling()["max_new_tokens"])
-        check_sampler(self.cfg, None, trains=False)
-        check_reward_models(self.cfg)
-        self._are_models_checked = True
+        if not self._are_models_checked:
+            _ = self.ranks
+            check_rl_models(self.cfg, self._envs)
+            self._are_models_checked = True
 
     def run(self) -> EvalReport:
         """Lock the folder, answer and score the prompts, and write the results. Call `check` first."""
@@ -304,11 +293,8 @@ class _Evaluation:
         from ding_rlhf.run.evaluation import write_evaluation
 
         section, params = self.cfg.eval, SamplingParams(**self.cfg.eval_sampling())
-        sampler, env, reward = (
-            self._build_sampler(progress),
-            self._envs.eval,
-            self._rewards.build(self._loading_options),
-        )
+        sampler, env = self._build_sampler(progress), self._envs.eval
+        reward = self._rewards.build(self._loading_options)
         draws, overlong = env.sample(section.max_rows, sampler, params, section.shuffle)
         count = f"{len(draws)} of {len(env.prompts)}" if len(draws) < len(env.prompts) else len(draws)
         kind = "held-out prompts" if self._envs.split.held_out is not None else "prompts"

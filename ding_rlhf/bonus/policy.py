@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ding_rlhf import policy as losses
+from ding_rlhf.bonus.envs import RunEnvs
 from ding_rlhf.config.files import chat_options
 from ding_rlhf.config.presets import load_parts
 from ding_rlhf.config.schema import DPOConfig, ModelOptions, RewardConfig, RLConfig, SamplerSection, SFTConfig
@@ -29,6 +31,7 @@ from ding_rlhf.model.network import ScalarHead
 from ding_rlhf.policy import DPOLoss, LanguagePolicy, Objective, RewardLearner, RewardLoss, SFTLoss
 from ding_rlhf.policy.sampler import PolicySampler
 from ding_rlhf.policy.supervised import SupervisedLoss
+from ding_rlhf.preflight.models import ModelPreview, check_actor_critic, check_reward_models
 
 log = logging.getLogger(__name__)
 _OPTIMIZER_KEYS = {"learning_rate", "weight_decay", "betas", "grad_norm"}
@@ -175,7 +178,27 @@ def build_eval_sampler(cfg: RLConfig, actor: str, loading_options: Mapping[str, 
     return PushingSampler(model, sampler, _server_pool(cfg.sampler), cfg.sampler.weights)
 
 
-def check_sampler(cfg: RLConfig, given: Any, trains: bool) -> None:
+def check_rl_models(cfg: RLConfig, envs: RunEnvs, given: Any = None, is_resumed: bool = False) -> None:
+    """Refuse what the configs and tokenizers of the actor, critic and reward models show to be wrong.
+
+    `given` is `PPOF`'s model. A run that `is_resumed` keeps its settings, even those without effect.
+    """
+    trains = not envs.only_eval
+    if not isinstance(given, LanguageVAC):  # which made these checks when it was built
+        # An evaluation's weights may be in a checkpoint, or on servers.
+        actor = ModelPreview(cfg, needs_weights=trains and not isinstance(given, nn.Module))
+        check_actor_critic(cfg, actor, [envs.prompts, envs.eval_prompts] if trains else [envs.eval_prompts])
+        if trains:
+            envs.train.check_room(actor.chat, actor.context, cfg.collect.max_new_tokens)
+        if cfg.eval.freq or not trains:
+            envs.eval.check_room(actor.chat, actor.context, cfg.eval_sampling()["max_new_tokens"])
+        if trains and not is_resumed:
+            actor.refuse_unused_settings(itertools.chain(envs.prompts, envs.eval_prompts))
+    _check_sampler(cfg, given, trains)
+    check_reward_models(cfg)
+
+
+def _check_sampler(cfg: RLConfig, given: Any, trains: bool) -> None:
     """Refuse servers that could not take the actor's weights or honour the sampling settings. It sends nothing."""
     if cfg.sampler is None:
         return

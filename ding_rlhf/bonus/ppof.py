@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import logging
 import math
 import os
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.bonus.agent import Agent, TrainingReturn
-from ding_rlhf.bonus.envs import RunEnvs, open_env, read_prompts
+from ding_rlhf.bonus.envs import RunEnvs, check_is_env, open_env, read_prompts
 from ding_rlhf.bonus.middleware_lists import rl_middleware
 from ding_rlhf.bonus.rewards import RewardBuilder
 from ding_rlhf.config.layers import as_dict, load_layer, merge, section_of
@@ -78,11 +77,7 @@ class PPOF(Agent):
         resume: bool = False,
         allow_changes: bool = False,
     ) -> None:
-        if env is not None and not hasattr(env, "play"):
-            raise InputError(
-                f"env must be a ChatEnv, ToolEnv or MultiTurnEnv, but is a {type(env).__name__}. For a ready task, "
-                "pass env_id."
-            )
+        check_is_env(env, " For a ready task, pass env_id.")
         task = load_layer(env_id and task_config(env_id), RLConfig)
         settings = merge(task, load_layer(cfg, RLConfig))
         actor = _actor_name(model, settings)
@@ -102,13 +97,10 @@ class PPOF(Agent):
         self._envs = envs = RunEnvs(cfg, env)
         self._ptx_rows = None if cfg.data.ptx is None else read_prompts(cfg, "ptx")
         check_text_options_apply(self._data_sets().values())
+        scored = [envs.prompts] if cfg.eval.reward else [envs.prompts, envs.eval_prompts]
+        self._rewards = self._eval_rewards = RewardBuilder(cfg, "reward", cfg.reward, *scored)
         if cfg.eval.reward:
-            self._rewards = RewardBuilder(cfg, "reward", cfg.reward, envs.prompts)
             self._eval_rewards = RewardBuilder(cfg, "eval.reward", cfg.eval.reward, envs.eval_prompts)
-        else:
-            self._rewards = self._eval_rewards = RewardBuilder(
-                cfg, "reward", cfg.reward, envs.prompts, envs.eval_prompts
-            )
         self._are_models_checked = False
         self._collector_env_num: int | None = None
         self._evaluator_env_num: int | None = None
@@ -288,11 +280,8 @@ class PPOF(Agent):
         if not best.exists():
             raise InputError(f"There is no best model in {self.folder}. Train first, with eval.freq above 0.")
         cfg = merge(as_dict(self.cfg), {"exp_name": None, "model": {"lora": None}})
-        if hasattr(self._model, "chat"):
-            cfg |= {
-                "system_prompt": self._model.chat.system_prompt,
-                "chat_template_kwargs": self._model.chat.template_kwargs,
-            }
+        if chat := getattr(self._model, "chat", None):
+            cfg |= {"system_prompt": chat.system_prompt, "chat_template_kwargs": chat.template_kwargs}
         agent = PPOF(env=self._envs.given, model=best, cfg=cfg)
         for name in vars(self).keys() & {"reward", "eval_reward"}:  # share the reward models that are loaded
             setattr(agent, name, getattr(self, name))
@@ -321,24 +310,12 @@ class PPOF(Agent):
         return len(self._envs.prompts)
 
     def _check_models(self) -> None:
-        from ding_rlhf.bonus.policy import check_sampler
-        from ding_rlhf.preflight.models import ModelPreview, check_actor_critic, check_reward_models
+        from ding_rlhf.bonus.policy import check_rl_models
 
-        if self._are_models_checked:
-            return
-        self._session.ranks()
-        cfg, prompt_sets = self.cfg, (self._envs.prompts, self._envs.eval_prompts)
-        if not hasattr(self._model, "actor"):  # a `LanguageVAC` made these checks when it was built
-            actor = ModelPreview(cfg, needs_weights=not hasattr(self._model, "parameters"))
-            check_actor_critic(cfg, actor, prompt_sets)
-            self.env.check_room(actor.chat, actor.context, cfg.collect.max_new_tokens)
-            if cfg.eval.freq:
-                self.eval_env.check_room(actor.chat, actor.context, cfg.eval_sampling()["max_new_tokens"])
-            if not self._has_checkpoint_to_resume():
-                actor.refuse_unused_settings(itertools.chain(*prompt_sets))
-        check_sampler(cfg, self._model, trains=True)
-        check_reward_models(cfg)
-        self._are_models_checked = True
+        if not self._are_models_checked:
+            self._session.ranks()
+            check_rl_models(self.cfg, self._envs, self._model, self._has_checkpoint_to_resume())
+            self._are_models_checked = True
 
     def _open_envs(self, stack: contextlib.ExitStack) -> None:
         stack.enter_context(open_env(self.eval_env, self._evaluator_env_num))

@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from ding_rlhf.cli.results import printable
+from ding_rlhf.run.folder import RUNS
+from ding_rlhf.text import printable
 
 _SHOWN_ERRORS = 3
 
@@ -31,7 +32,7 @@ def suite(file: Path, smoke: bool, only: tuple[str, ...], rounds: int | None, ou
     from ding_rlhf.bench.suite import run_suite
     from ding_rlhf.bench.suite_file import load_suite
 
-    out = out or Path("runs", "bench", file.stem)
+    out = out or RUNS / "bench" / file.stem
     result, written = run_suite(load_suite(file, only, smoke, rounds), out)
     click.echo(f"{markdown.trend(results.read_history(out))}\n\n{markdown.summary(result)}\n")
     click.echo(f"The suite {'passed' if result.passed else 'failed'}. The result is in {written}")

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import click
 
 from ding_rlhf.chat.target import ChatTarget, find_chat_target
-from ding_rlhf.cli.results import escape_controls
 from ding_rlhf.console import quiet_logs
 from ding_rlhf.data.messages import check_text
 from ding_rlhf.errors import InputError
+from ding_rlhf.text import escape_controls
 
 if TYPE_CHECKING:
     from ding_rlhf.chat.session import Conversation

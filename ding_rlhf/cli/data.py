@@ -10,7 +10,6 @@ from typing import Any
 import click
 import numpy as np
 
-from ding_rlhf.cli.results import printable
 from ding_rlhf.console import quiet_logs
 from ding_rlhf.data import ChatFormat, Demonstration, DemonstrationSet, Preference, PreferenceSet, PromptSet
 from ding_rlhf.data.chat.training_ids import encode_demonstration, encode_preference
@@ -19,6 +18,7 @@ from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply, kin
 from ding_rlhf.data.messages import Messages
 from ding_rlhf.data.readers.files import TextOptions
 from ding_rlhf.errors import InputError, blaming
+from ding_rlhf.text import clip, printable
 
 _SETS: dict[str, Any] = {kind.kind: kind for kind in (PromptSet, DemonstrationSet, PreferenceSet)}
 _SAMPLED_ROWS = 2000
@@ -37,13 +37,7 @@ Segments = list[tuple[Any, bool]]  # a sequence in parts: each is text or ids, w
 @click.option("--encoding", metavar="NAME", help="The encoding of text files, such as cp1251. The default is UTF-8.")
 @click.option("--quoting/--no-quoting", default=None, help="Whether quotes may enclose a cell of a CSV or TSV.")
 def data(
-    files: tuple[str, ...],
-    model: str | None,
-    layout: str | None,
-    kind: str | None,
-    row: int,
-    encoding: str | None,
-    quoting: bool | None,
+    files: tuple[str, ...], model: str | None, layout: str | None, kind: str | None, row: int, **text_options: Any
 ) -> None:
     """Show how data is read.
 
@@ -51,8 +45,8 @@ def data(
     """
     if kind is None:
         with quiet_logs("data", below=logging.ERROR):  # the set below logs the same
-            kind = kind_of_source(files[0], layout, TextOptions(encoding, quoting))
-    rows = _SETS[kind](list(files), layout=layout, encoding=encoding, quoting=quoting)
+            kind = kind_of_source(files[0], layout, TextOptions(**text_options))
+    rows = _SETS[kind](list(files), layout=layout, **text_options)
     check_text_options_apply([rows])
     if row > len(rows):
         raise InputError(f"--row is {row}, but {rows.name} has {len(rows)} usable rows.")
@@ -137,12 +131,7 @@ def _print_row(row: Any, chat: ChatFormat | None) -> None:
         shown = ""
         for place, (segment, trained) in enumerate(segments):
             before = segments[place - 1][0] if place else ()
-            text = _clip(chat.decode(segment, after=before, specials=True) if chat else segment)
+            text = clip(chat.decode(segment, after=before, specials=True) if chat else segment, _SHOWN_CHARACTERS)
             shown += f"[[{text}]]" if trained else text
         for line in shown.removesuffix("\n").split("\n"):
-            click.echo(f"  | {printable(line, len(line))}")
-
-
-def _clip(text: str) -> str:
-    half, hidden = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
-    return text if hidden <= 0 else f"{text[:half]} ... {hidden:,} more characters ... {text[-half:]}"
+            click.echo(f"  | {printable(line)}")

@@ -12,8 +12,8 @@ import click
 
 from ding_rlhf import bonus
 from ding_rlhf.cli.launch import launch, nproc_option
-from ding_rlhf.cli.results import printable
 from ding_rlhf.evaluation.summary import training_note
+from ding_rlhf.text import printable
 
 
 @click.command()
@@ -76,9 +76,7 @@ def _print_comparison(comparison: Mapping[str, Any]) -> None:
     _print_limit(min(first, second, key=lambda summary: summary.get("data/rows", math.inf)))
     left = comparison["unpaired"]
     if any(left.values()):
-        click.echo(
-            f"\nLeft out, with no partner: {left['first']} prompts of the first, {left['second']} of the second."
-        )
+        click.echo(f"\nUnpaired prompts are left out: {left['first']} of the first, {left['second']} of the second.")
     click.echo(f"\nIntervals are 95%, of the paired difference. {_pass_mark(comparison)}")
     click.echo(f"All of it is in {comparison['file']}")
 
@@ -95,7 +93,7 @@ def _print_tables(report: Mapping[str, Any], line: Callable[[Mapping[str, Any]],
     suffix = f"  ({note})" if note else ""
     for source, found in tables:
         counts = ", ".join(f"{count} {name}" for name, count in found.items() if isinstance(count, int) and count)
-        click.echo(f"\n{printable(source)}: {counts}")
+        click.echo(f"\n{printable(source, 200)}: {counts}")
         for name, estimate in found.items():
             if isinstance(estimate, dict) and name != "best@1":  # which is the mean
                 fewer = f"  on {estimate['prompts']} prompts" if estimate["prompts"] != found["prompts"] else ""

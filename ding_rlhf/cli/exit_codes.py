@@ -8,7 +8,6 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from types import TracebackType
 from typing import Any
 
 import click
@@ -51,16 +50,12 @@ class Commands(click.Group):
                 sys.exit(130)
             failure = explain_failure(error)
             if failure.is_traceback:
-                sys.excepthook = _print_filtered_traceback
+                sys.excepthook = lambda *_: print(failure.message, file=sys.stderr)  # without secrets
                 raise
             if os.environ.get("LOCAL_RANK", "0") != "0":
                 time.sleep(10)  # the node's first rank most likely has the same error, and its exit ends us
             click.echo(f"Error: {failure.message}", err=True)
             sys.exit(failure.exit_code)
-
-
-def _print_filtered_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    print(explain_failure(error).message, file=sys.stderr)
 
 
 @contextlib.contextmanager

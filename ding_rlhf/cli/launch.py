@@ -127,7 +127,7 @@ def refuse_run_of_another_command(command: str, source: str) -> None:
         own = {"rl": "train", "reward": "train-reward"}.get(run.stage(), run.stage())
         if own != command:
             advised = shlex.join([*_program_words(), own, source, "--resume"])
-            raise InputError(f"{source} is a run of `{own}`, not of `{command}`. To go on, run:\n  {advised}")
+            raise InputError(f"{source} is a run of `{own}`, not of `{command}`. To resume, run:\n  {advised}")
 
 
 def resume_advice(command: str, source: str, overrides: Sequence[str], agent: Agent) -> str:
@@ -147,8 +147,8 @@ def resume_advice(command: str, source: str, overrides: Sequence[str], agent: Ag
     arguments = [command, *options, "--", *given] if has_dash else [command, *given, *options]
     program = _program_words() if is_own_launch or size == "1" else _launcher_words()
     if program is None:
-        return f"{notice}To go on, launch it as before, with the arguments:\n  {shlex.join(arguments)}"
-    return f"{notice}To go on, run:\n  {shlex.join([*program, *arguments])}"
+        return f"{notice}To resume, launch it as before, with the arguments:\n  {shlex.join(arguments)}"
+    return f"{notice}To resume, run:\n  {shlex.join([*program, *arguments])}"
 
 
 def _program_words() -> list[str]:

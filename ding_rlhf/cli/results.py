@@ -1,9 +1,8 @@
-"""What the training commands print at the end, and making a model's text safe for a terminal."""
+"""What the training commands print at the end."""
 
 from __future__ import annotations
 
-import json
-import re
+import logging
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,15 +10,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ding_rlhf.bonus.agent import TrainingReturn
+from ding_rlhf.errors import InputError
 from ding_rlhf.evaluation.statistics import ranking_verdicts
 from ding_rlhf.evaluation.summary import training_note
+from ding_rlhf.run.evaluation import read_answer_pairs
 from ding_rlhf.run.folder import RunFolder
+from ding_rlhf.run.logs import read_rows
+from ding_rlhf.text import format_bytes, printable
 
 if TYPE_CHECKING:
     from ding_rlhf.preflight.memory import MemoryEstimate
 
-# Control characters other than tab and line feed, bidirectional overrides, and lone surrogates.
-_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+log = logging.getLogger(__name__)
+_SHOWN_CHARACTERS = 200  # of a prompt or an answer
 
 
 def print_outcome(result: TrainingReturn, examples: int) -> None:
@@ -55,16 +58,15 @@ def print_memory_estimate(needs: MemoryEstimate, ranks: int) -> None:
     rows = {"Device memory, each rank": needs.device}
     for phase, parts in (("", needs.held), ("learning: ", needs.learning), ("sampling: ", needs.sampling)):
         rows |= {f"  {phase}{name}": size for name, size in parts.items() if size}
-    rows["  at start-up, instead"] = needs.start_up
+    rows["  start-up (a separate peak)"] = needs.start_up
     rows["Host memory, each rank, for offloading"] = needs.host
-    rows["Host memory, rank 0, at its peak, more"] = needs.main_host
+    rows["Extra host memory on rank 0, at its peak"] = needs.main_host
     rows["Checkpoint size"] = needs.checkpoint
     click.echo(f"On {ranks} {'ranks' if ranks > 1 else 'rank'}, computed from the models' configs.")
     precision = "fp32" if needs.job.dtype.itemsize == 4 else "bf16"
     click.echo(f"It assumes precision={precision} and model.token_budget={needs.job.token_budget}.")
     for name, size in rows.items():
-        scale, unit = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB")
-        click.echo(f"{name:<42}{size / scale:9.1f} {unit}")
+        click.echo(f"{name:<42}{format_bytes(size):>13}")
 
 
 def _print_ranking_report(found: dict[str, Any]) -> None:
@@ -87,33 +89,24 @@ def _print_ranking_report(found: dict[str, Any]) -> None:
 
 def _print_examples(run: RunFolder, count: int, note: str) -> None:
     """Print the same evaluation prompts as answered before and after training. `note` says if they were trained on."""
-    files = [run.eval.samples_before, run.eval.samples]
-    if not count or not all(file.exists() for file in files):
+    if not count or not (run.eval.samples_before.exists() and run.eval.samples.exists()):
         return
-    before, after = (json.loads(file.read_text(encoding="utf-8")) for file in files)
-    pairs = [(b, a) for b, a in zip(before, after, strict=False) if a["sample_index"] == 0 and a["input"] == b["input"]]
+    try:
+        pairs = read_answer_pairs(run.eval)
+    except InputError as error:  # the run itself has succeeded
+        log.warning("No examples are shown. %s", error)
+        return
     if note and pairs:
         click.echo(f"\nFrom the evaluation ({note}):")
-    if run.changes.exists() and any(json.loads(line)["new_scale"] for line in run.changes.read_bytes().splitlines()):
-        pairs = [(old | {"score": None}, new) for old, new in pairs]  # the earlier scores are on another scale
+    if any(change.get("new_scale") for change in read_rows(run.changes)):
+        pairs = [(old | {"score": None}, new) for old, new in pairs]  # the earlier scores do not compare
     for old, new in pairs[:count]:
         prompt = new["input"] if isinstance(new["input"], str) else new["input"][-1].get("content") or ""
-        click.echo(f"\n{printable(prompt)}")
+        click.echo(f"\n{printable(prompt, _SHOWN_CHARACTERS)}")
         for label, sample in (("before", old), ("after ", new)):
-            click.echo(f"  {label} {_format_score(sample)}  {printable(sample['output'])}")
+            click.echo(f"  {label} {_format_score(sample)}  {printable(sample.get('output', ''), _SHOWN_CHARACTERS)}")
     click.echo()
 
 
 def _format_score(sample: dict[str, Any]) -> str:
     return "    -" if sample["score"] is None else f"{sample['score']:z5.2f}"
-
-
-def printable(text: str, width: int = 200) -> str:
-    """Return `text` on one line, cut to `width`, with every unprintable character escaped."""
-    text = text if len(text) <= width else f"{text[: width - 3]}..."
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def escape_controls(text: str) -> str:
-    """Return all of `text`, line breaks included, with the characters that would control a terminal escaped."""
-    return _TERMINAL_CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import click
 
-from ding_rlhf.cli.results import escape_controls
 from ding_rlhf.errors import InputError
 from ding_rlhf.extras import REQUIREMENTS, install_command
 from ding_rlhf.tasks.catalog import summarise_task, task_names
 from ding_rlhf.tasks.copying import copy_task
+from ding_rlhf.text import escape_controls
 
 
 @click.command()

@@ -7,7 +7,7 @@ supervised stages. Keys typed `Any` take a Python object as well as the text tha
 from __future__ import annotations
 
 import os
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
@@ -453,6 +453,8 @@ class LogSection(LogOptions):
 class RLConfig(RunConfig):
     """The config of `ding-rlhf train` and `PPOF`."""
 
+    is_for_training: ClassVar[bool] = True  # a subclass that only samples needs no reward, nor training's rules
+
     algorithm: Text = "ppo"
     model: ModelSection
     data: DataSection
@@ -471,7 +473,8 @@ class RLConfig(RunConfig):
         """Require `reward`, unless the env gives rewards."""
         env = known.data.get("env") or getattr(known.data.get("data"), "train", None)
         # An invalid env section is absent from `known.data`, and has an error of its own.
-        if given in (None, []) and (getattr(env, "gives_rewards", False) or "env" not in known.data):
+        is_optional = not cls.is_for_training or getattr(env, "gives_rewards", False) or "env" not in known.data
+        if given in (None, []) and is_optional:
             return []
         if given is None:
             raise PydanticKnownError("missing")
@@ -480,6 +483,10 @@ class RLConfig(RunConfig):
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
         """Check the rules that span sections."""
+        if self.collect.min_new_tokens > self.collect.max_new_tokens:
+            raise ValueError("collect.min_new_tokens must not pass collect.max_new_tokens")
+        if not self.is_for_training:
+            return self
         if (self.data.ptx is None) != (self.learn.ptx_weight == 0):
             raise ValueError("data.ptx and learn.ptx_weight go together: set both or neither")
         if self.learn.estimator == "gae" and self.model.critic is None:
@@ -493,8 +500,6 @@ class RLConfig(RunConfig):
             raise ValueError(
                 "collect.top_k of 1 leaves the policy no choice, so nothing would be learnt. Use eval.top_k"
             )
-        if self.collect.min_new_tokens > self.collect.max_new_tokens:
-            raise ValueError("collect.min_new_tokens must not pass collect.max_new_tokens")
         if (self.learn.overlong_buffer or 0) > self.collect.max_new_tokens:
             raise ValueError("learn.overlong_buffer must not pass collect.max_new_tokens")
         return self
@@ -504,9 +509,14 @@ class RLConfig(RunConfig):
         """The most turns in an episode, under the `env` section or an env given from Python."""
         return self.env.max_turns if self.env else getattr(self.data.train, "max_turns", 1)
 
+    def reward_parts(self) -> dict[str, RewardPart]:
+        """Return the parts of `reward` and `eval.reward` by their keys, such as "eval.reward.0"."""
+        sections = {"reward": self.reward, "eval.reward": self.eval.reward or []}
+        return {f"{key}.{index}": part for key, parts in sections.items() for index, part in enumerate(parts)}
+
     def local_reward_models(self) -> list[tuple[str, RewardPart]]:
         """Return the name of each model that a reward loads in this process, with its part."""
-        parts = [*self.reward, *(self.eval.reward or [])]
+        parts = self.reward_parts().values()
         return [(str(part.model or part.judge), part) for part in parts if (part.model or part.judge) and not part.url]
 
     def eval_sampling(self) -> dict[str, Any]:

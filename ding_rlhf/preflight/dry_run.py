@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ding_rlhf.config.schema import RLConfig, RunConfig
-from ding_rlhf.errors import InputError, ResourceError, blaming
+from ding_rlhf.errors import InputError, ResourceError
 from ding_rlhf.net.client import HttpClient
+from ding_rlhf.run.folder import RUNS
 
 _CONNECT_SECONDS = 10.0
 
 
 def check_folders(cfg: RunConfig) -> None:
     """Refuse a folder that the run could not create or write in."""
-    folders = {"exp_name": cfg.exp_name or "runs"}
+    folders = {"exp_name": cfg.exp_name or RUNS}
     if isinstance(cfg, RLConfig) and cfg.sampler and cfg.sampler.weights:
         folders["sampler.weights"] = cfg.sampler.weights
     for key, name in folders.items():
@@ -29,22 +30,18 @@ def check_servers(cfg: RunConfig) -> None:
     """Refuse a judge or served reward that is down, and a sampler with no server that is up."""
     if not isinstance(cfg, RLConfig):
         return
-    eval_parts = cfg.eval.reward if cfg.eval.freq else None
-    for key, parts in (("reward", cfg.reward), ("eval.reward", eval_parts or [])):
-        for number, part in enumerate(parts):
-            if part.url:
-                with blaming(f"{key}.{number}"):
-                    _require_any_reachable([part.url])
+    for key, part in cfg.reward_parts().items():
+        if part.url and (cfg.eval.freq or not key.startswith("eval.")):
+            _require_any_reachable(key, [part.url])
     if cfg.sampler is not None:
-        with blaming("sampler"):
-            _require_any_reachable(cfg.sampler.urls)
+        _require_any_reachable("sampler", cfg.sampler.urls)
 
 
-def _require_any_reachable(urls: Sequence[str]) -> None:
+def _require_any_reachable(key: str, urls: Sequence[str]) -> None:
     faults = []
     for url in urls:
         fault = HttpClient(url, timeout=_CONNECT_SECONDS).why_unreachable()
         if fault is None:
             return
         faults.append(f"The server at {url} cannot be reached: {fault}.")
-    raise ResourceError(" ".join(faults))
+    raise ResourceError(f"{key}: {' '.join(faults)}")

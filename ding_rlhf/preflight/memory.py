@@ -24,6 +24,7 @@ from ding_rlhf.distributed.hardware import compute_dtype, tuning
 from ding_rlhf.distributed.zero import bucket_size
 from ding_rlhf.errors import InputError
 from ding_rlhf.model.shape import Shape
+from ding_rlhf.text import format_bytes
 
 log = logging.getLogger(__name__)
 TYPICAL_PROMPT_TOKENS = 512  # assumed where the config sets no limit
@@ -153,11 +154,7 @@ def host_bytes() -> int:
     return int(min(limits) + psutil.swap_memory().total)
 
 
-def _format_bytes(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
-
-
-def _ranks_here(count: int) -> int:
+def _local_ranks(count: int) -> int:
     """Return how many of `count` ranks share this machine."""
     if count == ranks.world_size():
         return int(os.environ.get("LOCAL_WORLD_SIZE", count))
@@ -166,7 +163,7 @@ def _ranks_here(count: int) -> int:
 
 def refuse_large_batches(cfg: RLConfig, training_rows: int, rank_count: int) -> None:
     """Refuse batches that cannot fit in host memory, where every rank holds the whole of each."""
-    collect, samples, copies = cfg.collect, cfg.eval.n_samples, _ranks_here(rank_count)
+    collect, samples, copies = cfg.collect, cfg.eval.n_samples, _local_ranks(rank_count)
     prompts = min(collect.n_prompts, cfg.max_epochs * training_rows) if cfg.max_epochs else collect.n_prompts
     keys = f"collect.n_prompts ({prompts:,}) x collect.answers_per_question ({collect.answers_per_question:,})"
     refuse_many_answers(keys, prompts * collect.answers_per_question, collect.max_new_tokens, copies)
@@ -185,15 +182,15 @@ def refuse_many_answers(keys: str, count: int, tokens: int, copies: int = 1) -> 
         on_ranks = f" on each of {copies} ranks" if copies > 1 else ""
         raise InputError(
             f"This run cannot fit: {keys} is {count:,} sequences of up to {tokens:,} tokens. At {each:,} bytes each"
-            f"{on_ranks}, that is {_format_bytes(needed)}, and this machine has {_format_bytes(available)}. Lower it."
+            f"{on_ranks}, that is {format_bytes(needed)}, and this machine has {format_bytes(available)}. Lower it."
         )
 
 
 def refuse_large_models(needs: MemoryEstimate, cfg: RunConfig, rank_count: int) -> None:
     """Refuse weights, gradients and optimizer state that do not fit the device, or the host if offloaded."""
-    on_gpu, here = torch.cuda.is_available(), _ranks_here(rank_count)
+    on_gpu, here = torch.cuda.is_available(), _local_ranks(rank_count)
     if not on_gpu and rank_count != ranks.world_size():
-        log.info("There is no GPU here, so this is taken as a plan for another machine, and not held to this one.")
+        log.info("There is no GPU here, so the run is taken to be for another machine, and its fit is not checked.")
         return
     parts = {name: size for name, size in needs.held.items() if size and "cache" not in name}
     if needs.start_up > sum(parts.values()):
@@ -210,9 +207,9 @@ def refuse_large_models(needs: MemoryEstimate, cfg: RunConfig, rank_count: int) 
 def _refuse_above(parts: dict[str, int], copies: int, place: str, available: int, remedy: str) -> None:
     needed = copies * sum(parts.values())
     if needed > available:
-        terms = " + ".join(f"{_format_bytes(size)} ({name})" for name, size in parts.items())
+        terms = " + ".join(f"{format_bytes(size)} ({name})" for name, size in parts.items())
         terms = f"{copies} ranks x ({terms})" if copies > 1 else terms
-        total, limit = _format_bytes(needed), _format_bytes(available)
+        total, limit = format_bytes(needed), format_bytes(available)
         raise InputError(f"This run cannot fit: {terms} = {total}, and {place} has {limit}. {remedy}")
 
 

@@ -146,13 +146,12 @@ def check_actor_critic(cfg: RLConfig, actor: ModelPreview, prompt_sets: Sequence
 
 def check_reward_models(cfg: RLConfig) -> None:
     """Refuse a reward model or a local judge that could not be loaded as the config describes it."""
-    for key, parts in (("reward", cfg.reward), ("eval.reward", cfg.eval.reward or [])):
-        for index, part in enumerate(parts):
-            if part.model:
-                with blaming(f"{key}.{index}.model"):
-                    source = ModelSource(part.model, part.trust_remote_code)
-                    check_reward_model(source, part.label)
-                    source.tokenizer()
-            elif part.judge and not part.url:
-                with blaming(f"{key}.{index}.judge"):
-                    check_judge(ModelSource(part.judge, part.trust_remote_code), part.max_new_tokens or VERDICT_TOKENS)
+    for key, part in cfg.reward_parts().items():
+        if part.model:
+            with blaming(f"{key}.model"):
+                source = ModelSource(part.model, part.trust_remote_code)
+                check_reward_model(source, part.label)
+                source.tokenizer()
+        elif part.judge and not part.url:
+            with blaming(f"{key}.judge"):
+                check_judge(ModelSource(part.judge, part.trust_remote_code), part.max_new_tokens or VERDICT_TOKENS)

@@ -18,9 +18,10 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from ding_rlhf.data.chat.detokenize import TokenTexts
-from ding_rlhf.report.formatting import clip, format_messages, is_number, round_to, script_json, spread_indices
+from ding_rlhf.report.formatting import format_messages, is_number, round_to, script_json, spread_indices
 from ding_rlhf.report.run import LogLine, Run
 from ding_rlhf.run.folder import CheckpointFolder, RunFolder
+from ding_rlhf.text import clip
 
 TOKEN_COLUMNS = ("text", "count", "advantage", "kl", "log_prob", "value")  # what the page has of each token
 _MAX_ITERATIONS = 33

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from ding_rlhf.config.files import read_mapping
 from ding_rlhf.report.formatting import format_messages, round_to, script_json, spread_indices
 from ding_rlhf.report.run import Run
-from ding_rlhf.run.evaluation import read_samples
+from ding_rlhf.run.evaluation import read_answer_pairs
 
 _MAX_PAIRS = 200
 Sample = dict[str, Any]  # one answer, as the run's evaluation stores it
@@ -27,15 +26,14 @@ def before_after(run: Run, max_bytes: int) -> dict[str, Any]:
         return {"absent": "So far the run has been evaluated only before training."}
     if isinstance(iteration, int) and any(at < iteration for at in run.new_scales):
         return {"absent": "The scoring has changed since the evaluation before training, so the two do not compare."}
-    old, new = _first_answers(read_samples(files.samples_before)), _first_answers(read_samples(files.samples))
-    gains = {prompt: _gain(old[prompt], new[prompt]) for prompt in old if prompt in new}
-    if not gains:
+    pairs = sorted(read_answer_pairs(files), key=lambda pair: _gain(*pair))
+    if not pairs:
         return {"absent": "The first and the latest evaluation have no prompt in common."}
-    ranked, shown = sorted(gains, key=gains.__getitem__), []
-    for prompt in (ranked[place] for place in spread_indices(len(ranked), _MAX_PAIRS)):
-        before, after = old[prompt], new[prompt]
+    gains, shown = [_gain(*pair) for pair in pairs], []
+    for place in spread_indices(len(pairs), _MAX_PAIRS):
+        before, after = pairs[place]
         pair = {"prompt": format_messages(before["input"]), "order": before["batch_index"]}
-        pair |= {"gain": round_to(gains[prompt]), "before": _format_answer(before), "after": _format_answer(after)}
+        pair |= {"gain": round_to(gains[place]), "before": _format_answer(before), "after": _format_answer(after)}
         max_bytes -= len(script_json(pair))
         if max_bytes < 0:
             break
@@ -44,15 +42,10 @@ def before_after(run: Run, max_bytes: int) -> dict[str, Any]:
         "iteration": iteration if isinstance(iteration, int) else None,
         "trainingNote": run.training_note,
         "total": len(gains),
-        "rose": sum(gain > 0 for gain in gains.values()),
-        "fell": sum(gain < 0 for gain in gains.values()),
+        "rose": sum(gain > 0 for gain in gains),
+        "fell": sum(gain < 0 for gain in gains),
         "pairs": shown,
     }
-
-
-def _first_answers(samples: list[Sample]) -> dict[tuple[int, str], Sample]:
-    """Return each prompt's first answer, by the prompt's index and text."""
-    return {(sample["batch_index"], json.dumps(sample["input"])): sample for sample in reversed(samples)}
 
 
 def _gain(before: Sample, after: Sample) -> float:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ding_rlhf.diagnosis import Finding
-from ding_rlhf.report.formatting import clip, format_list, round_to
+from ding_rlhf.report.formatting import format_list, round_to
 from ding_rlhf.report.run import Run
+from ding_rlhf.text import clip
 
 _MAIN = {  # the charts that are shown first
     "reward/mean": {"title": "Reward", "unit": "mean score of an answer"},

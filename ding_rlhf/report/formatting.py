@@ -9,6 +9,7 @@ from typing import Any
 from jinja2.utils import htmlsafe_json_dumps
 
 from ding_rlhf.redaction import hide_secrets
+from ding_rlhf.text import clip
 
 _MAX_MESSAGES = 12  # that are shown of a prompt
 
@@ -47,12 +48,6 @@ def format_list(names: Sequence[str], most: int = 6) -> str:
     """Return the first few names, and a count of the rest."""
     shown = ", ".join(clip(name, 200) for name in names[:most])
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
-
-
-def clip(text: str, limit: int = 3000) -> str:
-    """Return the text, or its two ends around a count of the characters that are left out."""
-    half = limit // 2
-    return text if len(text) <= limit else f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"
 
 
 def spread_indices(count: int, most: int) -> list[int]:

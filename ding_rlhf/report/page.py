@@ -12,7 +12,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 import ding_rlhf
-from ding_rlhf.atomic_files import DiskFullError, write_file
+from ding_rlhf.atomic_files import explain_write_errors, write_file
 from ding_rlhf.diagnosis import diagnose
 from ding_rlhf.errors import InputError, advice
 from ding_rlhf.report import charts, formatting, summary
@@ -32,13 +32,9 @@ def write_report(*runs: str | os.PathLike[str], output: str | os.PathLike[str] |
         raise InputError(f"The output {output} must end in .html.")
     found = read_runs([Path(run) for run in runs])
     page, path = _render(found), Path(output or found[0].folder.report)
-    try:
+    remedy = f"Choose another place with {advice(python='the `output` argument', command_line='--output')}."
+    with explain_write_errors(path, str(path), remedy):
         write_file(path, page)
-    except DiskFullError:
-        raise
-    except OSError as error:
-        remedy = f"Choose another place with {advice(python='the `output` argument', command_line='--output')}."
-        raise InputError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
     return path
 
 
@@ -49,11 +45,11 @@ def _render(runs: list[Run]) -> str:
     pair_bytes, answer_bytes = _PAIR_BYTES // len(runs), _ANSWER_BYTES // len(runs)
     data: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "runs": [{"name": run.name, "clocks": charts.x_axes(run), "trainingNote": run.training_note} for run in runs],
+        "runs": [{"name": run.name, "xAxes": charts.x_axes(run), "trainingNote": run.training_note} for run in runs],
         "charts": charts.main_charts(runs),
         "frontier": charts.reward_against_kl(runs),
         "otherCharts": other_charts,
-        "spells": charts.shaded_ranges(runs, findings),
+        "warnings": charts.shaded_ranges(runs, findings),
         "tokenColumns": TOKEN_COLUMNS,
         "pairs": [_NO_ANSWERS if run.is_supervised else before_after(run, pair_bytes) for run in runs],
         "answers": [_NO_ANSWERS if run.is_supervised else logged_answers(run, answer_bytes) for run in runs],

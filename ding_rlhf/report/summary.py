@@ -14,8 +14,9 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from ding_rlhf.evaluation.statistics import ranking_verdicts
-from ding_rlhf.report.formatting import clip, format_duration, format_list, format_number, format_percent
+from ding_rlhf.report.formatting import format_duration, format_list, format_number, format_percent
 from ding_rlhf.report.run import Run
+from ding_rlhf.text import clip
 
 _STAGES = {"rl": "RL", "sft": "SFT", "dpo": "DPO", "reward": "Reward model"}
 _HEADLINES = {

@@ -79,6 +79,15 @@ def read_samples(path: Path) -> list[dict[str, Any]]:
     return samples
 
 
+def read_answer_pairs(files: EvalFolder) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Return each prompt's first answer from before training, paired with its first from the latest evaluation."""
+    before, after = (
+        {(sample["batch_index"], json.dumps(sample["input"])): sample for sample in reversed(read_samples(path))}
+        for path in (files.samples_before, files.samples)
+    )
+    return [(before[prompt], after[prompt]) for prompt in reversed(before) if prompt in after]
+
+
 def _samples_of(batch: EpisodeBatch) -> list[dict[str, Any]]:
     """Return a JSON object for each answer.
 

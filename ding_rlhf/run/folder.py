@@ -1,4 +1,6 @@
-"""The layout of a run folder. `RunFolder` names every file in it, and no other module spells those names.
+"""The layout of a run folder. `RunFolder` names every file in it, and the modules above this one use those names.
+
+Only `redaction`, which lies below it, spells one: versions.json.
 
 Nothing here imports torch, so the command line can inspect a folder at once.
 """

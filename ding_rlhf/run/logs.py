@@ -47,8 +47,13 @@ def log_progress(ctx: Context) -> None:
 
 
 def read_metrics(run: RunFolder) -> Iterator[dict[str, Any]]:
-    """Yield the rows of metrics.jsonl, if there is one. It skips a damaged line, such as a kill leaves at the end."""
-    with contextlib.suppress(OSError), run.metrics.open("rb") as file:
+    """Yield the rows of metrics.jsonl, if there is one."""
+    return read_rows(run.metrics)
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a log, if there is one. It skips a damaged line, such as a kill leaves at the end."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
         yield from filter(None, map(_parse_row, file))
 
 

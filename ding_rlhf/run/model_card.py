@@ -25,6 +25,7 @@ from ding_rlhf.framework import Context
 from ding_rlhf.model.saving import ADAPTER, auto_class_of
 from ding_rlhf.redaction import redacted
 from ding_rlhf.run.folder import MODEL_CARD, library_versions
+from ding_rlhf.text import backticks, code
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SHOWN_METRIC = re.compile(
@@ -165,18 +166,11 @@ def _cell(metrics: Mapping[str, float], name: str) -> str:
     return text
 
 
-def _backticks(text: str, at_least: int) -> str:
-    """Return more backticks than `text` has in a row, so that it cannot close them."""
-    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
 def _code(value: Any) -> str:
     """Return a value as a Markdown code span, on one line."""
-    text = " ".join(str(value).split())
-    ticks, space = _backticks(text, 1), " " if "`" in text or not text else ""
-    return f"{ticks}{space}{text}{space}{ticks}"
+    return code(" ".join(str(value).split()))
 
 
 def _fence(text: str, language: str) -> str:
-    ticks = _backticks(text, 3)
+    ticks = backticks(text, 3)
     return f"{ticks}{language}\n{text.rstrip()}\n{ticks}"

@@ -18,6 +18,7 @@ from ding_rlhf.config.schema import RLConfig, as_list, as_section
 from ding_rlhf.data.containers import is_hub_id
 from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.errors import InputError, describe, suggestion
+from ding_rlhf.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
 ENTRY_POINTS = "ding_rlhf.tasks"
@@ -56,12 +57,6 @@ def task_folder(name: str) -> Path:
     return folder
 
 
-def task_publisher(name: str) -> str | None:
-    """Return the name of the package that publishes a task, or None for a built-in task."""
-    package = None if name in _built_in() else _published()[name].dist
-    return None if package is None else package.name
-
-
 def _built_in() -> list[str]:
     return [config.parent.name for config in _BUILT_IN.glob("*/config.yaml")]
 
@@ -97,7 +92,7 @@ def _warn_once(message: str) -> None:
 def is_task(source: str) -> bool:
     """Return whether an argument names a ready task. A file or run of that name wins, and an unknown name raises."""
     if source in task_names():
-        return not Path(source).is_file() and not Path(source, "versions.json").exists()
+        return not Path(source).is_file() and not RunFolder(source).versions.exists()
     if not Path(source).expanduser().exists() and not Path(source).suffix:
         raise InputError(
             f"'{source}' is neither a config file nor a task, nor a run. {suggestion(source, task_names())}"
@@ -125,7 +120,9 @@ def summarise_task(name: str) -> TaskSummary:
     file = task_folder(name) / "config.yaml"
     comment, config = _opening_comment(file), load_layer(file, RLConfig)
     purpose = " ".join(itertools.takewhile(lambda line: line and not line.startswith(_NEEDS), comment))
-    return TaskSummary(purpose, task_publisher(name), _downloads(config, file.parent), _packages(config, comment))
+    package = None if name in _built_in() else _published()[name].dist
+    publisher = None if package is None else package.name
+    return TaskSummary(purpose, publisher, _downloads(config, file.parent), _packages(config, comment))
 
 
 def _opening_comment(file: Path) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from ding_rlhf.atomic_files import explain_write_errors
 from ding_rlhf.config.files import parse_yaml, read_mapping, resolve_paths
 from ding_rlhf.config.schema import as_list
 from ding_rlhf.data.readers.files import read_text
@@ -100,14 +101,10 @@ def _add_reward(text: str, config: dict[str, Any], parts: list[Any], reward: str
 def _write_all_or_none(files: dict[Path, bytes], folder: Path) -> None:
     if taken := sorted(path for path in files if os.path.lexists(path)):
         raise InputError(f"{taken[0]} already exists, so nothing was written. Give another folder.")
-    try:
-        with contextlib.ExitStack() as undo:
-            for path, content in files.items():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("xb") as file:
-                    undo.callback(path.unlink)
-                    file.write(content)
-            undo.pop_all()
-    except OSError as error:
-        cause = "a file is in the way" if isinstance(error, FileExistsError | NotADirectoryError) else error.strerror
-        raise InputError(f"Cannot write to {folder}: {cause}.") from error
+    with explain_write_errors(folder, f"to {folder}"), contextlib.ExitStack() as undo:
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:
+                undo.callback(path.unlink)
+                file.write(content)
+        undo.pop_all()

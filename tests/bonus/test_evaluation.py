@@ -117,7 +117,7 @@ def test_verl_rows_give_one_result_each_with_only_the_actor_loaded(verl, monkeyp
 
 
 @pytest.mark.parametrize("exp_name", ["run", None])
-def test_an_interrupted_evaluation_goes_on_to_the_same_result(exp_name, verl):
+def test_an_interrupted_evaluation_resumes_to_the_same_result(exp_name, verl):
     verl = merge(verl, {"exp_name": exp_name, "eval": {"n_samples": 2}})
     whole = evaluate(verl, {"exp_name": "whole", "eval": {"n_prompts": 100}})
     interrupt(verl)
@@ -125,6 +125,19 @@ def test_an_interrupted_evaluation_goes_on_to_the_same_result(exp_name, verl):
     assert calls() == sorted([*range(4, 9)] * 2)
     assert (resumed.samples, resumed.summary) == (whole.samples, whole.summary)
     assert resumed.folder == Path(exp_name or "runs/eval-1", "eval").absolute()
+
+
+def test_the_latest_unfinished_folder_is_found_by_its_number(verl):
+    verl["exp_name"] = None
+    interrupt(verl)
+    for name in ("eval-9", "eval-10"):
+        shutil.copytree("runs/eval-1", Path("runs", name))
+    assert evaluate(verl).folder == Path("runs/eval-10/eval").absolute()
+
+
+def test_an_env_argument_that_is_no_env_is_refused(config):
+    with pytest.raises(InputError, match="env must be a ChatEnv, ToolEnv or MultiTurnEnv, but is a str"):
+        evaluate(config, env="prompts.jsonl")
 
 
 def test_a_comparison_that_is_interrupted_in_its_second_half_keeps_the_first(verl, models):

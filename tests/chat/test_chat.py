@@ -21,8 +21,8 @@ import tiny
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.chat import session as conversation
 from ding_rlhf.cli import main
-from ding_rlhf.cli.results import escape_controls
 from ding_rlhf.generation import LocalSampler
+from ding_rlhf.text import escape_controls
 
 TEMPLATE = "{{ mark }}" + tiny.TEMPLATE
 ASKED = ["hello", "why?"]

@@ -8,7 +8,9 @@ from click.testing import CliRunner
 
 import launching
 import runs
+from ding_rlhf.bonus import PPOF
 from ding_rlhf.cli import main
+from ding_rlhf.cli.results import print_outcome
 from ding_rlhf.config.layers import merge
 
 # Kills the process in an iteration, in the middle of a save, and in the middle of replacing best/.
@@ -85,6 +87,17 @@ def test_killed_three_times_a_run_ends_bit_for_bit_the_same(config, models, monk
     assert runs.untimed("run") == runs.untimed("whole")
     assert Path("run/rollouts.jsonl").read_text() == Path("whole/rollouts.jsonl").read_text()
     assert [path.name for path in Path("run").rglob(".*")] == [".lock"]
+
+
+def test_a_damaged_record_costs_a_finished_run_only_its_examples(config, capsys, caplog):
+    result = PPOF(cfg=config | {"max_iter": 1}).train()
+    Path("run/changes.jsonl").write_text('\n{"iter": 1}\n{"iter": 1, "new_scale": true}\n{"ite')
+    print_outcome(result, 2)
+    assert capsys.readouterr().out.count("  before     -  ") == 2
+    Path("run/eval/samples_before.json").write_text("[{")
+    print_outcome(result, 2)
+    assert "The trained model is in" in capsys.readouterr().out
+    assert "No examples are shown" in caplog.text
 
 
 def test_train_shows_progress_and_answers_and_export_gives_any_checkpoints_model(config):

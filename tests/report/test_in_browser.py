@@ -56,7 +56,7 @@ def test_the_charts_follow_their_controls(opened, tmp_path):
     assert [trace["y"][:3] for trace in traces(page)] == [[1, 0, 1], pytest.approx([0.1, 0.5, 0.66667])]
     page.check("#smooth")
     assert traces(page)[1]["y"][:3] == pytest.approx([1, 2 / 3, 3 / 5])
-    page.select_option("#clock", "minutes")
+    page.select_option("#x-axis", "minutes")
     assert traces(page)[-1]["x"] == pytest.approx([n * 4 / 60 for n in (0, 10, 20, 30, 40)], abs=1e-5)
     page.click("#others summary")
     page.fill("#filter", "gflops")

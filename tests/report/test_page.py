@@ -134,7 +134,7 @@ def test_a_long_run_is_thinned_but_keeps_its_spike(tmp_path):
     assert len(curve["x"]) <= 500
     assert (curve["pooled"], max(curve["high"]), min(curve["low"])) == (11, 1000, 0)
     assert curve["y"][0] == pytest.approx(6 / 11, rel=1e-4)
-    assert [values[-1] for values in data_of(page)["runs"][0]["clocks"]["answers"]] == [5003, 8 * 5003]
+    assert [values[-1] for values in data_of(page)["runs"][0]["xAxes"]["answers"]] == [5003, 8 * 5003]
 
 
 def test_findings_come_first_with_what_to_try_unless_they_are_ignored(tmp_path):

@@ -18,7 +18,7 @@ def invoke(*arguments, code=0):
 
 def advised(output):
     """Return the words of the resume command that a stopped run printed."""
-    return shlex.split(output.partition("To go on, run:\n")[2].splitlines()[0])
+    return shlex.split(output.partition("To resume, run:\n")[2].splitlines()[0])
 
 
 def resume_as_advised(output):

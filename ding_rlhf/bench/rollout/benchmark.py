@@ -11,15 +11,14 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pydantic import field_validator, model_validator
 
 import ding_rlhf
 from ding_rlhf.atomic_files import lock_folder
-from ding_rlhf.bench.rollout.results import Batch, Measurement, ResultFolder, find_unfinished, refuse_to_overwrite
-from ding_rlhf.bonus.envs import EnvFactory, open_env
+from ding_rlhf.bench.rollout.results import Batch, Measurement, ResultFolder, is_unfinished, refuse_to_overwrite
+from ding_rlhf.bonus.envs import EnvFactory, open_env, read_prompts
 from ding_rlhf.config.files import chat_options
 from ding_rlhf.config.layers import apply_overrides, as_dict, load_layer
 from ding_rlhf.config.presets import apply_preset
@@ -27,10 +26,9 @@ from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.config.secret_references import waive_secrets
 from ding_rlhf.config.stored import storable
 from ding_rlhf.config.validation import validate
-from ding_rlhf.data import PromptSet
-from ding_rlhf.errors import InputError, ResourceError, RunError, blaming
+from ding_rlhf.errors import InputError, ResourceError, RunError
 from ding_rlhf.run import fingerprints
-from ding_rlhf.run.folder import new_numbered_folder
+from ding_rlhf.run.folder import new_numbered_folder, numbered_folders
 from ding_rlhf.run.identity import fingerprint_config
 from ding_rlhf.tasks.catalog import is_task, task_config
 
@@ -49,18 +47,9 @@ _SECTION_KEYS = {
 
 
 class _Config(RLConfig):
-    """A training config's keys. Its validators replace those of the same names, whose rules only training needs."""
+    """A training config's keys, without the rules that only training needs."""
 
-    @field_validator("reward", mode="wrap")
-    @classmethod
-    def _unless_the_env_rewards(cls, given: Any, check: Any, known: Any) -> Any:
-        return [] if given in (None, []) else check(given)
-
-    @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
-        if self.collect.min_new_tokens > self.collect.max_new_tokens:
-            raise ValueError("collect.min_new_tokens must not pass collect.max_new_tokens")
-        return self
+    is_for_training = False
 
 
 class RolloutBenchmark:
@@ -73,8 +62,7 @@ class RolloutBenchmark:
         data = cfg.data.model_copy(update={"shuffle": False})
         self._cfg, self._max_rows = cfg.model_copy(update={"data": data}), max_rows
         self._envs = EnvFactory(self._cfg, None)
-        with blaming("data.train"):
-            prompts = PromptSet(data.train, data.prompt_key, data.layout, encoding=data.encoding, quoting=data.quoting)
+        prompts = read_prompts(cfg, "train")
         self._prompts = prompts.select(np.arange(max_rows)) if max_rows and max_rows < len(prompts) else prompts
 
     def run(self, resume: bool = True) -> ResultFolder:
@@ -92,11 +80,11 @@ class RolloutBenchmark:
             hardware = self._timer.hardware()
             if folder.summary.get("ran_on", hardware) != hardware:
                 raise InputError(
-                    f"The benchmark began on {folder.summary['ran_on']}, and would go on with {hardware}. Pass "
+                    f"The benchmark began on {folder.summary['ran_on']}, and would continue on {hardware}. Pass "
                     "--restart, or choose another exp_name."
                 )
             began = folder.summary.get("began") or datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-            with open_env(self._timer.env, None):
+            with open_env(self._timer.env):
                 folder.begin({"began": began, "ran_on": hardware, "rows": len(self._prompts)})
                 try:
                     self._sample_remaining(folder)
@@ -135,17 +123,18 @@ class RolloutBenchmark:
     def _choose_folder(self, settings: dict[str, Any], resume: bool) -> Path:
         if self._cfg.exp_name:
             return Path(self._cfg.exp_name).expanduser()
-        if resume and (unfinished := find_unfinished(settings)):
-            return unfinished
+        for folder in reversed(numbered_folders("rollout-")):
+            if resume and is_unfinished(folder, settings):
+                return folder
         _ = self._timer  # so that a config that cannot run claims no numbered folder
         return new_numbered_folder("rollout")
 
     def _sample_remaining(self, folder: ResultFolder) -> None:
-        """A batch in which every request failed is held back, until it is clear that the cause is not an outage."""
+        """Sample and record the remaining batches. One that failed entirely is held back, in case of an outage."""
         timer, env, rows = self._timer, self._timer.env, len(self._prompts)
         if folder.batches:
             env.load_state_dict({"taken": folder.batches[-1].rows_read, "rows": rows})
-            log.info("Going on with %s from batch %d.", folder.path, len(folder.batches))
+            log.info("Resuming %s from batch %d.", folder.path, len(folder.batches))
         held: list[Batch] = []
         while not env.exhausted and len(held) < _FAILED_BATCHES:
             draws, overlong = env.draw(self._cfg.collect.n_prompts, timer.sampler, timer.params)

@@ -12,17 +12,17 @@ import io
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ding_rlhf.atomic_files import explain_write_errors, write_file
+from ding_rlhf.atomic_files import check_format, explain_write_errors, reading_stored, write_file
 from ding_rlhf.config.stored import storable
-from ding_rlhf.errors import InputError, describe
-from ding_rlhf.run.folder import RunFolder, numbered_folders
+from ding_rlhf.errors import InputError
+from ding_rlhf.run.folder import RunFolder
 
 FORMAT_VERSION = 1  # of the summary and the journal
 SUMMARY, JOURNAL = "rollout_summary.json", "rollout_batches.jsonl"
@@ -35,7 +35,7 @@ _HEADERS = {
     _DISPERSED: f"batch_index,rollout_lengths,min_length,max_length,avg_length,{_SPEED_COLUMNS}\r\n",
     _DETAILS: "",
 }
-_READ_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError)
+_RESTART = "Pass --restart, or choose another exp_name."
 
 
 @dataclass
@@ -139,7 +139,7 @@ def _lines_of(batch: Batch) -> dict[str, str]:
 
 
 def _min_max_mean(lengths: Sequence[int]) -> tuple[int, int, float]:
-    """They are 0 where every request failed, since Python and JSON have no null in common."""
+    """Return the three figures. With no lengths they are 0, since Python and JSON have no null in common."""
     return (min(lengths), max(lengths), sum(lengths) / len(lengths)) if lengths else (0, 0, 0.0)
 
 
@@ -161,14 +161,12 @@ def refuse_to_overwrite(path: Path) -> None:
         raise InputError(f"{path} already holds {found[0]}, which this would overwrite. Choose another exp_name.")
 
 
-def find_unfinished(settings: Mapping[str, Any]) -> Path | None:
-    """Return the latest runs/rollout-N in which a benchmark with these settings was interrupted."""
-    for folder in reversed(numbered_folders("rollout-")):
-        with contextlib.suppress(*_READ_ERRORS):
-            summary = json.loads((folder / SUMMARY).read_bytes())
-            if summary["settings"] == settings and not summary["finished"]:
-                return folder
-    return None
+def is_unfinished(folder: Path, settings: Mapping[str, Any]) -> bool:
+    """Return whether a benchmark with these settings was interrupted in `folder`."""
+    with contextlib.suppress(InputError), reading_stored(folder):
+        summary = json.loads((folder / SUMMARY).read_bytes())
+        return summary["settings"] == settings and not summary["finished"]
+    return False
 
 
 class ResultFolder:
@@ -183,15 +181,17 @@ class ResultFolder:
         self.path, self._settings = path, settings
         self.batches: list[Measurement] = []
         self.summary: dict[str, Any] = {}
-        with self._reading(JOURNAL) as journal:
+        journal = path / JOURNAL
+        with reading_stored(journal, _RESTART):
             lines = journal.read_bytes().split(b"\n")[:-1] if journal.exists() else []
-            summary = self._read_summary() if lines else {}
-            if lines and resume:
+        summary = self._read_summary() if lines else {}
+        if lines and resume:
+            with reading_stored(journal, _RESTART):
                 self.summary, self.batches = summary, [Measurement(**json.loads(line)) for line in lines]
                 if [batch.batch_index for batch in self.batches] != list(range(len(lines))):
                     raise ValueError("its batches are not in order")
                 summarise(self.batches)  # fails on a field of the wrong type
-                self._sizes = {name: self._size_of_batches(name) for name in _HEADERS}
+            self._sizes = {name: self._size_of_batches(name) for name in _HEADERS}
 
     def begin(self, about: Mapping[str, Any]) -> None:
         """Start the files anew, or cut off what an interrupted batch left in them. `about` goes into the summary."""
@@ -222,35 +222,23 @@ class ResultFolder:
         with explain_write_errors(self.path):
             write_file(self.path / SUMMARY, json.dumps(self.summary, indent=1) + "\n")
 
-    @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[Path]:
-        """Yield a file's path, and report any failure in the block as damage to that file."""
-        try:
-            yield self.path / name
-        except InputError:
-            raise
-        except _READ_ERRORS as error:
-            advice = "Choose another exp_name." if name == SUMMARY else "Pass --restart, or choose another exp_name."
-            raise InputError(f"{self.path / name} is damaged ({describe(error)}). {advice}") from error
-
     def _read_summary(self) -> dict[str, Any]:
         """Return the stored summary, and refuse one with other settings."""
-        with self._reading(SUMMARY) as file:
-            summary = json.loads(file.read_bytes())
-            if (version := summary["format_version"]) > FORMAT_VERSION:
-                raise InputError(f"{self.path} was written by a later release, in format {version}. Upgrade ding_rlhf.")
+        with reading_stored(self.path / SUMMARY, "Choose another exp_name."):
+            summary = json.loads((self.path / SUMMARY).read_bytes())
+            check_format(summary["format_version"], FORMAT_VERSION, self.path)
             old = {key: storable(value, key) for key, value in summary["settings"].items()}  # old ones hold secrets
         for key in {**self._settings, **old}:
             before, now = old.get(key), self._settings.get(key)
             if before != now:
-                is_digest = key.startswith("the ")
+                is_digest = key.startswith(("the rows of ", "the files of "))
                 change = "have changed" if is_digest else f"was {before!r:.80}, not {now!r:.80}"
                 raise InputError(f"{self.path} holds another benchmark: {key} {change}. Choose another exp_name.")
         return summary
 
     def _size_of_batches(self, name: str) -> int:
         """Return the size of the journal's batches in a file. One more line, or part of one, may follow."""
-        with self._reading(name) as path, path.open("rb") as file:
+        with reading_stored(self.path / name, _RESTART), (self.path / name).open("rb") as file:
             for _ in range(len(self.batches) + bool(_HEADERS[name])):
                 if not file.readline().endswith(b"\n"):
                     raise ValueError(f"it lacks some of the {len(self.batches)} batches that were measured")

@@ -1,6 +1,6 @@
 const SEVERAL = DATA.runs.length > 1;
-const CLOCKS = { answers: "answers or rows", minutes: "minutes of training" };
-const clockChoice = document.getElementById("clock"), smoothChoice = document.getElementById("smooth");
+const X_AXES = { answers: "answers or rows", minutes: "minutes of training" };
+const axisChoice = document.getElementById("x-axis"), smoothChoice = document.getElementById("smooth");
 const redraws = [];
 
 const themed = (name) => getComputedStyle(document.body).getPropertyValue(name).trim();
@@ -16,9 +16,9 @@ function kind(curve) {
 const inert = (text) => text.replace(/[<>&%$\\]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 const label = (curve) => (SEVERAL ? `${inert(DATA.runs[curve.run].name)}, ` : "") + kind(curve);
 
-function onClock(run, iterations) {
-  if (!clockChoice.value) return iterations;
-  const [known, values] = DATA.runs[run].clocks[clockChoice.value];
+function onAxis(run, iterations) {
+  if (!axisChoice.value) return iterations;
+  const [known, values] = DATA.runs[run].xAxes[axisChoice.value];
   return iterations.map((iteration) => {
     const next = known.findIndex((other) => other >= iteration);
     if (next < 1) return values.at(next);
@@ -36,7 +36,7 @@ function smoothed(values) {
 }
 
 function curveTraces(curve) {
-  const x = onClock(curve.run, curve.x), color = curveColour(curve);
+  const x = onAxis(curve.run, curve.x), color = curveColour(curve);
   const isSmooth = smoothChoice.checked && !curve.heldOut, behind = { x, mode: "lines", hoverinfo: "skip" };
   const traces = [];
   if (curve.low) {
@@ -123,17 +123,17 @@ function chartCard(title, unit, keys) {
 }
 
 function curveChart(chart) {
-  const spells = DATA.spells.filter((spell) => spell.key === chart.key);
-  const keys = [...legend(chart.curves, ["", "dashed"], ", and their range"), spells.length > 0 && legendKey("spell", "warning", "")];
+  const warnings = DATA.warnings.filter((warning) => warning.key === chart.key);
+  const keys = [...legend(chart.curves, ["", "dashed"], ", and their range"), warnings.length > 0 && legendKey("shaded", "warning", "")];
   const card = chartCard(chart.title ?? chart.key, chart.unit, keys);
-  const shade = (spell) => {
-    const [x0, x1] = onClock(spell.run, spell.iterations);
+  const shade = (warning) => {
+    const [x0, x1] = onAxis(warning.run, warning.iterations);
     return { type: "rect", yref: "paper", x0, x1, y0: 0, y1: 1, fillcolor: themed("--bad"), opacity: 0.09, line: { width: 0 }, layer: "below" };
   };
-  const draw = () => plot(card.lastChild, chart.curves.filter(isShown).flatMap(curveTraces), CLOCKS[clockChoice.value] ?? "iteration", {
+  const draw = () => plot(card.lastChild, chart.curves.filter(isShown).flatMap(curveTraces), X_AXES[axisChoice.value] ?? "iteration", {
     hovermode: "x unified",
     isFromZero: chart.key === "length/mean", // or answers that all run to the limit would seem to swing wildly
-    shapes: spells.filter(isShown).map(shade),
+    shapes: warnings.filter(isShown).map(shade),
   });
   return { card, draw };
 }
@@ -169,8 +169,8 @@ function showOtherCharts() {
 }
 
 const redraw = () => redraws.forEach((draw) => draw());
-for (const [name, title] of Object.entries(CLOCKS)) {
-  if (DATA.runs.every((run) => name in run.clocks)) clockChoice.add(new Option(title, name));
+for (const [name, title] of Object.entries(X_AXES)) {
+  if (DATA.runs.every((run) => name in run.xAxes)) axisChoice.add(new Option(title, name));
 }
 showMainCharts();
 showOtherCharts();
