@@ -62,6 +62,13 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else f"Choose from: {', '.join(names)}."
 
 
+def check_at_least(minimum: float, **arguments: float | None) -> None:
+    """Refuse any of these Python arguments that is below `minimum`. None passes, for an option that is off."""
+    for name, value in arguments.items():
+        if value is not None and not value >= minimum:
+            raise InputError(f"{name} must be {minimum} or more, but is {value}.")
+
+
 def describe(error: BaseException) -> str:
     """Return an exception's type and message on one short line, without secrets, to quote in a message of our own."""
     return f"{type(error).__name__}: {hide_secrets(' '.join(str(error).split()))[:500]}"

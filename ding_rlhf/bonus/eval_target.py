@@ -62,9 +62,9 @@ class EvalTarget:
         weights = self.checkpoint or Path(self.config["model"]["actor"])
         ignored = _NOT_IN_FINGERPRINT + _TRANSPORT
         settings = [(key, value) for key, value in leaves(storable(self.config)) if not key.startswith(ignored)]
-        content = {key: part.meaning for key, part in fingerprint_config(validate(self.config, RLConfig), {}).items()}
+        content = fingerprint_config(validate(self.config, RLConfig), {})
         traits = [_PROGRESS_VERSION, ding_rlhf.__version__, settings, content]
-        return fingerprints.digest([*traits, fingerprints.of_model(weights).meaning if weights.is_dir() else None])
+        return fingerprints.digest([*traits, fingerprints.of_model(weights) if weights.is_dir() else None])
 
 
 def find_target(source: Any, changes: Any, env: Any = None) -> EvalTarget:
@@ -177,7 +177,7 @@ def trained_row_counter(run: Path, cfg: RLConfig, prompts: PromptSet, split: Spl
     """
     stored, identity = read_migrated_config(run), Identity.read(RunFolder(run))
     data = section_of(stored, "data")
-    digest = identity.parts["data.train"].meaning if identity and "data.train" in identity.parts else None
+    digest = identity.parts.get("data.train") if identity else None
     held_out = data.get("held_out") if data.get("eval") is None else 0
     is_from_python = python_name(data.get("train")) is not None
     if cfg.data.eval is None:

@@ -63,7 +63,7 @@ class ChatCollector:
         """Open and close the env with the run, and end the run when the data is used up."""
         task.on("restore", lambda ctx: self.env.open())
         task.on("exit", lambda ctx: self.env.close())
-        task.on("made_of", lambda parts: parts.update({"the training data": self.env.prompts, "the env": self.env}))
+        task.on("depends_on", lambda parts: parts.update({"the training data": self.env.prompts, "the env": self.env}))
         task.on("start", self._stop_if_exhausted)
         task.on("report", stop_together)
         task.on("report", self._add_server_metrics)

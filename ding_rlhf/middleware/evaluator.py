@@ -135,24 +135,24 @@ def interaction_evaluator(
         ctx.eval_value_std = metrics.get("reward/std")
         return metrics, metrics.get("reward/mean")
 
-    made_of = {
+    depends_on = {
         "the evaluation data": env.prompts,
         "the evaluation's reward": reward,
         "the evaluation's settings": (n_samples, max_rows, shuffle, *sorted(sampling.items())),
     }
-    return periodic_evaluator(measure, eval_freq, "interaction_evaluator", made_of)
+    return periodic_evaluator(measure, eval_freq, "interaction_evaluator", depends_on)
 
 
 def periodic_evaluator(
     measure: Callable[[OnlineRLContext], tuple[dict[str, float], float | None]],
     freq: int,
     name: str,
-    made_of: Mapping[str, Any],
+    depends_on: Mapping[str, Any],
 ) -> Middleware:
     """Return a step that calls `measure` before training, every `freq` iterations and after the last; at 0, never.
 
     `measure` returns the metrics, and a value that is higher for a better model. The step sets `ctx.best_iteration` at
-    each new highest. `made_of` names the data and reward behind that value, so that a resume notices a change.
+    each new highest. `depends_on` names the data and reward behind that value, so that a resume notices a change.
     """
     state = {"best": -math.inf}
 
@@ -173,7 +173,7 @@ def periodic_evaluator(
             state["best"] = rescore(lambda: measure(copy.copy(ctx))[1])
 
     events: dict[str, Callable[..., Any]] = {"start": before_training, "rescore": rescore_best}
-    events["made_of"] = lambda parts: parts.update(made_of)
+    events["depends_on"] = lambda parts: parts.update(depends_on)
 
     @declare(writes=["eval_data"], name=name, state=state, on=events)
     def step(ctx: OnlineRLContext) -> None:

@@ -55,7 +55,7 @@ def reward_estimator(
         writes=["train_data.scores", "train_data.rewards"],
         name="reward_estimator",
         state=state,
-        on={"made_of": lambda parts: parts.update({"the reward": reward}), "finish": unscored_watch.at_end},
+        on={"depends_on": lambda parts: parts.update({"the reward": reward}), "finish": unscored_watch.at_end},
     )
     def step(ctx: OnlineRLContext) -> None:
         batch = ctx.train_data

@@ -33,10 +33,9 @@ from ding_rlhf.run.checkpoint import (
     prune_checkpoints,
     recover_latest_checkpoint,
 )
-from ding_rlhf.run.fingerprints import digest
+from ding_rlhf.run.fingerprints import digest, of_object
 from ding_rlhf.run.folder import RunFolder
 from ding_rlhf.run.model_card import ModelCard
-from ding_rlhf.run.object_fingerprints import of_object
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class CkptSaver:
 
     With `resume`, the run continues from the folder's latest checkpoint, if it has one. That is refused if the list's
     data, reward or env have changed, unless `allow_changes` is set; best/ is then scored again. Steps name the objects
-    that they depend on by listening to the event "made_of".
+    that they depend on by listening to the event "depends_on".
     """
 
     reads = writes = ()
@@ -127,8 +126,8 @@ class CkptSaver:
         set_random_state(state["random"])
         self._card.state |= state["policy"].get("card", {})
         self._best.selection = state.get("best") and Selection(**state["best"])
-        if "moment" in state:
-            self._template_time = datetime.datetime.fromisoformat(state["moment"])
+        if "template_time" in state:
+            self._template_time = datetime.datetime.fromisoformat(state["template_time"])
         if state.get("scale") != self._best.scale:
             task.ctx.eval_value = task.ctx.eval_value_std = None  # or a score on the old scale could reach `stop_value`
             self._is_new_scale = "scale" in state
@@ -138,9 +137,9 @@ class CkptSaver:
 
     def _check_changes(self, state: dict[str, Any], task: Task) -> None:
         """Refuse to resume with other data, another reward or another env, or warn of it under `allow_changes`."""
-        before, now = state.get("made_of", {}), self._digests or {}
+        before, now = state.get("depends_on", {}), self._digests or {}
         changes = [f"{name} has changed" for name in now if before.get(name, now[name]) != now[name]]
-        if now and "made_of" not in state:  # saved by release 0.2.0 or earlier
+        if now and "depends_on" not in state:  # saved by release 0.2.0 or earlier
             rows_before, rows = count_training_rows(state), count_training_rows(task.state_dict())
             if rows_before and rows and rows_before != rows:
                 changes.append(f"the training data has gone from {rows_before} rows to {rows}")
@@ -186,8 +185,8 @@ class CkptSaver:
             **task.state_dict(),
             "policy": self._policy.state_dict() | {"card": self._card.state},
             "random": random_state(),
-            "made_of": self._digests,
-            "moment": self._template_time.isoformat(),
+            "depends_on": self._digests,
+            "template_time": self._template_time.isoformat(),
             "scale": self._best.scale,
             "best": self._best.selection and dataclasses.asdict(self._best.selection),
         }
@@ -216,8 +215,8 @@ class CkptSaver:
 def _digest_dependencies(task: Task) -> dict[str, str]:
     """Return a digest of each object that the task's steps say they depend on."""
     parts: dict[str, Any] = {}
-    task.emit("made_of", parts)
-    return {name: of_object(part).meaning for name, part in sorted(parts.items())}
+    task.emit("depends_on", parts)
+    return {name: of_object(part) for name, part in sorted(parts.items())}
 
 
 # Ending early, at a signal or an error

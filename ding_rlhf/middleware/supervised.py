@@ -86,7 +86,7 @@ def example_fetcher(
         "start": begin,
         "report": stop_together,
         "finish": report_overlong,
-        "made_of": identify_data,
+        "depends_on": identify_data,
     }
 
     @declare(writes=["train_data"], name="example_fetcher", state=state, on=events)
@@ -152,8 +152,8 @@ def supervised_evaluator(
             _log_ranking(metrics)
         return metrics, -metrics["loss"]
 
-    made_of = {"the evaluation data": rows, "the evaluation's settings": (max_rows, shuffle, overlong)}
-    return periodic_evaluator(measure, eval_freq, "supervised_evaluator", made_of)
+    depends_on = {"the evaluation data": rows, "the evaluation's settings": (max_rows, shuffle, overlong)}
+    return periodic_evaluator(measure, eval_freq, "supervised_evaluator", depends_on)
 
 
 def _log_ranking(metrics: dict[str, float]) -> None:

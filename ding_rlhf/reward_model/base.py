@@ -38,12 +38,12 @@ class Reward(ABC):
         name: Names the reward in messages, and in metrics as `reward/<name>/mean`.
         always_applies: If true, a None from `score` is a failure, and leaves the answer out of training. If false, it
             means "does not apply", and the other parts of a `WeightedReward` decide the answer's score.
-        made_of: The settings that decide a score, as plain data or `ModelName`s. A resume is refused if they change.
+        depends_on: The settings that decide a score, as plain data or `ModelName`s. A resume is refused if they change.
     """
 
     name: str
     always_applies = False
-    made_of: tuple[Any, ...] = ()
+    depends_on: tuple[Any, ...] = ()
 
     @abstractmethod
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
@@ -59,7 +59,7 @@ class Reward(ABC):
 
 @dataclass(frozen=True)
 class ModelName:
-    """A hub id or folder in a reward's `made_of`. A resume compares a folder by its files, and a hub id by its name."""
+    """A hub id or folder in a reward's `depends_on`. A resume compares a folder by its files, a hub id by name."""
 
     name: str
 

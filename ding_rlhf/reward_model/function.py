@@ -63,7 +63,7 @@ class FunctionReward(Reward):
         if timeout_score is not None and not timeout:
             raise InputError("`timeout_score` goes with `timeout`.")
         self.name = name or name_of(self.function)
-        self.made_of = (dict(args or {}), timeout_score)
+        self.depends_on = (dict(args or {}), timeout_score)
         self.concurrency, self._timeout, self._timeout_score = concurrency, timeout, timeout_score
         self._who, self._system_prompt = f"reward function '{self.name}'", system_prompt
         self._arguments = Arguments(self.function, self._who, args or {})

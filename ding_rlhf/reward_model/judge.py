@@ -70,7 +70,7 @@ class JudgeReward(Reward):
             raise InputError(f"A judge's `args` cannot set `{reserved.pop()}`.")
         if max_new_tokens and (self._args.get("max_tokens") or self._args.get("max_completion_tokens")):
             raise InputError("A judge's `max_new_tokens` and a limit in its `args` cannot both apply. Drop one.")
-        self.made_of = (self._model if url else ModelName(self._model), rubric, tuple(scale), max_new_tokens)
+        self.depends_on = (self._model if url else ModelName(self._model), rubric, tuple(scale), max_new_tokens)
         self._default_fields: dict[str, Any] = {"temperature": 0}  # of a request; the user's `args` go on top
         if not self._args.get("max_completion_tokens"):
             self._default_fields["max_tokens"] = max_new_tokens or VERDICT_TOKENS

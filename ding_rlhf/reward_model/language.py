@@ -89,7 +89,7 @@ class LanguageRewardModel(Reward):
         self._batcher, self._is_unsharded = MicroBatcher(budget, self.model.packed), sharding.frozen == "whole"
         self._has_warned_of_cut = False
         identity = Path(self.model.name).name if isinstance(model, nn.Module) else ModelName(str(model))
-        self.made_of = (identity, self._label, self._limit)
+        self.depends_on = (identity, self._label, self._limit)
 
     def score(self, batch: EpisodeBatch, is_eval: bool = False) -> Scores:
         cause = f"the answer does not fit in the {self._limit} tokens that it reads. Lower collect.max_new_tokens"

@@ -37,8 +37,8 @@ class WeightedReward(Reward):
             self.parts[next(name for name in names if name != "score" and name not in self.parts)] = reward, weight
 
     @property
-    def made_of(self) -> tuple[Any, ...]:  # type: ignore[override]
-        return tuple((name, weight, reward.made_of) for name, (reward, weight) in self.parts.items())
+    def depends_on(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return tuple((name, weight, reward.depends_on) for name, (reward, weight) in self.parts.items())
 
     def check_columns(self, columns: Collection[str], source: str) -> None:
         for reward, _ in self.parts.values():

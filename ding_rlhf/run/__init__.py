@@ -8,6 +8,6 @@ logs.py            run.log and metrics.jsonl; rollouts.py has the rows of rollou
 evaluation.py      eval/; eval_progress.py keeps the finished parts of a long evaluation
 session.py         what a run from a config does at each start
 resume.py          which run a resume means, and whether it may continue; changes.py classifies what has changed
-identity.py        what the run depends on, from fingerprints.py and object_fingerprints.py
+identity.py        what the run depends on, as digests from fingerprints.py
 migration.py       runs that an earlier release began
 """

@@ -15,7 +15,6 @@ from pydantic import BaseModel
 
 from ding_rlhf.config.layers import as_dict
 from ding_rlhf.config.validation import without_indices
-from ding_rlhf.run.fingerprints import Fingerprint
 from ding_rlhf.run.identity import ADDED_STEP, MODEL_TEMPLATE
 
 _ABSENT = "<absent>"
@@ -102,7 +101,7 @@ def diff_configs(old: Any, new: Any, section: Any, path: tuple[str, ...] = ()) -
 
 
 def classify_changes(
-    settings: list[ConfigChange], before: Mapping[str, Fingerprint], now: Mapping[str, Fingerprint], cfg: Any
+    settings: list[ConfigChange], before: Mapping[str, str], now: Mapping[str, str], cfg: Any
 ) -> Iterator[ResumeChange]:
     """Yield a verdict on each changed setting, and on each fingerprint that differs between `before` and `now`.
 
@@ -116,10 +115,8 @@ def classify_changes(
             yield _classify_setting(change, cfg)
     for key in fingerprinted:
         own_settings = [change for change in settings if is_under(change.key, key)]
-        if before[key].meaning == now[key].meaning:
+        if before[key] == now[key]:
             yield from (ResumeChange(change.key, f"{change}, with the same content") for change in own_settings)
-            if not own_settings and before[key].text != now[key].text:
-                yield ResumeChange(key, f"has other comments or formatting in the code of {_describe_key(key, cfg)}")
         elif own_settings:
             yield from (_classify_setting(change, cfg) for change in own_settings)
         else:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ding_rlhf.atomic_files import write_json
+from ding_rlhf.atomic_files import reading_stored, write_json
 from ding_rlhf.config.files import is_rubric_file, is_template_file
 from ding_rlhf.config.layers import as_dict
 from ding_rlhf.config.schema import RunConfig
@@ -18,11 +18,9 @@ from ding_rlhf.config.stored import storable
 from ding_rlhf.config.validation import without_indices
 from ding_rlhf.data.layouts.row_set import RowSet
 from ding_rlhf.data.readers.files import read_text
-from ding_rlhf.errors import InputError, describe
-from ding_rlhf.run import fingerprints
-from ding_rlhf.run.fingerprints import Fingerprint, digest
+from ding_rlhf.errors import InputError
+from ding_rlhf.run.fingerprints import digest, of_model, of_object, of_path, of_reference
 from ding_rlhf.run.folder import CheckpointFolder, RunFolder, is_checkpoint
-from ding_rlhf.run.object_fingerprints import of_object
 from ding_rlhf.tools.mcp_config import read_servers
 
 # The names in identity.json of the parts that no config key stands for.
@@ -41,8 +39,8 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".js", ".mjs", ".cjs", ".ts")
 class Identity:
     """What a resume compares, to tell whether it continues the same run."""
 
-    parts: dict[str, Fingerprint]  # by config key
-    moment: datetime.datetime  # what chat templates see as the current time
+    parts: dict[str, str]  # fingerprints, by config key
+    template_time: datetime.datetime  # what chat templates see as the current time
     scale: int = 0  # how many times the reward or the evaluation has changed
 
     @classmethod
@@ -50,33 +48,30 @@ class Identity:
         """Return the run's identity, or None if it has not started, or was stored by release 0.2.0 or earlier."""
         if not run.identity.exists():
             return None
-        try:
+        with reading_stored(run.identity, "Put back a copy, or remove it."):
             stored = json.loads(run.identity.read_bytes())
-            parts = {key: Fingerprint(**part) for key, part in stored["parts"].items()}
-            return cls(parts, datetime.datetime.fromisoformat(stored["moment"]), int(stored["scale"]))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            message = f"{run.identity} is damaged ({describe(error)}). Put back a copy, or remove it."
-            raise InputError(message) from error
+            began = datetime.datetime.fromisoformat(stored["template_time"])
+            return cls({**stored["parts"]}, began, int(stored["scale"]))
 
     def write(self, run: RunFolder) -> None:
-        write_json(run.identity, dataclasses.asdict(self) | {"moment": self.moment.isoformat()})
+        write_json(run.identity, dataclasses.asdict(self) | {"template_time": self.template_time.isoformat()})
 
 
 def template_time(folder: Path) -> datetime.datetime | None:
     """Return the time that a stored run's chat templates see. Without an identity, it is that of the last save."""
     run = RunFolder(folder)
     if identity := Identity.read(run):
-        return identity.moment
+        return identity.template_time
     saved_at = [
         CheckpointFolder(path).manifest.stat().st_mtime for path in run.checkpoint_paths() if is_checkpoint(path)
     ]
     return datetime.datetime.fromtimestamp(max(saved_at)) if saved_at else None
 
 
-def fingerprint_config(cfg: RunConfig, data_sets: Mapping[str, RowSet[Any]]) -> dict[str, Fingerprint]:
+def fingerprint_config(cfg: RunConfig, data_sets: Mapping[str, RowSet[Any]]) -> dict[str, str]:
     """Return a fingerprint for each config key that names data, code, a model or a file. It loads no weights."""
     config = as_dict(cfg)
-    parts = {key: Fingerprint(rows.digest()) for key, rows in data_sets.items()}
+    parts = {key: rows.digest() for key, rows in data_sets.items()}
     train = config.pop("data")["train"]
     if hasattr(train, "play"):  # an env, given in place of the data
         parts["env"] = of_object(train)
@@ -84,13 +79,13 @@ def fingerprint_config(cfg: RunConfig, data_sets: Mapping[str, RowSet[Any]]) -> 
         parts |= dict(_fingerprint_value(config, "", config))
         if config["chat_template"] is None:
             template = _model_template(config["model"].get("actor") or config["model"]["base"])
-            parts[MODEL_TEMPLATE] = Fingerprint(digest(template))
+            parts[MODEL_TEMPLATE] = digest(template)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}, which the run depends on: {error.strerror}.") from error
     return parts
 
 
-def _fingerprint_value(value: Any, key: str, section: Mapping[str, Any]) -> Iterator[tuple[str, Fingerprint]]:
+def _fingerprint_value(value: Any, key: str, section: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield (key, fingerprint) for `value` and all inside it. `section` is the mapping that holds it."""
     kind = without_indices(key.split(".")).removeprefix("eval.")
     is_served_judge = kind == "reward.judge" and section["url"]  # then it is only the server's name for its model
@@ -99,13 +94,13 @@ def _fingerprint_value(value: Any, key: str, section: Mapping[str, Any]) -> Iter
     if kind in _CODE_KEYS:
         yield key, _of_code(value)
     elif kind in _TEXT_OR_FILE_KEYS:
-        yield key, Fingerprint(digest(read_text(Path(value)) if _TEXT_OR_FILE_KEYS[kind](value) else value))
+        yield key, digest(read_text(Path(value)) if _TEXT_OR_FILE_KEYS[kind](value) else value)
     elif kind in ("reward.model", "reward.judge"):
         yield key, _of_local_or_hub_model(value)
     elif kind == "env.mcp":
         yield key, _of_mcp_servers(value, section["paths"])
     elif kind.startswith("env.paths."):
-        yield key, fingerprints.of_path(Path(value))
+        yield key, of_path(Path(value))
     elif isinstance(value, Mapping):
         for name, item in value.items():
             yield from _fingerprint_value(item, f"{key}.{name}".lstrip("."), value)
@@ -116,12 +111,12 @@ def _fingerprint_value(value: Any, key: str, section: Mapping[str, Any]) -> Iter
         yield key, of_object(value)
 
 
-def _of_code(value: Any) -> Fingerprint:
+def _of_code(value: Any) -> str:
     """Fingerprint a built-in's name, a reference such as "file.py:name", an object, or a list of those."""
     if isinstance(value, list):
-        return fingerprints.combine(map(_of_code, value))
+        return digest(list(map(_of_code, value)))
     if isinstance(value, str):
-        return fingerprints.of_reference(value) if ":" in value else Fingerprint(value)
+        return of_reference(value) if ":" in value else value
     return of_object(value)
 
 
@@ -138,11 +133,11 @@ def _model_file(model: str, name: str) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
-def _of_local_or_hub_model(model: str) -> Fingerprint:
+def _of_local_or_hub_model(model: str) -> str:
     if os.path.isdir(model):
-        return fingerprints.of_model(Path(model))
+        return of_model(Path(model))
     config = _model_file(model, "config.json")
-    return Fingerprint(config.parent.name if config else model)  # the cache names each snapshot for its commit
+    return config.parent.name if config else model  # the cache names each snapshot for its commit
 
 
 def _model_template(model: str) -> Any:
@@ -154,19 +149,19 @@ def _model_template(model: str) -> Any:
     return None
 
 
-def _of_mcp_servers(source: Any, paths: Mapping[str, str]) -> Fingerprint:
+def _of_mcp_servers(source: Any, paths: Mapping[str, str]) -> str:
     """Fingerprint each MCP server's name, the scripts on its command line, and its other arguments without secrets."""
     parts = []
     for server in read_servers(source, paths):
-        parts.append(Fingerprint(server.name))
+        parts.append(server.name)
         arguments = []
         for previous, word in zip(["", *server.command], server.command, strict=False):
             relative = f"{word.replace('.', '/')}.py" if previous == "-m" else word
             file = os.path.join(server.cwd or "", relative)
             if os.path.isfile(file) and file.endswith(_SCRIPT_SUFFIXES):
-                parts.append(fingerprints.of_path(Path(file)))
+                parts.append(of_path(Path(file)))
             elif previous and not os.path.exists(file):  # the program and data files may move; env.paths covers data
                 arguments.append(word)
         without_secrets = storable({"env": {"mcp": {server.name: {"command": "", "args": arguments}}}})
-        parts.append(Fingerprint(digest(without_secrets["env"]["mcp"][server.name]["args"])))
-    return fingerprints.combine(parts)
+        parts.append(without_secrets["env"]["mcp"][server.name]["args"])
+    return digest(parts)

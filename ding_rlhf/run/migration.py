@@ -9,7 +9,6 @@ from __future__ import annotations
 import codecs
 import contextlib
 import inspect
-import logging
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -21,6 +20,7 @@ from ding_rlhf.config.presets import PARTS, apply_preset
 from ding_rlhf.config.schema import LearnSection, RLConfig, RunConfig, as_list
 from ding_rlhf.config.stored import storable
 from ding_rlhf.config.user_middleware import words_in_code
+from ding_rlhf.console import quiet_logs
 from ding_rlhf.data import containers
 from ding_rlhf.data.layouts.row_set import header_names
 from ding_rlhf.data.readers.files import TextOptions, open_file, read_chunks
@@ -65,18 +65,9 @@ def read_migrated_config(folder: Path) -> dict[str, Any]:
         return migrate_config(RunFolder(folder).read_config(), folder)
 
 
-@contextlib.contextmanager
-def mute_migration_log() -> Iterator[None]:
+def mute_migration_log() -> contextlib.AbstractContextManager[None]:
     """Do not log the settings that a migration resets, for a config that will not be trained with."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    unused_settings.log.addFilter(drop)
-    try:
-        yield
-    finally:
-        unused_settings.log.removeFilter(drop)
+    return quiet_logs("config.unused_settings")
 
 
 # What the first resume reports

@@ -23,7 +23,6 @@ from ding_rlhf.run.changes import (
     diff_configs,
     is_under,
 )
-from ding_rlhf.run.fingerprints import Fingerprint
 from ding_rlhf.run.folder import RunFolder, numbered_folders
 from ding_rlhf.run.identity import Identity
 from ding_rlhf.run.migration import migrate_config, mute_migration_log, read_migrated_config, row_count_change
@@ -136,7 +135,7 @@ def _changed_settings(folder: Path, cfg: RunConfig) -> list[ConfigChange]:
 
 
 def check_resume(
-    folder: Path, stage: str, cfg: RunConfig, parts: Mapping[str, Fingerprint], rows: int, allow_changes: bool
+    folder: Path, stage: str, cfg: RunConfig, parts: Mapping[str, str], rows: int, allow_changes: bool
 ) -> list[ResumeChange]:
     """Return all that has changed since the run was saved, or refuse the resume if a change is not allowed.
 

@@ -22,12 +22,11 @@ from ding_rlhf.data.layouts.row_set import RowSet
 from ding_rlhf.framework import Context, Middleware, Task
 from ding_rlhf.framework.step import by_name, owner_of
 from ding_rlhf.run.changes import ResumeChange, Verdict
-from ding_rlhf.run.fingerprints import Fingerprint
+from ding_rlhf.run.fingerprints import of_object
 from ding_rlhf.run.folder import RunFolder, new_numbered_folder
 from ding_rlhf.run.identity import ADDED_STEP, Identity, fingerprint_config, template_time
 from ding_rlhf.run.logs import log_progress, log_to_run_folder, read_metrics
 from ding_rlhf.run.migration import migration_changes
-from ding_rlhf.run.object_fingerprints import of_object
 from ding_rlhf.run.resume import check_resume
 
 log = logging.getLogger(__name__)
@@ -113,7 +112,7 @@ class RunSession:
     def template_clock(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which chat templates see the time at which the run began."""
         if self._plan is not None:
-            return template_clock.frozen_at(self._plan.identity.moment)
+            return template_clock.frozen_at(self._plan.identity.template_time)
         stored = template_time(self.folder.path) if self._resumes_from_disk else None
         return template_clock.frozen_at(stored or self.ranks().on_main(template_clock.now))
 
@@ -141,7 +140,7 @@ class RunSession:
             yield
 
     @functools.cached_property
-    def _config_parts(self) -> dict[str, Fingerprint]:
+    def _config_parts(self) -> dict[str, str]:
         return fingerprint_config(self.cfg, self.data_sets())
 
     def _lock_and_plan(self, task: Task) -> _Plan:

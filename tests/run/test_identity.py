@@ -103,7 +103,7 @@ def test_each_thing_that_the_config_names_is_noticed(short, models):
     PPOF(cfg=config, resume=True).check()
 
 
-def test_moved_files_comments_and_a_new_rate_go_on_and_are_logged(short):
+def test_a_moved_file_and_a_new_rate_are_logged_and_a_comment_is_no_change(short):
     file = launching.write(short)
     invoke("train", file)
     first = Path("run/config.yaml").read_text()
@@ -114,7 +114,6 @@ def test_moved_files_comments_and_a_new_rate_go_on_and_are_logged(short):
     assert [(row["iter"], row["key"], row["new_scale"]) for row in runs.lines("run/changes.jsonl")] == [
         (1, "max_iter", False),
         (1, "data.train", False),
-        (1, "reward.0.function", False),
         (2, "max_iter", False),
         (2, "learn.learning_rate", False),
     ]
@@ -122,7 +121,7 @@ def test_moved_files_comments_and_a_new_rate_go_on_and_are_logged(short):
     log = Path("run/run.log").read_text()
     assert re.findall(r"iter (\d)/\d .*eval/reward/mean .*on training prompts", log) == ["0", "1", "2", "3"]
     assert "changes learn.learning_rate from 0.001 to 0.002" in log
-    assert "other comments or formatting" in log
+    assert "reward.0.function" not in log
 
 
 def test_the_log_keeps_the_error_that_ended_the_run(configs, plant):

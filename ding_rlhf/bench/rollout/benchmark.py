@@ -115,9 +115,9 @@ class RolloutBenchmark:
             rows.update(json.dumps(row.columns, default=str).encode())
         settings["the rows of data.train"] = rows.hexdigest()[:24]
         parts = fingerprint_config(RLConfig.model_construct(model=cfg.model, data=cfg.data, env=cfg.env), {})
-        settings |= {f"the files of {key}": part.meaning for key, part in parts.items() if key.startswith("env")}
+        settings |= {f"the files of {key}": part for key, part in parts.items() if key.startswith("env")}
         if Path(cfg.model.actor).is_dir():
-            settings["the files of model.actor"] = fingerprints.of_model(Path(cfg.model.actor)).meaning
+            settings["the files of model.actor"] = fingerprints.of_model(Path(cfg.model.actor))
         return json.loads(json.dumps(settings))  # as it will be read back
 
     def _choose_folder(self, settings: dict[str, Any], resume: bool) -> Path:
