@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from click.testing import CliRunner
-from faulting import contents
 
 import launching
 import runs
@@ -23,6 +22,7 @@ from ding_rlhf.cli import main
 from ding_rlhf.config.layers import merge
 from ding_rlhf.envs import MultiTurnEnv, Step
 from ding_rlhf.model.network import CausalLM
+from faulting import contents
 from serving import completion, serving
 
 VERL_REWARD = """

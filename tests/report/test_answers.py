@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_up_runs import answers_of, data_of, metrics, rollout, words_of, write
 
 import tiny
 from ding_rlhf.report import write_report
@@ -14,6 +13,7 @@ from ding_rlhf.report.answers import scan_line
 from ding_rlhf.report.formatting import spread_indices
 from ding_rlhf.report.run import LogLine
 from ding_rlhf.strict_json import json_line
+from made_up_runs import answers_of, data_of, metrics, rollout, words_of, write
 
 TEXTS = st.text() | st.just('", "reward": 7, "reward_parts": ')
 

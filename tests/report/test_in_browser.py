@@ -3,9 +3,9 @@
 import shutil
 
 import pytest
-from made_up_runs import HOSTILE, metrics, rollout, write
 
 from ding_rlhf.report import write_report
+from made_up_runs import HOSTILE, metrics, rollout, write
 
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
 expect = playwright.expect

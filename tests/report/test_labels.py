@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from made_up_runs import data_of, metrics, words_of, write
 
 import tiny
 from ding_rlhf.diagnosis import diagnose
@@ -11,6 +10,7 @@ from ding_rlhf.framework import OnlineRLContext, Task
 from ding_rlhf.middleware import health_check, online_logger
 from ding_rlhf.report import write_report
 from ding_rlhf.run.model_card import ModelCard
+from made_up_runs import data_of, metrics, words_of, write
 
 RANKING = {"accuracy": 0.36, "accuracy/low": 0.2, "accuracy/high": 0.55, "length/accuracy": 0.82}
 RANKING |= {"length/advantage": 0.46, "length/advantage/low": 0.2, "length/advantage/high": 0.7}

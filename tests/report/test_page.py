@@ -9,7 +9,6 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from made_up_runs import answers_of, data_of, metrics, rollout, words_of, write
 
 import runs
 import tiny
@@ -20,6 +19,7 @@ from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
 from ding_rlhf.cli import main
 from ding_rlhf.report import write_report
 from ding_rlhf.report.charts import pareto_front
+from made_up_runs import answers_of, data_of, metrics, rollout, words_of, write
 
 
 def curves(page, key):

@@ -7,7 +7,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from faulting import assert_same_run, checkpoints, contents, invoke, litter, resume_as_advised
 
 import launching
 import runs
@@ -18,6 +17,7 @@ from ding_rlhf.policy.learner import Learner
 from ding_rlhf.run.checkpoint import Checkpoint
 from ding_rlhf.run.folder import RunFolder
 from ding_rlhf.run.logs import JsonLinesLog
+from faulting import assert_same_run, checkpoints, contents, invoke, litter, resume_as_advised
 
 
 @contextlib.contextmanager

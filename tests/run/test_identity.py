@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from faulting import assert_same_run, contents, invoke
 
 import launching
 import runs
@@ -22,6 +21,7 @@ from ding_rlhf.config.layers import merge
 from ding_rlhf.data import ChatFormat
 from ding_rlhf.data.chat import template_clock
 from ding_rlhf.reward_model import WeightedReward
+from faulting import assert_same_run, contents, invoke
 
 HELPED = "from helper import WEIGHT\n\n\ndef vowels(response):\n    return WEIGHT * sum(map(response.count, 'aeiou'))\n"
 

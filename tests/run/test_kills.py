@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from faulting import assert_same_run, checkpoints
 
 import launching
 from ding_rlhf.config.layers import merge
+from faulting import assert_same_run, checkpoints
 
 DRIVER = str(Path(__file__).with_name("kill_and_resume.py"))
 

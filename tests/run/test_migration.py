@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from faulting import contents, invoke
 
 import runs
 from ding_rlhf.bonus import evaluate
+from faulting import contents, invoke
 
 HERE = Path(__file__).parent
 CONTINUED = json.loads((HERE / "release_0_2_0/continued.json").read_text())

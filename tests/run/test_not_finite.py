@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from faulting import checkpoints, invoke
 
 import launching
 import runs
 from ding_rlhf.run.checkpoint import Checkpoint
+from faulting import checkpoints, invoke
 
 # In the iterations from `first` to `last`, the last rank's share of the gradient is not finite.
 POISON = """

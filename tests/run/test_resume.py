@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from faulting import assert_same_run, checkpoints, contents, invoke, resume_as_advised
 
 import launching
 import runs
@@ -19,6 +18,7 @@ from ding_rlhf.config.layers import as_dict, merge
 from ding_rlhf.run.checkpoint import Checkpoint
 from ding_rlhf.run.folder import RunFolder
 from ding_rlhf.run.resume import check_resume
+from faulting import assert_same_run, checkpoints, contents, invoke, resume_as_advised
 
 
 def flip(file):

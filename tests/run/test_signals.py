@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import pytest
-from faulting import advised, assert_same_run, checkpoints, invoke, litter, resume_as_advised
 
 import launching
 import runs
@@ -17,6 +16,7 @@ from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.framework import Interrupted, signals
 from ding_rlhf.run import checkpoint
+from faulting import advised, assert_same_run, checkpoints, invoke, litter, resume_as_advised
 
 SIGINT, SIGTERM = signal.SIGINT, signal.SIGTERM
 SERVER = str(Path(__file__).parents[1] / "tools/server.py")
@@ -204,9 +204,9 @@ def test_two_ranks_stop_together_whoever_gets_the_signal(configs, plant):
     file = launching.write(configs["train"] | {"max_iter": 5})
     invoke("train", file, "exp_name=whole")
 
-    def stop(command, iteration, kill, code):
+    def stop(command, iteration, kill, code, cold=False):
         plant(iteration, f"if os.environ['RANK'] == '1': {kill}")
-        output = launching.finish(launching.start(command, start_new_session=True), code)
+        output = launching.finish(launching.start(command, cold, start_new_session=True), code)
         assert output.count(f"The run is saved up to iteration {iteration}") == 1
         assert checkpoints("run")[-1] == f"iter_{iteration:06d}"
         return advised(output)
@@ -216,8 +216,9 @@ def test_two_ranks_stop_together_whoever_gets_the_signal(configs, plant):
     assert command[-3:] == ["--resume", "--nproc", "2"]
     stop(command, 2, "os.kill(os.getppid(), signal.SIGTERM)" + waits, 143)
     torchrun = [*launching.torchrun(), "-m", "ding_rlhf", "train", file, "--resume"]
-    assert stop(torchrun, 3, "signal.raise_signal(signal.SIGTERM)", 1) == torchrun
-    stop(torchrun, 4, "os.kill(os.getppid(), signal.SIGINT)" + waits, 1)
+    # Cold, since a rank reads the command that it advises from its parent's command line.
+    assert stop(torchrun, 3, "signal.raise_signal(signal.SIGTERM)", 1, cold=True) == torchrun
+    stop(torchrun, 4, "os.kill(os.getppid(), signal.SIGINT)" + waits, 1, cold=True)
     invoke("train", file, "--resume")
     answers = [[row["response_ids"] for row in runs.lines(f"{name}/rollouts.jsonl")] for name in ("run", "whole")]
     assert answers[0] == answers[1]

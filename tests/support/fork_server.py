@@ -5,7 +5,8 @@ process, with its own id, environment, signals and exit code, and it imports din
 as `--nproc` or torchrun, its own code runs unchanged, and the ranks that it starts are forks too.
 
 What a fork cannot show: the libraries' imports, the interpreter's shutdown after `atexit`, variables that are read
-only at start-up, and ranks whose hash seeds differ. A test of one of these passes `cold=True` to `launching.start`.
+only at start-up, its command line as other processes see it, and ranks whose hash seeds differ. A test of one of these
+passes `cold=True` to `launching.start`.
 """
 
 import atexit

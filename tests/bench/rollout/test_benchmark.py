@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from rollout_files import FILES, PROMPTS, answers, bench, contents, details, summary, table, write_prompts
 
 import launching
 import runs
@@ -16,6 +15,7 @@ from ding_rlhf.bench.rollout.results import Measurement, summarise
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.generation import LocalSampler
 from ding_rlhf.tasks import catalog as tasks
+from rollout_files import FILES, PROMPTS, answers, bench, contents, details, summary, table, write_prompts
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from rollout_files import FILES, PROMPTS, answers, bench, contents, summary, table, write_prompts
 
 import launching
 import runs
+from rollout_files import FILES, PROMPTS, answers, bench, contents, summary, table, write_prompts
 from stand_ins import RefusalError, stand_in
 
 

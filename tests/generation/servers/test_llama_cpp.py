@@ -4,7 +4,6 @@ import threading
 
 import pytest
 import torch
-from llama_server import llama_server, needs_llama_server
 
 import tiny
 from ding_rlhf.bonus import PPOF
@@ -14,6 +13,7 @@ from ding_rlhf.generation.servers import ServerPool, ServerSampler
 from ding_rlhf.generation.servers.llama_cpp import LlamaCpp
 from ding_rlhf.generation.servers.verification import Vocabulary
 from ding_rlhf.policy.gguf_file import export_gguf
+from llama_server import llama_server, needs_llama_server
 from runs import lines, make_policy
 
 BYTES = tiny.byte_tokenizer(None)
