@@ -61,10 +61,7 @@ class Worker:
         try:
             if self._kill_on_collection is None:
                 self._start()
-            result, failure = self._exchange(cloudpickle.dumps(function), timeout, print_stack)
-            if failure:
-                raise WorkerError(failure)
-            return result
+            return self._exchange(cloudpickle.dumps(function), timeout, print_stack)
         except BaseException:
             self.stop()
             raise
@@ -88,8 +85,8 @@ class Worker:
         if self._setup is not None:
             self.call(self._setup)
 
-    def _exchange(self, request: bytes, timeout: float, print_stack: bool) -> tuple[Any, str | None]:
-        """Send a pickled function, and return its result and the description of its exception, one of them None."""
+    def _exchange(self, request: bytes, timeout: float, print_stack: bool) -> Any:
+        """Send a pickled function, and wait for its result."""
         deadline, replies = time.monotonic() + timeout, select.poll()
         replies.register(self._connection, select.POLLIN)
         with contextlib.suppress(EOFError, ConnectionError):
@@ -102,9 +99,12 @@ class Worker:
                         os.kill(self._process.pid, signal.SIGVTALRM)
                         time.sleep(_STACK_SECONDS)
                     raise TimeoutError
-            return pickle.loads(self._connection.recv_bytes())
+            result = pickle.loads(self._connection.recv_bytes())
+            if isinstance(result, WorkerError):
+                raise result
+            return result
         self.stop()
-        return None, f"its process {describe_exit(int(self._process.wait() or 0))}"
+        raise WorkerError(f"its process {describe_exit(int(self._process.wait() or 0))}")
 
 
 def describe_exit(code: int) -> str:
@@ -134,7 +134,7 @@ def _fork(child_end: Connection, parent_end: Connection) -> psutil.Process:
         parent_end.close()
         serve(os.dup(child_end.fileno()))
     finally:
-        os._exit(0)  # the code that called `fork` must not go on in the copy
+        os._exit(0)  # the code that called `fork` must not continue in the copy
 
 
 def serve(descriptor: int) -> None:
@@ -146,9 +146,9 @@ def serve(descriptor: int) -> None:
     with Connection(descriptor) as connection, contextlib.suppress(EOFError, ConnectionError):
         while request := connection.recv_bytes():
             try:
-                reply = cloudpickle.dumps((pickle.loads(request)(), None))
+                reply = cloudpickle.dumps(pickle.loads(request)())
             except BaseException as error:
-                reply = pickle.dumps((None, describe_with_line(error)))
+                reply = pickle.dumps(WorkerError(describe_with_line(error)))
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()  # a worker that is killed flushes nothing
             connection.send_bytes(reply)

@@ -7,11 +7,11 @@ import contextlib
 import contextvars
 import inspect
 import pickle
-import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import as_completed
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from ding_rlhf.processes.reaper import kill_recent_children_at_exit
 from ding_rlhf.processes.threads import DaemonExecutor
 from ding_rlhf.processes.worker import Worker, WorkerError
 from ding_rlhf.reward_model.arguments import Reply, call_with_logs
+from ding_rlhf.reward_model.base import ScoringError
 from ding_rlhf.reward_model.deadline import Deadline, Overdue, exit_despite_threads
 from ding_rlhf.user_code import awaiting_at, describe_with_line, load_object
 
@@ -39,13 +40,6 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TimedOut:
-    """Stands for the result of a call that passed its `timeout`."""
-
-    stuck_at: str  # the user's line, as " (at file.py, line 3)", if it is known
-
-
-@dataclass(frozen=True)
 class Limit:
     """The time limit of a function's calls, and what becomes of a call that passes it or fails."""
 
@@ -53,14 +47,14 @@ class Limit:
     seconds: float
     stops_run: bool  # true if the user set no `timeout`, so that a call which passes the limit counts as a hang
 
-    def timed_out(self, origin: str, stuck_at: str) -> TimedOut:
-        """Return the result of a call that passed the limit, or raise if that stops the run."""
+    def timed_out(self, origin: str, stuck_at: str) -> ScoringError:
+        """Return the result of a call that passed the limit at the user's line `stuck_at`, or raise to stop the run."""
         if self.stops_run:
             raise InputError(
                 f"{self.who} hangs: it has run for {self.seconds:g} s on {origin}{stuck_at}. "
                 "If it needs longer, or if such an answer should get the worst score, set its `timeout`."
             )
-        return TimedOut(stuck_at)
+        return ScoringError(f"it timed out after {self.seconds:g} s{stuck_at}", "timeout")
 
     def failure(self, origin: str, cause: str) -> RunError:
         """Return the error for a call that raised, or whose process died."""
@@ -74,11 +68,11 @@ def call_all(function: Callable[..., Any], calls: Sequence[Call], limit: Limit, 
         with Deadline(limit.who, limit.seconds) as deadline:
             for call in calls:
                 replies.append(_call_one(function, call, deadline, limit))
-        pending = [
+        pending = deque(
             _AsyncCall(reply, call.origin)
             for call, reply in zip(calls, replies, strict=True)
             if inspect.isawaitable(reply.result)
-        ]
+        )
         if pending:
             _await_all(pending, limit, concurrency)
         return replies
@@ -102,7 +96,7 @@ def _call_one(function: Callable[..., Any], call: Call, deadline: Deadline, limi
     return Reply(_abandon(limit, call.origin, timing.stuck_at if timing else "", spent))
 
 
-def _abandon(limit: Limit, origin: str, stuck_at: str, seconds: float) -> TimedOut:
+def _abandon(limit: Limit, origin: str, stuck_at: str, seconds: float) -> ScoringError:
     """Give up on a call that has run for `seconds`, so that what it left running cannot outlast the run."""
     kill_recent_children_at_exit(seconds)
     if limit.stops_run:
@@ -163,27 +157,41 @@ class _TimedLoop(asyncio.SelectorEventLoop):
         call.own_seconds += spent
         self._held_seconds += spent
 
-    async def supervise(self, call: _AsyncCall, slots: asyncio.Semaphore) -> None:
-        """Await a call once a slot is free, and put the outcome in its reply. Cancel it when its time is up."""
-        async with slots:
-            context = contextvars.copy_context()
-            context.run(_CURRENT_CALL.set, call)
-            call.began = self.waiting_clock()
-            task = self.create_task(_result_and_error(call.reply.result), context=context)
-            try:
-                while not task.done() and self.time_left(call) > 0:
-                    await asyncio.wait([task], timeout=self.time_left(call))
-                if self.time_left(call) <= 0:
-                    stuck_at = call.stuck_at or awaiting_at(call.reply.result)
-                    call.reply.result = _abandon(self.limit, call.origin, stuck_at, self.limit.seconds)
-                    return
-            finally:
+    def supervise(self, waiting: deque[_AsyncCall], concurrency: int) -> None:
+        """Run the calls, `concurrency` at a time, and cancel each whose time is up.
+
+        One wait serves all running calls. A supervising task for each call took three times the CPU.
+        """
+        running: dict[asyncio.Task[Any], _AsyncCall] = {}
+        late: list[asyncio.Task[Any]] = []
+        try:
+            while waiting or running:
+                while waiting and len(running) < concurrency:
+                    call, context = waiting.popleft(), contextvars.copy_context()
+                    context.run(_CURRENT_CALL.set, call)
+                    call.began = self.waiting_clock()
+                    running[self.create_task(_result_and_error(call.reply.result), context=context)] = call
+                soonest = min(map(self.time_left, running.values()))
+                self.run_until_complete(asyncio.wait(running, timeout=soonest, return_when=asyncio.FIRST_COMPLETED))
+                for task, call in list(running.items()):
+                    if self.time_left(call) <= 0:
+                        stuck_at = call.stuck_at or awaiting_at(call.reply.result)
+                        call.reply.result = _abandon(self.limit, call.origin, stuck_at, self.limit.seconds)
+                        task.cancel()
+                        late.append(task)
+                    elif task.done():
+                        call.reply.result, error = task.result()
+                        if error is not None:
+                            raise self.limit.failure(call.origin, describe_with_line(error)) from error
+                    else:
+                        continue
+                    running.pop(task).began = None
+        finally:
+            for task, call in running.items():
                 call.began = None
-                if task.cancel():  # one that ignores its cancellation is left behind
-                    await asyncio.wait([task], timeout=_CLEAN_UP_SECONDS)
-            call.reply.result, error = task.result()
-            if error is not None:
-                raise self.limit.failure(call.origin, describe_with_line(error)) from error
+                task.cancel()
+            if late or running:  # a task that ignores its cancellation is left behind
+                self.run_until_complete(asyncio.wait([*late, *running], timeout=_CLEAN_UP_SECONDS))
 
 
 @cache
@@ -192,24 +200,15 @@ def _loop() -> _TimedLoop:
     return _TimedLoop()
 
 
-def _await_all(calls: list[_AsyncCall], limit: Limit, concurrency: int) -> None:
+def _await_all(calls: deque[_AsyncCall], limit: Limit, concurrency: int) -> None:
     """Put each call's outcome in its reply. The first call that fails cancels the rest."""
     if asyncio._get_running_loop() is not None:  # a notebook's loop has this thread
         DaemonExecutor().submit(_await_all, calls, limit, concurrency).result()
         return
-    loop, slots = _loop(), asyncio.Semaphore(concurrency)
+    loop = _loop()
     with loop.in_use, Deadline(limit.who, limit.seconds) as loop.deadline:
         loop.limit = limit
-        tasks = [loop.create_task(loop.supervise(call, slots)) for call in calls]
-        try:
-            loop.run_until_complete(asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))
-        finally:
-            for task in tasks:
-                task.cancel()
-            outcomes = loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
-    for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            raise outcome
+        loop.supervise(calls, concurrency)
 
 
 async def _result_and_error(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
@@ -226,33 +225,37 @@ class WorkerPool:
     def __init__(self, function: str | Callable[..., Any], size: int) -> None:
         source = function if isinstance(function, str) else cloudpickle.dumps(function)
         self._workers = [Worker(setup=partial(_load, source)) for _ in range(size)]
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # last in, first out, so few calls start few workers
-        for worker in self._workers:
-            self._idle.put(worker)
+        self._in_use = threading.Lock()
 
     def map(self, calls: Sequence[Call], limit: Limit) -> list[Reply]:
         """Return each call's reply. If one fails, the others are killed."""
-        threads = ThreadPoolExecutor(len(self._workers))
-        try:
-            return list(threads.map(partial(self._call_on_idle_worker, limit), calls))
-        except BaseException:
-            threads.shutdown(wait=False, cancel_futures=True)
-            for worker in self._workers:
-                worker.stop()
-            raise
-        finally:
-            threads.shutdown(wait=False)
+        waiting, replies = list(enumerate(calls)), dict[int, Reply]()
+        remaining = iter(waiting)  # shared by the threads; it ends once `waiting` is cleared
 
-    def _call_on_idle_worker(self, limit: Limit, call: Call) -> Reply:
-        worker = self._idle.get()
-        try:
-            return worker.call(partial(_call, call.arguments), limit.seconds, print_stack=limit.stops_run)
-        except TimeoutError:
-            return Reply(limit.timed_out(call.origin, " (its stack is above)" if limit.stops_run else ""))
-        except WorkerError as error:
-            raise limit.failure(call.origin, str(error)) from None
-        finally:
-            self._idle.put(worker)
+        def drain(worker: Worker) -> None:  # a future for each call would double the trainer's CPU time
+            for index, call in remaining:
+                replies[index] = _call_in(worker, call, limit)
+
+        threads = DaemonExecutor()
+        with self._in_use:
+            try:
+                for drained in as_completed([threads.submit(drain, worker) for worker in self._workers[: len(calls)]]):
+                    drained.result()
+            except BaseException:
+                waiting.clear()
+                for worker in self._workers:
+                    worker.stop()
+                raise
+        return [replies[index] for index in range(len(calls))]
+
+
+def _call_in(worker: Worker, call: Call, limit: Limit) -> Reply:
+    try:
+        return worker.call(partial(_call, call.arguments), limit.seconds, print_stack=limit.stops_run)
+    except TimeoutError:
+        return Reply(limit.timed_out(call.origin, " (its stack is above)" if limit.stops_run else ""))
+    except WorkerError as error:
+        raise limit.failure(call.origin, str(error)) from None
 
 
 def _load(source: str | bytes) -> None:

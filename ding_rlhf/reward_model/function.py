@@ -15,7 +15,7 @@ from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.reward_model import base
 from ding_rlhf.reward_model.arguments import Answer, Arguments, Reply, answers_in
 from ding_rlhf.reward_model.base import AnswerScore, Outcome, Reward, Scores, ScoringError
-from ding_rlhf.reward_model.calls import Call, Limit, TimedOut, WorkerPool, call_all
+from ding_rlhf.reward_model.calls import Call, Limit, WorkerPool, call_all
 from ding_rlhf.user_code import load_object, name_of
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class FunctionReward(Reward):
         call = Call(self._arguments.for_batch(answers), f"the batch of {answers[0].origin}")
         (reply,) = self._run([call], max(HANG_SECONDS, HANG_SECONDS_PER_ANSWER * len(answers)))
         results = reply.result.tolist() if hasattr(reply.result, "tolist") else reply.result
-        if isinstance(results, TimedOut):
+        if isinstance(results, ScoringError):
             results = [results] * len(answers)
         if not isinstance(results, list | tuple) or len(results) != len(answers):
             raise InputError(
@@ -127,9 +127,9 @@ class FunctionReward(Reward):
 
     def _outcome(self, result: Any, origin: str, logs: Mapping[str, Any]) -> Outcome:
         """Check what the function returned for one answer, and join it with what it logged."""
-        if isinstance(result, TimedOut):
+        if isinstance(result, ScoringError):  # the call timed out
             if self._timeout_score is None:
-                return ScoringError(f"it timed out after {self._timeout:g} s{result.stuck_at}", "timeout")
+                return result
             self._log_once("has timed out, so `timeout_score` is given. Its 'timed_out' metric has the share")
             return AnswerScore({"score": self._timeout_score, "timed_out": 1.0})
         given = result if isinstance(result, Mapping) else {"score": result}
