@@ -153,11 +153,8 @@ class _DividedSampler(ServerSampler):
 
 
 def _server_pool(section: SamplerSection) -> ServerPool:
-    options = section.model_dump(exclude={"weights"})
-    if len(section.api_key_env or ()) == 1:
-        options["api_key_env"] *= len(section.urls)
     with blaming("sampler"):
-        return ServerPool(**options)
+        return ServerPool(**section.model_dump(exclude={"weights"}))
 
 
 def server_sampler(cfg: RLConfig) -> ServerSampler:

@@ -226,7 +226,7 @@ class ChatEnv:
         return {"taken": self._taken, "rows": len(self.prompts), "held_out": sorted(self._never_trained)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a stored position in the data."""
+        """Resume from a stored position in the data."""
         self._taken = state["taken"]
         # If the data has changed, a prompt that is held out now may have been trained on before.
         self._never_trained = self._split.keys.intersection(state.get("held_out", ()))

@@ -23,7 +23,7 @@ from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.envs.observations import ObservationEncoder
 from ding_rlhf.envs.protocol import Step
 from ding_rlhf.generation.protocol import Completion, MultiTurnSession, Request
-from ding_rlhf.processes.threads import on_episode_loop
+from ding_rlhf.processes.threads import submit
 
 _STRAGGLER_WAIT = 0.01  # seconds that an idle sampler waits for one more env step, so that it starts on a batch
 _CLOSE_TIMEOUT = 5.0  # seconds for envs to close after an error
@@ -38,11 +38,11 @@ class Episode(Protocol):
     async def reset(self, seed: int) -> str | Messages | None:
         """Return the episode's prompt, or None for the row's own."""
 
-    async def step(self, action: str, is_last: bool) -> Step | None:
-        """Answer one turn of the model, or return None on a timeout. `is_last` says that no turn can follow."""
+    async def step(self, action: str, is_last: bool) -> Step:
+        """Answer one turn of the model, or raise TimeoutError. `is_last` says that no turn can follow."""
 
     async def close(self) -> None:
-        """Release what the episode holds."""
+        """Release what the episode holds. A timeout here is ignored, since the episode is complete."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class Rollout:
         finally:
             for call in self._calls:
                 call.cancel()
-            concurrent.futures.wait([on_episode_loop(episode.close()) for episode in self._open], _CLOSE_TIMEOUT)
+            concurrent.futures.wait([submit(episode.close(), "episodes") for episode in self._open], _CLOSE_TIMEOUT)
 
     def interrupt(self) -> None:
         """From another thread, make `play` raise CancelledError when it next looks for an env's result."""
@@ -229,13 +229,14 @@ class Rollout:
         self._open.remove(episode)
 
     def _call(self, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Future[Any]:
-        """Start one of an episode's methods in the background."""
+        """Start one of an episode's methods in the background. Its result is None if it times out."""
 
         async def call() -> Any:
-            async with self._call_slots:
-                return await method(*arguments)
+            with contextlib.suppress(TimeoutError):
+                async with self._call_slots:
+                    return await method(*arguments)
 
-        future = on_episode_loop(call())
+        future = submit(call(), "episodes")
         self._calls.add(future)
         return future
 

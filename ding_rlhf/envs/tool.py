@@ -6,6 +6,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, get_args
 
 from ding_rlhf.data.chat.format import ChatFormat
@@ -15,9 +16,9 @@ from ding_rlhf.data.tool_turns import HOW_TO_CALL, PROBE_NAME, answering
 from ding_rlhf.envs.episodes import EpisodeEnv
 from ding_rlhf.envs.protocol import Step
 from ding_rlhf.errors import InputError
+from ding_rlhf.processes.threads import UserCodeRunner
 from ding_rlhf.tools.calls import PARSERS, Fault, Parser, ToolCall, ToolResult, read_calls, resolve_parser
 from ding_rlhf.tools.toolbox import Toolbox
-from ding_rlhf.user_code import describe_with_line
 
 _ZERO_COUNTS = dict.fromkeys(["tool_calls", "tool_faults", *(f"tool_faults/{fault}" for fault in get_args(Fault))], 0)
 
@@ -34,6 +35,9 @@ class ToolEnv(EpisodeEnv):
             default each result is a message with the role "tool".
         call_reward: Returns a reward for one call and its result. It goes to the turn that made the call.
         **options: The arguments of `EpisodeEnv` and `ChatEnv`, such as `max_turns`.
+
+    A user's `parser` and `call_reward` run on a thread of the episode's own, each under the toolbox's `timeout`. One
+    that takes longer ends its episode, which then gets the worst score of its batch.
     """
 
     def __init__(
@@ -91,7 +95,8 @@ class ToolEnv(EpisodeEnv):
         return chat.add_tools(list(as_messages(chat.add_system_prompt(prompt))), tools, how_to_call)
 
     def _make_episode(self, row: PromptRow, chat: ChatFormat) -> _ToolEpisode:
-        return _ToolEpisode(self.toolbox, self._parser_for(chat), self._is_inline, self._call_reward)
+        runner = UserCodeRunner(self.toolbox.timeout)
+        return _ToolEpisode(self.toolbox, self._parser_for(chat), self._is_inline, self._call_reward, runner)
 
 
 @dataclass(eq=False)
@@ -102,14 +107,18 @@ class _ToolEpisode:
     parser: Parser
     inline: bool
     call_reward: Callable[[ToolCall, ToolResult], float] | None
+    runner: UserCodeRunner
 
     async def reset(self, seed: int) -> None:
         """Keep the row's own prompt."""
 
     async def step(self, action: str, is_last: bool) -> Step:
-        calls = read_calls(self.parser, action)
+        if self.parser in PARSERS.values():  # ours cannot block, and need no thread
+            calls = read_calls(self.parser, action)
+        else:
+            calls = await self.runner.call_or_stop_run(partial(read_calls, self.parser, action), "env.parser failed")
         if is_last or not calls:  # the last turn's calls are not run, since the model would never see their results
-            return Step(reward=self._reward([], []), done=not calls, counts=_ZERO_COUNTS)
+            return Step(reward=None if self.call_reward is None else 0.0, done=not calls, counts=_ZERO_COUNTS)
         results = await asyncio.gather(*map(self.toolbox.run, calls))
         faults = Counter(f"tool_faults/{result.fault}" for result in results if result.fault)
         counts = _ZERO_COUNTS | faults | {"tool_calls": len(calls), "tool_faults": faults.total()}
@@ -117,13 +126,11 @@ class _ToolEpisode:
             answering(call.name, result.text.encode(errors="replace").decode(), index)
             for index, (call, result) in enumerate(zip(calls, results, strict=True))
         ]
-        return Step(messages, self._reward(calls, results), counts=counts, inline=self.inline)
+        reward = None
+        if self.call_reward is not None:
+            rewards = map(float, map(self.call_reward, calls, results))  # lazy, so it runs where it is summed
+            reward = await self.runner.call_or_stop_run(partial(sum, rewards), "env.call_reward failed")
+        return Step(messages, reward, counts=counts, inline=self.inline)
 
     async def close(self) -> None:
-        """Do nothing, since the toolbox outlives its episodes."""
-
-    def _reward(self, calls: list[ToolCall], results: list[ToolResult]) -> float | None:
-        try:
-            return None if self.call_reward is None else sum(map(float, map(self.call_reward, calls, results)))
-        except Exception as error:
-            raise InputError(f"env.call_reward failed: {describe_with_line(error)}.") from error
+        self.runner.close()

@@ -11,14 +11,14 @@ import math
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 import httpx
 
 from ding_rlhf.errors import InputError, ResourceError, describe
 from ding_rlhf.net.retries import retry_after, retrying
-from ding_rlhf.processes.threads import run_in_background
+from ding_rlhf.processes.threads import submit
 from ding_rlhf.redaction import hide_secrets, is_secret_parameter, remember_secret, with_secrets_hidden
 
 _Reply = TypeVar("_Reply")
@@ -109,7 +109,7 @@ class HttpClient:
         raises InputError. An unreachable server, an exhausted quota and an endless rate limit raise ResourceError.
         """
         self._last_accepted = time.monotonic()
-        results = run_in_background(self._post_all(path, bodies, parse))
+        results = self._run(self._post_all(path, bodies, parse))
         if results and not self._was_reached:
             raise ResourceError(f"The server at {self._url_of(path)} cannot be reached: {results[0]}.")
         return results
@@ -117,11 +117,9 @@ class HttpClient:
     def why_unreachable(self) -> str | None:
         """Send one GET, and return why no connection could be made, or None if one was. Any reply will do."""
         try:
-            run_in_background(self.send(""))
+            self._run(self.send(""))
         except (RequestError, InputError) as error:
             return None if self._was_reached else str(error)
-        finally:
-            run_in_background(self.disconnect())
         return None
 
     async def send(self, path: str, body: Any = None, parse: Callable[[Any], Any] = lambda reply: reply) -> Any:
@@ -152,6 +150,15 @@ class HttpClient:
         while self._idle_sessions:
             await self._idle_sessions.pop().aclose()
 
+    def _run(self, work: Coroutine[Any, Any, _Reply]) -> _Reply:
+        """Block until `work` has run in the background, and then close its connections. Ctrl-C cancels it."""
+        future = submit(work, "requests")
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+            submit(self.disconnect(), "requests").result()
+
     def _url_of(self, path: str) -> httpx.URL:
         path, _, query = path.partition("?")
         url = self.url.copy_with(path=self.url.path.rstrip("/") + path) if path else self.url
@@ -178,8 +185,6 @@ class HttpClient:
                     workers.create_task(work())
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
-        finally:
-            await self.disconnect()
         return results
 
     async def _post(self, path: str, body: Any, parse: Callable[..., Any]) -> Any:

@@ -15,33 +15,32 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from ding_rlhf.errors import describe
+from ding_rlhf.errors import describe, user_error_class
 from ding_rlhf.processes.reaper import kill_recent_children_at_exit
 from ding_rlhf.user_code import raised_at
 
 _Result = TypeVar("_Result")
+# The loops are separate so that one kind of work cannot block another. A user's code runs only on "user code".
+# "episodes" drives episodes and talks to MCP servers, and "requests" talks to judges and served rewards.
+LoopName = Literal["episodes", "inference servers", "requests", "user code"]
+_Jobs = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
 
 
 @functools.cache
-def event_loop(name: str = "async work") -> asyncio.AbstractEventLoop:
-    """Return the event loop of this name, which runs on a daemon thread until the process ends.
-
-    Clients can stay bound to it between calls, and it does not clash with a notebook's own loop.
-    """
+def _event_loop(name: str) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
     return loop
 
 
-def run_in_background(work: Coroutine[Any, Any, _Result]) -> _Result:
-    """Run a coroutine on the default background loop, and block until it returns. Ctrl-C cancels it."""
-    future = asyncio.run_coroutine_threadsafe(work, event_loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()
+def submit(work: Coroutine[Any, Any, _Result], loop: LoopName) -> Future[_Result]:
+    """Start a coroutine on the named event loop, which runs on a daemon thread until the process ends.
+
+    Clients can stay bound to the loop between calls, and it does not clash with a notebook's own.
+    """
+    return asyncio.run_coroutine_threadsafe(work, _event_loop(loop))
 
 
 class DaemonExecutor(ThreadPoolExecutor):
@@ -49,11 +48,11 @@ class DaemonExecutor(ThreadPoolExecutor):
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        threading.Thread(target=run_into, args=(future, lambda: function(*args, **kwargs)), daemon=True).start()
+        threading.Thread(target=_run_into, args=(future, lambda: function(*args, **kwargs)), daemon=True).start()
         return future
 
 
-def run_into(future: Future[Any], function: Callable[[], Any]) -> None:
+def _run_into(future: Future[Any], function: Callable[[], Any]) -> None:
     """Call `function`, unless `future` is cancelled, and put its result or exception in `future`."""
     if future.set_running_or_notify_cancel():
         try:
@@ -76,49 +75,58 @@ class UserCodeError(Exception):
 
     def __init__(self, error: BaseException) -> None:
         super().__init__(describe(error))
-        self.place = raised_at(error)  # the user's line, as " (at file.py, line 3)"
-
-
-def on_episode_loop(work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
-    """Schedule `work` on the event loop that drives episodes and talks to MCP servers. No user's code runs there."""
-    return asyncio.run_coroutine_threadsafe(work, event_loop("episodes"))
+        self.line = raised_at(error)  # the user's, as " (at file.py, line 3)"
 
 
 class UserCodeRunner:
-    """Calls plain functions on one thread of its own, and async ones on an event loop that all runners share."""
+    """Calls plain functions on one thread of its own, and async ones on an event loop that all runners share.
 
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="user code", daemon=True)
+    Each call has `timeout` seconds. After one has passed that, its thread may be stuck, so the next call gets another.
+    """
 
-    async def call(self, function: Callable[[], Any], timeout: float) -> Any:
-        """Return `function()`, awaited if need be. Raise UserCodeError, or TimeoutError, which ends this runner."""
-        job: Future[Any] = Future()
-        if self._thread.ident is None:
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._jobs: _Jobs | None = None  # set while there is a thread
+
+    async def call(self, function: Callable[[], Any]) -> Any:
+        """Return `function()`, awaited if need be. Raise UserCodeError or TimeoutError."""
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            self._thread = threading.Thread(target=_serve, args=[self._jobs], name="user code", daemon=True)
             self._thread.start()
+        job, began = Future[Any](), time.monotonic()
         self._jobs.put((job, lambda: _call(function)))
-        began = time.monotonic()
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(self.timeout):
                 result = await asyncio.wrap_future(job)
                 if not inspect.isawaitable(result):
                     return result
-                awaited = asyncio.run_coroutine_threadsafe(_await(result), event_loop("user code"))
-                return await asyncio.wrap_future(awaited)
+                return await asyncio.wrap_future(submit(_await(result), "user code"))
         except (TimeoutError, asyncio.CancelledError):
             if job.running():
                 raise_in_thread(self._thread.ident or 0, SystemExit)
+            self.close()
             kill_recent_children_at_exit(time.monotonic() - began)
             raise
 
+    async def call_or_stop_run(self, function: Callable[[], Any], what_failed: str) -> Any:
+        """Do as `call`, but turn the user's exception into a RunError whose message begins with `what_failed`."""
+        try:
+            return await self.call(function)
+        except UserCodeError as error:
+            raise user_error_class(str(error))(f"{what_failed}: {error}{error.line}.") from error
+
     def close(self) -> None:
         """Let the thread end once its present call has returned."""
-        self._jobs.put(None)
+        if self._jobs is not None:
+            self._jobs.put(None)
+            self._jobs = None
 
-    def _serve(self) -> None:
-        with contextlib.suppress(SystemExit):
-            for job, function in iter(self._jobs.get, None):
-                run_into(job, function)
+
+def _serve(jobs: _Jobs) -> None:
+    with contextlib.suppress(SystemExit):
+        for job, function in iter(jobs.get, None):
+            _run_into(job, function)
 
 
 def _call(function: Callable[[], Any]) -> Any:

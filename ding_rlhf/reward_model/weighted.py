@@ -59,8 +59,8 @@ class WeightedReward(Reward):
             terms = {i: weight * score["score"] for i, score in enumerate(scores) if score and "score" in score}
             worst = min([0.0, *(term for term in terms.values() if not math.isnan(term))])
             outcomes = scores.outcomes if isinstance(scores, ExplainedScores) else scores
-            for i, (total, outcome) in enumerate(zip(totals, outcomes, strict=True)):
-                _record_part(total, name, outcome)
+            for i, (total, score, outcome) in enumerate(zip(totals, scores, outcomes, strict=True)):
+                _record_part(total, name, score or outcome)  # a subclass may have replaced the score
                 if not weight:
                     continue
                 inner_ceiling = getattr(outcome, "ceiling", None)  # of a sum within this sum

@@ -148,7 +148,7 @@ def migrate_env(env: Mapping[str, Any]) -> dict[str, Any]:
         unused.append("call_reward")
     env = {key: value for key, value in env.items() if key not in unused}
     if env.get("paths"):
-        with contextlib.suppress(OSError):  # the run reports a file that is missing
+        with contextlib.suppress(InputError):  # the run reports a file that is missing or faulty
             unused_paths = unused_variables(env["mcp"], env["paths"])
             env["paths"] = {name: path for name, path in env["paths"].items() if name not in unused_paths}
     return env

@@ -41,7 +41,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class ToolResult:
-    """What came of a call. A fault never ends the episode: the model is told of it, and goes on.
+    """What came of a call. A fault never ends the episode: the model is told of it, and continues.
 
     Attributes:
         text: What the model is shown: the tool's output, or an error message.

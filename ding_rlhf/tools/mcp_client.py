@@ -32,7 +32,7 @@ from ding_rlhf.tools.mcp_config import Server
 log = logging.getLogger(__name__)
 _MAX_MESSAGE_BYTES = 64 * 2**20  # the SDK's own limit, of 1 MB, would drop the connection at a large result
 _SSE_SILENCE_SECONDS = 365 * 86400.0  # the stream is silent while the learner works
-_MAX_HUNG_CALLS = 16  # each may hold one of the server's threads for good, and the SDK's server has 40
+_MAX_HUNG_CALLS = 16  # each may hold one of the server's threads forever, and the SDK's server has 40
 _SERVER_DOWN = error_result("server_lost", "the tool's server is down.")
 
 

@@ -224,7 +224,7 @@ def required_variables(content: Any) -> dict[str, str]:
 
 
 def unused_variables(mcp: Any, names: Iterable[str]) -> list[str]:
-    """Return those of `names` that `mcp`, an `mcpServers` config or a file of one, has no `${name}` for."""
-    is_file = isinstance(mcp, str | os.PathLike)
-    text = Path(mcp).expanduser().read_text(errors="replace") if is_file else str(mcp)
-    return [name for name in names if f"${{{name}}}" not in text and f"${{{name}:-" not in text]
+    """Return those of `names` that `mcp`, an `mcpServers` config or a file of one, never refers to."""
+    content = _read_file(Path(mcp).expanduser()) if isinstance(mcp, str | os.PathLike) else mcp
+    used = {found[1] for found in _VARIABLE.finditer(str(content))}
+    return [name for name in names if name not in used]

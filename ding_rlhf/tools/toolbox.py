@@ -21,7 +21,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from ding_rlhf import defaults
 from ding_rlhf.errors import InputError, describe, suggestion
 from ding_rlhf.extras import require_extra
-from ding_rlhf.processes.threads import UserCodeError, UserCodeRunner, on_episode_loop
+from ding_rlhf.processes.threads import UserCodeError, UserCodeRunner, submit
 from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.tools.calls import Tool, ToolCall, ToolResult, error_result, timeout_result
 from ding_rlhf.tools.mcp_config import read_servers, unused_variables
@@ -61,7 +61,7 @@ class Toolbox:
             raise InputError(f"A value is given for '{unused[0]}', but no server has ${{{unused[0]}}} in its entry.")
         if self._servers:
             require_extra("mcp", "An MCP server")
-        self._timeout, self._start_timeout = timeout, start_timeout
+        self.timeout, self._start_timeout = timeout, start_timeout
         self._offered = _by_name(self._functions)
         self._aliases: dict[str, Tool] = {}
         self._clients: list[ServerClient] = []
@@ -88,7 +88,7 @@ class Toolbox:
 
         self._clients += clients
         try:
-            self._name_tools(on_episode_loop(start()).result())
+            self._name_tools(submit(start(), "episodes").result())
         except BaseException:
             self.close()
             raise
@@ -117,7 +117,7 @@ class Toolbox:
     def call(self, name: str, /, **arguments: Any) -> ToolResult:
         """Call a tool and return what the model would be shown. It is for trying a tool out."""
         self.open()
-        return on_episode_loop(self.run(ToolCall(name, arguments))).result()
+        return submit(self.run(ToolCall(name, arguments)), "episodes").result()
 
     async def run(self, call: ToolCall) -> ToolResult:
         """Run a model's call, and return any fault as its result. Await it on the episode loop, after `open`."""
@@ -127,7 +127,7 @@ class Toolbox:
         if tool is None:
             name = call.name[:80]
             return error_result("unknown", f"there is no tool named '{name}'. {suggestion(name, self._offered)}")
-        result = await tool.run(call.arguments, self._timeout)
+        result = await tool.run(call.arguments, self.timeout)
         # An error's text may quote a key, and what the model is told is stored with its episode.
         return ToolResult(hide_secrets(result.text), result.fault) if result.fault else result
 
@@ -140,7 +140,7 @@ def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
 
 
 def _close_all(clients: list[ServerClient]) -> None:
-    closing = [on_episode_loop(client.close()) for client in clients]
+    closing = [submit(client.close(), "episodes") for client in clients]
     clients.clear()
     if not threading.current_thread().daemon:  # the garbage collector may call this from the episode loop itself
         for future in closing:
@@ -172,14 +172,14 @@ def function_tool(given: Callable[..., Any] | str) -> Tool:
 
     async def run(arguments: dict[str, Any], timeout: float) -> ToolResult:
         # Validation and serialisation can run the user's code too, so they are under the same time limit.
-        with contextlib.closing(UserCodeRunner()) as runner:
+        with contextlib.closing(UserCodeRunner(timeout)) as runner:
             try:
-                checked = await runner.call(lambda: _validate(model, arguments), timeout)
+                checked = await runner.call(lambda: _validate(model, arguments))
                 if isinstance(checked, str):
                     return error_result("malformed", f"bad arguments for {name}: {checked}.")
-                result = await runner.call(functools.partial(function, **checked), timeout)
+                result = await runner.call(functools.partial(function, **checked))
                 if not isinstance(result, str):
-                    result = await runner.call(functools.partial(_to_json, result), timeout)
+                    result = await runner.call(functools.partial(_to_json, result))
                 return ToolResult(result)
             except UserCodeError as error:
                 return error_result("error", str(error))

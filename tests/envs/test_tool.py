@@ -9,9 +9,9 @@ from ding_rlhf.data import DemonstrationSet, encode_demonstration
 from ding_rlhf.data.messages import said
 from ding_rlhf.data.tool_turns import answering, calling
 from ding_rlhf.envs import ToolEnv
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, ResourceError
 from ding_rlhf.middleware.collector import answer_metrics
-from ding_rlhf.tools import Toolbox
+from ding_rlhf.tools import Toolbox, parse_hermes
 from scripted import Scripted, hermes, play
 
 ROWS = [{"prompt": "q"}]
@@ -147,6 +147,40 @@ def test_a_slow_tool_stalls_no_other_episode():
 
     batch = play(ToolEnv([{"prompt": "slow"}, {"prompt": "fast"}], [echo, wait]), Scripted(say))
     assert batch.turns[0][1]["content"] == "true"
+
+
+@pytest.mark.parametrize("option", ["parser", "call_reward"])
+def test_a_parser_or_call_reward_that_blocks_times_its_episode_out_and_stalls_no_other(option):
+    release = threading.Event()
+
+    def block_on(text):
+        return "slow" in text and release.wait(20)
+
+    def say(seen):
+        return "done" if "<tool_response>" in seen else hermes("echo", text="slow" if "slow" in seen else "fast")
+
+    functions = {
+        "parser": lambda text: block_on(text) or parse_hermes(text),
+        "call_reward": lambda call, result: block_on(result.text),
+    }
+    rows, tools = [{"prompt": "slow"}, {"prompt": "fast"}], Toolbox([echo], timeout=1)
+    batch = play(ToolEnv(rows, tools, shuffle=False, **{option: functions[option]}), Scripted(say))
+    release.set()
+    assert batch.finish_reasons == ["timeout", "stop"]
+
+
+@pytest.mark.parametrize(("raised", "error_class"), [(ConnectionError, ResourceError), (KeyError, InputError)])
+def test_a_call_rewards_exception_is_classed_like_a_rewards(raised, error_class):
+    def price(call, result):
+        raise raised("lost")
+
+    with pytest.raises(error_class, match=rf"env.call_reward failed: {raised.__name__}.*at test_tool.py, line"):
+        play(ToolEnv(ROWS, [echo], call_reward=price), Scripted([hermes("echo", text="a"), "done"]))
+
+
+def test_a_parser_that_returns_no_list_is_refused():
+    with pytest.raises(InputError, match="must return a list of ToolCall"):
+        play(ToolEnv(ROWS, [echo], parser=lambda text: text), Scripted(["done"]))
 
 
 def test_64_episodes_wait_together_and_concurrency_bounds_them():

@@ -51,6 +51,15 @@ def test_a_call_that_holds_the_interpreter_is_ended_with_its_children_and_the_ne
     assert not status.exists() or "zombie" in status.read_text()
 
 
+def test_a_failure_does_not_wait_for_an_earlier_call_that_is_slow(batch):
+    def reward(level):
+        time.sleep(600 * (level == 0))
+        return 1 / (level - 1)
+
+    with pytest.raises(InputError, match="row 2: ZeroDivisionError"):
+        FunctionReward(reward, workers=2, timeout=300).score(batch)
+
+
 def test_an_async_call_has_a_deadline_and_can_be_given_a_score_for_missing_it(batch):
     async def stuck(level):
         await asyncio.sleep(999 * (level == 1))

@@ -122,6 +122,16 @@ def test_a_sum_weighs_the_parts_that_apply_and_keeps_each(batch):
     ]
 
 
+def test_a_sum_logs_the_score_that_a_subclass_has_replaced(batch):
+    class Halved(FunctionReward):
+        def score(self, batch, is_eval=False):
+            found = super().score(batch, is_eval)
+            found[:] = [{"score": each["score"] / 2} for each in found]
+            return found
+
+    assert WeightedReward([Halved(lambda: 4, "part")]).score(batch) == [{"score": 2, "part": 2}] * 2
+
+
 def test_figures_beside_no_score_are_logged_and_the_part_still_does_not_apply(batch):
     def some(code):
         return {"score": 2 if code == "007" else None, "tried": int(code), "why": "none"}

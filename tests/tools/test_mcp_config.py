@@ -6,7 +6,7 @@ import pytest
 from ding_rlhf.config.stored import storable
 from ding_rlhf.errors import InputError
 from ding_rlhf.redaction import hide_secrets
-from ding_rlhf.tools.mcp_config import read_servers
+from ding_rlhf.tools.mcp_config import read_servers, unused_variables
 
 SERVERS = {
     "local": {"command": "run", "args": ["--port", 80], "env": {"KEY": "${TEST_KEY}", "FAST": True}},
@@ -26,6 +26,14 @@ def test_json_and_pydata_give_the_same_servers_but_for_rl_factorys_defaults(enco
         assert (local.command, local.env) == (["run", "--port", "80"], {"KEY": "007", "FAST": "true"})
         assert (bare.transport, stated.transport, stated.headers) == (bare_url, "http", {"A": "Bearer x"})
         assert local.is_prefixed == is_prefixed
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_variable_is_used_in_any_form_that_is_filled_but_not_in_a_comment(encoding, tmp_path):
+    servers = {"a": {"command": "${plain}", "args": ["${env:prefixed}", "${optional:-x}"]}}
+    (tmp_path / "a.pydata").write_text(f"# ${{commented}}\n{servers!r}", encoding)
+    for source in (servers, tmp_path / "a.pydata"):
+        assert unused_variables(source, ["plain", "prefixed", "optional", "commented"]) == ["commented"]
 
 
 def test_a_server_runs_where_its_script_is(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ To add a kind of server:
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from abc import ABC, abstractmethod
@@ -22,12 +23,14 @@ import httpx
 
 from ding_rlhf.errors import InputError, suggestion
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.generation.servers.verification import ExpectedModel, WeightVersion
+from ding_rlhf.generation.servers.verification import LABEL_PREFIX, ExpectedModel, WeightVersion
 from ding_rlhf.net.client import HttpClient, RequestError
+from ding_rlhf.redaction import hide_secrets
 
 log = logging.getLogger(__name__)
 _LEAST_LOG_PROB, _MOST_LOG_PROB = -1000, 1e-3  # vLLM writes -9999 for a token that had no chance
 _OVERRUN = 4  # tokens past the limit, in which a server may finish a character
+_TOKENIZER_CHECK_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -192,6 +195,28 @@ class Backend(ABC):
         """Return the likeliest token after a prompt, with its log-prob."""
         return await self.probe(prompt, SamplingParams(1, temperature=0))
 
+    async def check_tokenizer(self) -> None:
+        """Sample a few tokens, and raise InputError if the server's text for them is not what ours would be."""
+        vocabulary, length = self.expected.vocabulary, _TOKENIZER_CHECK_TOKENS
+        params = SamplingParams(length, stop_ids=vocabulary.stop_ids, min_new_tokens=length)
+        response = await self.probe(vocabulary.probes[0], params, log_probs=False)
+        if response.text and not vocabulary.decodes_to(response.ids, response.text):
+            ours = vocabulary.chat.decode([token for token in response.ids if token < vocabulary.size])
+            raise InputError(
+                f"The server at {self.client.url} has another tokenizer than the model: it writes "
+                f"{hide_secrets(response.text)!r:.80} for the tokens of {ours!r:.80}."
+            )
+
+    async def warn_of_leftover_weights(self) -> None:
+        """Warn if the server holds an earlier run's weights, which it still lists under its first model's name."""
+        with contextlib.suppress(RequestError, InputError):  # a proxy need not forward the route for the label
+            label = await self.weight_label()
+            if str(label).startswith(LABEL_PREFIX):
+                log.warning(
+                    f"The server at {self.client.url} holds weights that an earlier run gave it ({label:.60}), not "
+                    "those that it was started with. Restart it, or set sampler.weights."
+                )
+
     async def generate(self, request: GenerateRequest) -> GenerateResponse:
         """Try a request once, and return its validated response."""
         response = GenerateResponse()
@@ -204,8 +229,8 @@ class Backend(ABC):
             if not all(type(token) is int and token >= 0 for token in response.ids[known:]):
                 raise TypeError
             # We hang up one event late, so that a server which stops there by itself keeps its connection.
-            goes_on = response.is_stopped is None and response.has_ids and len(response.ids) > known > 0
-            if goes_on and request.has_ended(response.ids[:known]):
+            is_unfinished = response.is_stopped is None and response.has_ids and len(response.ids) > known > 0
+            if is_unfinished and request.has_ended(response.ids[:known]):
                 response.is_stopped = True
                 return True
             return False

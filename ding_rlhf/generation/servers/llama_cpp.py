@@ -19,7 +19,7 @@ _EMPTY_GRAMMAR = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "roo
 
 
 class LlamaCpp(Backend):
-    """Training needs `llama-server --models-dir`. Each version of the weights is then a model, named in each request.
+    """llama.cpp's server. Training needs `--models-dir`, under which each version of the weights is a named model.
 
     The server gives no log-prob, and in a stream no id, for a token that ends inside a UTF-8 character. In a GGUF that
     we push, the tokens' texts are `Vocabulary.tags`, so no token does. The server then cannot see a stop string, so we
@@ -50,7 +50,7 @@ class LlamaCpp(Backend):
         return self.expected.weights is None
 
     async def generate(self, request: GenerateRequest) -> GenerateResponse:
-        """Some builds parse every answer as a chat message, and fail on invalid UTF-8. An empty grammar stops that."""
+        """Try a request, and again with an empty grammar if this build's chat parser has failed on invalid UTF-8."""
         try:
             return await super().generate(request)
         except RequestError as error:
@@ -60,7 +60,7 @@ class LlamaCpp(Backend):
         return await super().generate(request)
 
     def request_body(self, request: GenerateRequest) -> dict[str, Any]:
-        """It has no `min_new_tokens`, so such an answer takes two requests, of which the first bans the stop tokens."""
+        """Return the JSON to post. `min_new_tokens` takes a request of its own, which bans the stop tokens."""
         params, stream = request.params, request.stream or self.expected.weights is not None
         samplers = {"penalties": params.repetition_penalty != 1, "temperature": True}
         samplers |= {"top_k": params.top_k > 0, "top_p": params.top_p < 1}

@@ -13,7 +13,7 @@ from ding_rlhf.net.client import NoRouteError
 
 
 class OpenAI(Backend):
-    """It takes and returns only text, so it serves for evaluation and benchmarks, but not for training."""
+    """Any server with OpenAI's completions API. It handles only text, so it can evaluate but cannot train."""
 
     name = "An OpenAI-compatible server"
     generate_route, models_route = "/completions", "/models"
@@ -38,7 +38,7 @@ class OpenAI(Backend):
         return "it gives only text"
 
     def request_body(self, request: GenerateRequest) -> dict[str, Any]:
-        """No `stop` is sent: the server would cut the string out, and not say that it had been there."""
+        """Return the JSON to post. It has no `stop`, since the server would cut the string out and not say so."""
         chat, prompt = self.expected.vocabulary.chat, list(request.prompt)
         if prompt[: len(chat.bos_ids)] == chat.bos_ids:  # the server adds them again
             prompt = prompt[len(chat.bos_ids) :]

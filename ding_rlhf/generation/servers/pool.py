@@ -6,13 +6,13 @@ import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
+import itertools
 import logging
 import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Coroutine, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
 
 from ding_rlhf import defaults
 from ding_rlhf.errors import InputError, ResourceError, RunError, suggestion
@@ -26,10 +26,9 @@ from ding_rlhf.generation.servers.verification import ExpectedModel
 from ding_rlhf.generation.servers.vllm import VLLM
 from ding_rlhf.net.client import HttpClient, RequestError, is_retryable
 from ding_rlhf.net.retries import backoff, retrying
-from ding_rlhf.processes.threads import event_loop
+from ding_rlhf.processes.threads import submit
 
 log = logging.getLogger(__name__)
-_Result = TypeVar("_Result")
 BACKENDS: dict[str, type[Backend]] = {"vllm": VLLM, "sglang": SGLang, "llama_cpp": LlamaCpp, "openai": OpenAI}
 _NEED_SAMPLING_MASKS = ("top_p", "top_k", "repetition_penalty", "min_new_tokens")
 _POLL_INTERVAL = 0.25  # seconds after which a waiting request checks its deadlines
@@ -90,12 +89,12 @@ class ServerPool:
         if server not in BACKENDS:
             raise InputError(f"Unknown server '{server}'. {suggestion(server, BACKENDS)}")
         urls = [urls] if isinstance(urls, str) else list(urls)
-        keys = [api_key_env] * len(urls) if api_key_env is None or isinstance(api_key_env, str) else list(api_key_env)
-        if not urls or len(keys) != len(urls):
+        keys = [api_key_env] if api_key_env is None or isinstance(api_key_env, str) else list(api_key_env)
+        if not urls or len(keys) not in (1, len(urls)):
             raise InputError("Give one or more urls, and as api_key_env one variable for all of them or one for each.")
         self.backend, self._changed = BACKENDS[server], asyncio.Event()
         self.servers: list[Server] = []
-        for url, key in zip(urls, keys, strict=True):
+        for url, key in zip(urls, itertools.cycle(keys)):
             client = HttpClient(url, api_key_env=key, concurrency=concurrency, retries=retries, timeout=timeout)
             self.servers.append(Server(self.backend(client, model), tolerance, self._changed))
             if any(client.url == other.backend.client.url for other in self.servers[:-1]):
@@ -125,18 +124,13 @@ class ServerPool:
                     f"{self.backend.name} does not give. Leave {name} out of `collect`, or sample in process."
                 )
 
-    @staticmethod
-    def submit(work: Coroutine[Any, Any, _Result]) -> concurrent.futures.Future[_Result]:
-        """Start a coroutine on the servers' event loop, which no user's tool or reward can block."""
-        return asyncio.run_coroutine_threadsafe(work, event_loop("inference servers"))
-
     @contextlib.contextmanager
     def batch(self, expected: ExpectedModel, interrupted: threading.Event) -> Iterator[None]:
         """Wait until the servers are ready to serve `expected`, and keep them so while the block sends requests."""
         with self.lock:
             if self._monitors:
                 raise RuntimeError("These servers are already sampling a batch on this thread.")
-            opening = self.submit(self._open(expected))
+            opening = submit(self._open(expected), "inference servers")
             try:
                 while not concurrent.futures.wait([opening], 0.1).done:
                     if interrupted.is_set():
@@ -145,7 +139,7 @@ class ServerPool:
                 yield
             finally:
                 opening.cancel()
-                self.submit(self._close()).result()
+                submit(self._close(), "inference servers").result()
 
     async def send(self, request: GenerateRequest, routing: Routing) -> GenerateResponse:
         """Get a response from some ready server, inside a `batch`. A RequestError means that no retry is left."""
@@ -246,7 +240,7 @@ class ServerPool:
         return RequestError(f"no server can be used ({causes})", retryable=retryable)
 
     def _may_recover(self, server: Server) -> bool:
-        """A server that has worked may be restarting, so it gets `patience`. Any other gets only the retries."""
+        """Return whether to wait for a server: for `patience` if it may be restarting, and else for the retries."""
         if server.error is None or not server.failures:
             return True
         if server.was_ready and is_retryable(server.error):

@@ -30,6 +30,7 @@ from ding_rlhf.generation.servers.verification import ExpectedModel, Vocabulary
 from ding_rlhf.model import work
 from ding_rlhf.model.loading import ModelSource, context_length
 from ding_rlhf.net.client import RequestError
+from ding_rlhf.processes.threads import submit
 
 log = logging.getLogger(__name__)
 _ADVANCE_TIMEOUT = 0.02  # seconds that `advance` waits for a turn, before its caller sees to the envs again
@@ -210,7 +211,7 @@ class ServerSession:
                     finished.append((sequence, answer.result()))
                     sampling.tokens += answer.tokens
                 elif not self._is_timed:
-                    raise as_run_error("A request failed for good", answer.error)
+                    raise as_run_error("A request failed, and will not be retried", answer.error)
         return finished
 
     def cancel(self) -> None:
@@ -223,13 +224,13 @@ class ServerSession:
         check_fits(prompt, self._params.max_new_tokens, sequence + 1, sampler.context, vocabulary.embedded)
         routing = Routing(affinity, sampler.needs_log_probs)
         self.answers[sequence] = PendingCompletion(prompt, key, self._params, vocabulary, routing)
-        future = sampler.pool.submit(self.answers[sequence].sample(sampler.pool, self._is_timed))
+        future = submit(self.answers[sequence].sample(sampler.pool, self._is_timed), "inference servers")
         self._running[future] = sequence
         future.add_done_callback(self._done.put)
 
 
 class PendingCompletion:
-    """An answer being sampled. Tokens past our stop are dropped, and a server that stops early is asked to go on.
+    """An answer being sampled. Tokens past our stop are dropped, and a server that stops early is asked for more.
 
     Attributes:
         tokens: How many the server has drawn. Text that we had to tokenise ourselves may have another number of `ids`.

@@ -8,25 +8,14 @@ import logging
 import time
 
 from ding_rlhf.errors import InputError
-from ding_rlhf.generation.protocol import SamplingParams
 from ding_rlhf.generation.servers.backend import Backend, GenerateRequest, GenerateResponse
-from ding_rlhf.generation.servers.verification import (
-    LABEL_PREFIX,
-    ExpectedModel,
-    Signature,
-    Vocabulary,
-    WeightVersion,
-    distance,
-    resembles_other,
-)
+from ding_rlhf.generation.servers.verification import ExpectedModel, Signature, WeightVersion, distance, resembles_other
 from ding_rlhf.net.client import RequestError
 from ding_rlhf.net.retries import backoff
-from ding_rlhf.redaction import hide_secrets
 
 log = logging.getLogger(__name__)
 _CHECK_INTERVAL = 2.0  # seconds for which a check of the weights is recent enough to send a request on
 _LONGEST_BACKOFF = 5.0  # seconds between tries to bring a server back
-_TOKENIZER_CHECK_TOKENS = 12
 
 
 class Server:
@@ -148,10 +137,10 @@ class Server:
         await backend.connect(expected)
         gets_our_tokenizer = weights is not None and backend.loads_gguf
         if backend.uses_token_ids and not gets_our_tokenizer and (self.error or not self.was_ready):
-            await self._check_tokenizer(expected.vocabulary)
+            await backend.check_tokenizer()
         if weights is None:
             if backend.uses_token_ids and not self.was_ready:
-                await self._warn_of_leftover_weights()
+                await backend.warn_of_leftover_weights()
             return
         if not expected.may_load:
             if not await self._holds(weights):
@@ -163,27 +152,6 @@ class Server:
                     return
             log.warning("The server at %s has lost its weights, as after a restart. They are loaded again.", self.url)
         await self._load(weights)
-
-    async def _check_tokenizer(self, vocabulary: Vocabulary) -> None:
-        length = _TOKENIZER_CHECK_TOKENS
-        params = SamplingParams(length, stop_ids=vocabulary.stop_ids, min_new_tokens=length)
-        response = await self.backend.probe(vocabulary.probes[0], params, log_probs=False)
-        if response.text and not vocabulary.decodes_to(response.ids, response.text):
-            ours = vocabulary.chat.decode([token for token in response.ids if token < vocabulary.size])
-            raise InputError(
-                f"The server at {self.url} has another tokenizer than the model: it writes "
-                f"{hide_secrets(response.text)!r:.80} for the tokens of {ours!r:.80}."
-            )
-
-    async def _warn_of_leftover_weights(self) -> None:
-        """A server keeps a run's last weights, under the name of the model that it was started with."""
-        with contextlib.suppress(RequestError, InputError):  # a proxy need not forward the route for the label
-            label = await self.backend.weight_label()
-            if str(label).startswith(LABEL_PREFIX):
-                log.warning(
-                    f"The server at {self.url} holds weights that an earlier run gave it ({label:.60}), not those that "
-                    "it was started with. Restart it, or set sampler.weights."
-                )
 
     async def _load(self, weights: WeightVersion) -> None:
         """Have the server load weights, and verify from its log-probs that it has."""

@@ -11,7 +11,7 @@ from ding_rlhf.net.client import RequestError
 
 
 class SGLang(Backend):
-    """SGLang needs no option to take weights, and names their version in every response."""
+    """SGLang's server. It needs no option to take weights, and names their version in every response."""
 
     name = "SGLang"
     generate_route = "/generate"

@@ -12,7 +12,7 @@ from ding_rlhf.net.client import NoRouteError, RequestError
 
 
 class VLLM(Backend):
-    """To take weights, vLLM must run with VLLM_SERVER_DEV_MODE=1."""
+    """vLLM's server. To take weights, it must run with VLLM_SERVER_DEV_MODE=1."""
 
     name = "vLLM"
     generate_route = "/v1/completions"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import os
@@ -13,15 +12,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
+from ding_rlhf.atomic_files import explain_write_errors
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import ranks, shards
 from ding_rlhf.errors import InputError
@@ -214,10 +213,10 @@ class WeightFolder:
         with torch.device("meta"):  # `write` may run on another thread, which must not touch the model itself
             self._skeleton = type(model)(copy.deepcopy(self._config))
         self._prefix, self._writes = f"{LABEL_PREFIX}{secrets.token_hex(4)}", 0
-        with self._explain_errors():
+        with explain_write_errors(self._path, f"the servers' weights to {self._path}"):
             self._path.mkdir(parents=True, exist_ok=True)
             for match in filter(None, map(_LOCK_FILE.fullmatch, os.listdir(self._path))):
-                with contextlib.suppress(filelock.Timeout, PermissionError):
+                with suppress(filelock.Timeout, PermissionError):
                     _clean_up(self._path, match[1], _lock(self._path, match[1]))
             weakref.finalize(self, _clean_up, self._path, self._prefix, _lock(self._path, self._prefix))
 
@@ -225,21 +224,13 @@ class WeightFolder:
         """Write weights under a name that was never used before, delete the previous version, and return the path."""
         self._writes += 1
         path = self._path / f"{self._prefix}-{self._writes}-step-{version}{'.gguf' if self._as_gguf else ''}"
-        with self._explain_errors():
+        with explain_write_errors(self._path, f"the servers' weights to {self._path}"):
             if self._as_gguf:
                 write_gguf(self._config, weights, self._vocabulary, path)
             else:
                 write_trained(self._skeleton, weights, self._config.save_pretrained, path, trust_remote_code=False)
         _delete_versions(self._path, self._prefix, keep=path)
         return path
-
-    @contextlib.contextmanager
-    def _explain_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(f"Cannot write the servers' weights to {self._path}: {cause}.") from error
 
 
 def _lock(folder: Path, prefix: str) -> filelock.BaseFileLock:
@@ -253,7 +244,7 @@ def _delete_versions(folder: Path, prefix: str, keep: Path | None = None) -> Non
     for path in [*folder.glob(f"{prefix}-*"), *folder.glob(f".{prefix}-*")]:
         if path == keep:
             continue
-        with contextlib.suppress(OSError):  # a network file system keeps what a server has open; we try again later
+        with suppress(OSError):  # a network file system keeps what a server has open; we try again later
             if path.is_dir():
                 shutil.rmtree(path)
             else:

@@ -1,3 +1,4 @@
+import errno
 import gc
 import os
 import random
@@ -5,15 +6,17 @@ import statistics
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
+from safetensors import SafetensorError
 
 import tiny
 from ding_rlhf.bonus import PPOF, compare, evaluate
 from ding_rlhf.config.layers import merge
 from ding_rlhf.envs import MultiTurnEnv, Step
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, ResourceError
 from ding_rlhf.generation import Request, SamplingParams
 from ding_rlhf.generation.servers import ServerPool, ServerSampler
 from ding_rlhf.generation.servers.verification import resembles_other
@@ -238,6 +241,15 @@ def test_sharded_ranks_train_through_a_server(config, tmp_path):
     assert len(server.loads) == 2 * 3
     for name in jobs:
         assert max(row["policy/sampler_gap"] for row in lines(f"{name}/metrics.jsonl")[1:]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "error", [OSError(errno.ENOSPC, "No space left on device"), SafetensorError("I/O error (os error 28)")]
+)
+def test_a_full_disk_under_the_weights_is_a_resource_error(error, models, tmp_path, monkeypatch):
+    monkeypatch.setattr("ding_rlhf.generation.sync.push.write_trained", Mock(side_effect=error))
+    with stand_in("vllm", models["actor"]) as server, pytest.raises(ResourceError, match="no room to write"):
+        sample(policy_on(tmp_path, "vllm", server))
 
 
 @pytest.mark.parametrize(
