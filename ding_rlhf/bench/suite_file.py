@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,6 +22,7 @@ from ding_rlhf.config.schema import Count, NonNegativeInt, Number, Positive, RLC
 from ding_rlhf.config.stored import storable
 from ding_rlhf.config.unused_settings import reset_superseded_settings
 from ding_rlhf.config.validation import validate
+from ding_rlhf.console import quiet_logs
 from ding_rlhf.errors import InputError, blaming, suggestion
 from ding_rlhf.tasks.catalog import task_config
 
@@ -209,12 +209,9 @@ def _for_smoke(experiment: Experiment) -> Experiment:
 
 def _checked_case(name: str, cell: Cell, rounds: int | None) -> Case:
     """Check a cell's config and data. Info logs are off, or every cell would describe the same data again."""
-    experiment, disabled = cell.experiment, logging.root.manager.disable
-    logging.disable(max(disabled, logging.INFO))
-    try:
+    experiment = cell.experiment
+    with quiet_logs("bonus", "config", "data"):
         checked = PPOF(cfg=cell.config()).cfg
-    finally:
-        logging.disable(disabled)
     if checked.max_iter == _ENDLESS and checked.learn.lr_schedule != "constant":
         raise InputError(f"A {checked.learn.lr_schedule} schedule must know where the run ends: set budget.iterations.")
     definition = experiment.model_dump(include={"task", "config", "random_model", "budget"}, exclude_none=True)

@@ -120,8 +120,8 @@ def _find_samples(source: Any) -> Path | None:
 def _read_report(samples: Path) -> EvalReport:
     """Read stored samples, with the summary beside them if there is a readable one."""
     summary: dict[str, Any] = {}
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        summary |= read_summary(EvalFolder(samples.parent)) or {}
+    with contextlib.suppress(InputError):
+        summary = read_summary(EvalFolder(samples.parent)) or {}
     run = RunFolder(samples.parent.parent)
     if "data/also_trained" not in summary and run.has_config():
         # An earlier release evaluated on its training prompts, unless it had data.eval.
@@ -146,8 +146,9 @@ def _pass_score_of(cfg: Any) -> float:
 def _check_comparable(first: _Evaluation, second: _Evaluation) -> None:
     """Refuse two evaluations whose scores do not compare, and warn if they differ in more than their models."""
     ours, theirs = first.cfg.sampler, second.cfg.sampler
+    is_another_model = first.target.name != second.target.name
     is_same_server = ours and theirs and ours.model == theirs.model and not set(ours.urls).isdisjoint(theirs.urls)
-    if theirs and is_same_server and theirs.weights is None and first.target.name != second.target.name:
+    if is_another_model and is_same_server and not (theirs and theirs.weights):
         raise InputError("Both would be answered by the weights the servers hold. Set sampler.weights to push each.")
     configs = first.cfg, second.cfg
     old, new = (storable({"reward": as_dict(cfg.reward)})["reward"] for cfg in configs)

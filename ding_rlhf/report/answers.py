@@ -1,7 +1,7 @@
-"""The logged rollouts that the page shows, token by token. assets/answers.js draws them.
+"""The answers that the page shows, within a budget of bytes: logged rollouts, and evaluations before and after.
 
-The log may hold gigabytes, so it is scanned once for each line's iteration and reward, and only the chosen lines are
-parsed.
+The rollout log may hold gigabytes, so it is scanned once for each line's iteration and reward, and only the chosen
+lines are parsed. assets/answers.js and assets/before_after.js draw the two parts.
 """
 
 from __future__ import annotations
@@ -17,9 +17,11 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
+from ding_rlhf.config.files import read_mapping
 from ding_rlhf.data.chat.detokenize import TokenTexts
 from ding_rlhf.report.formatting import format_messages, is_number, round_to, script_json, spread_indices
 from ding_rlhf.report.run import LogLine, Run
+from ding_rlhf.run.evaluation import read_answer_pairs
 from ding_rlhf.run.folder import CheckpointFolder, RunFolder
 from ding_rlhf.text import clip
 
@@ -30,6 +32,8 @@ _HEAD_TOKENS, _TAIL_TOKENS = 768, 256  # that are kept of a long answer
 _ITER = re.compile(rb'\{"iter": (\d{1,15}), ')
 # Inside a JSON string a quote is escaped, so no prompt or answer can match.
 _REWARD = re.compile(rb'", "reward": (null|-?\d+(?:\.\d+)?(?:e[-+]\d+)?), "reward_parts": ')
+_MAX_PAIRS = 200  # of answers before and after training
+Sample = dict[str, Any]  # one answer, as the run's evaluation stores it
 Numbers = Sequence[float | None]
 
 
@@ -230,3 +234,50 @@ def _colour_scales(answers: list[dict[str, Any]]) -> dict[str, float | None]:
         sizes = [abs(token[column]) for token in tokens if token[column] is not None]
         scales[name] = round_to(np.quantile([size for size in sizes if size] or [1.0], 0.95), 2) if sizes else None
     return scales
+
+
+# Evaluation answers, before and after training
+
+
+def before_after(run: Run, max_bytes: int) -> dict[str, Any]:
+    """Return pairs of answers, spread from the largest gain to the largest loss; or under "absent", why not."""
+    files = run.folder.eval
+    if not (files.samples_before.exists() and files.samples.exists()):
+        if run.config.get("eval.freq") and not run.iterations:
+            return {"absent": "The first evaluation has not finished yet."}
+        how = "start one with eval.freq above 0" if run.stage else "use interaction_evaluator and eval_logger"
+        return {"absent": f"The run has saved no answers from before training. To have them, {how}."}
+    iteration = read_mapping(files.summary).get("iter") if files.summary.exists() else None
+    if iteration == 0:
+        return {"absent": "So far the run has been evaluated only before training."}
+    if isinstance(iteration, int) and any(at < iteration for at in run.new_scales):
+        return {"absent": "The scoring has changed since the evaluation before training, so the two do not compare."}
+    pairs = sorted(read_answer_pairs(files), key=lambda pair: _gain(*pair))
+    if not pairs:
+        return {"absent": "The first and the latest evaluation have no prompt in common."}
+    gains, shown = [_gain(*pair) for pair in pairs], []
+    for place in spread_indices(len(pairs), _MAX_PAIRS):
+        before, after = pairs[place]
+        pair = {"prompt": format_messages(before["input"]), "order": before["batch_index"]}
+        pair |= {"gain": round_to(gains[place]), "before": _format_sample(before), "after": _format_sample(after)}
+        max_bytes -= len(script_json(pair))
+        if max_bytes < 0:
+            break
+        shown.append(pair)
+    return {
+        "iteration": iteration if isinstance(iteration, int) else None,
+        "trainingNote": run.training_note,
+        "total": len(gains),
+        "rose": sum(gain > 0 for gain in gains),
+        "fell": sum(gain < 0 for gain in gains),
+        "pairs": shown,
+    }
+
+
+def _gain(before: Sample, after: Sample) -> float:
+    return 0.0 if before["score"] is None or after["score"] is None else float(after["score"] - before["score"])
+
+
+def _format_sample(sample: Sample) -> dict[str, Any]:
+    text = format_messages(sample.get("turns") or sample.get("output", ""))
+    return {"score": round_to(sample["score"]), "text": text}

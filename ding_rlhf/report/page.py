@@ -16,8 +16,7 @@ from ding_rlhf.atomic_files import explain_write_errors, write_file
 from ding_rlhf.diagnosis import diagnose
 from ding_rlhf.errors import InputError, advice
 from ding_rlhf.report import charts, formatting, summary
-from ding_rlhf.report.answers import TOKEN_COLUMNS, logged_answers
-from ding_rlhf.report.before_after import before_after
+from ding_rlhf.report.answers import TOKEN_COLUMNS, before_after, logged_answers
 from ding_rlhf.report.run import Run, read_runs
 
 FORMAT_VERSION = 1  # of the JSON in the page

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.atomic_files import write_file, write_json
+from ding_rlhf.atomic_files import reading_stored, write_file, write_json
 from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.data.readers.json_rows import parse_document
 from ding_rlhf.errors import InputError
@@ -62,7 +62,8 @@ def write_samples(folder: Path, samples: Samples) -> None:
 
 def read_summary(files: EvalFolder) -> dict[str, Any] | None:
     """Return the content of summary.json, or None if there is none."""
-    return json.loads(files.summary.read_bytes()) if files.summary.exists() else None
+    with reading_stored(files.summary, "Remove it."):
+        return {**json.loads(files.summary.read_bytes())} if files.summary.exists() else None
 
 
 def read_samples(path: Path) -> list[dict[str, Any]]:

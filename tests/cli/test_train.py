@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 import launching
 import runs
+from ding_rlhf import InputError
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.cli import main
 from ding_rlhf.cli.results import print_outcome
@@ -98,6 +99,9 @@ def test_a_damaged_record_costs_a_finished_run_only_its_examples(config, capsys,
     print_outcome(result, 2)
     assert "The trained model is in" in capsys.readouterr().out
     assert "No examples are shown" in caplog.text
+    Path("run/eval/summary.json").write_text("[]")
+    with pytest.raises(InputError, match=r"summary\.json is damaged"):
+        PPOF(cfg=config | {"max_iter": 1}, resume=True).train()
 
 
 def test_train_shows_progress_and_answers_and_export_gives_any_checkpoints_model(config):
