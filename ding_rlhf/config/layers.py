@@ -49,14 +49,17 @@ def section_of(config: Mapping[str, Any], name: str) -> dict[str, Any]:
 def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
     """Return `upper` laid over `lower`. Sections merge key by key, while lists and values replace.
 
-    Either of `max_iter` and `max_epochs` in `upper` replaces both in `lower`.
+    At the top level, either of `max_iter` and `max_epochs` in `upper` replaces both in `lower`.
     """
     dropped = _RUN_LENGTHS if any(name in upper for name in _RUN_LENGTHS) else ()
-    result = {key: value for key, value in lower.items() if key not in dropped}
-    for key, value in upper.items():
-        are_sections = isinstance(value, dict) and isinstance(result.get(key), dict)
-        result[key] = merge(result[key], value) if are_sections else value
-    return result
+    return dict(_overlay({key: value for key, value in lower.items() if key not in dropped}, dict(upper)))
+
+
+def _overlay(old: Any, new: Any) -> Any:
+    """Return `new`, or if both are sections, their keys merged at every depth."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _overlay(old.get(key), value) for key, value in new.items()}
+    return new
 
 
 def apply_overrides(config: Mapping[str, Any], overrides: Sequence[str], schema: type[BaseModel]) -> dict[str, Any]:
@@ -99,7 +102,7 @@ def _assign(place: Any, path: list[str], value: Any, key: str) -> None:
     step: Any = path[0]
     if isinstance(place, list):
         if not path[0].isdecimal() or int(path[0]) > len(place):
-            raise InputError(f"In '{key}', '{path[0]}' must be a place in a list of {len(place)}, counted from 0.")
+            raise InputError(f"In '{key}', '{path[0]}' must be an index into a list of {len(place)}, counted from 0.")
         step = int(path[0])
         if step == len(place):
             place.append(None)
@@ -107,7 +110,7 @@ def _assign(place: Any, path: list[str], value: Any, key: str) -> None:
         raise InputError(f"Cannot set '{key}': what comes before '{path[0]}' is a value, not a section.")
     old = place[step] if isinstance(place, list) else place.get(step)
     if len(path) == 1:
-        place[step] = merge(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+        place[step] = _overlay(old, value)
         return
     if old is None or isinstance(old, bool):
         place[step] = [] if path[1].isdecimal() else {}

@@ -6,14 +6,15 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from types import CodeType
+from pathlib import Path
+from types import CodeType, MethodType
 from typing import Any
 
 from ding_rlhf.config.schema import MiddlewareEdit, RLConfig
-from ding_rlhf.user_code import load_object
+from ding_rlhf.user_code import is_users_file, load_object
 
-_CRITIC_NAMES = {"critic", "estimate_values", "compute_critic", "compute_actor_critic"}
-_CRITIC_FIELDS = {"train_data.values", "train_data.returns"}
+_CRITIC_METHODS = ("estimate_values", "compute_critic", "compute_actor_critic")
+_CRITIC_WORDS = {"critic", *_CRITIC_METHODS, "train_data.values", "train_data.returns"}
 
 
 def words_in_code(function_or_class: Any) -> set[str]:
@@ -32,10 +33,8 @@ def words_in_code(function_or_class: Any) -> set[str]:
             words.update(declared if isinstance(declared, list | tuple) else ())
         if isinstance(getattr(found, "__name__", None), str):
             words.add(found.__name__)
-        if isinstance(found, functools.partial):
-            pending.append(found.func)
-        elif inspect.ismethod(found):
-            pending += [found.__func__, found.__self__]
+        if isinstance(found, functools.partial | MethodType | staticmethod):  # a wrapper: go to what it holds
+            pending += [getattr(found, name, None) for name in ("func", "__func__", "__self__")]
         elif inspect.isfunction(found):
             own = set(_words_in_bytecode(found.__code__))
             words |= own
@@ -44,8 +43,6 @@ def words_in_code(function_or_class: Any) -> set[str]:
             members = [member for base in found.__mro__[:-1] for member in vars(base).values()]
             words.update(member for member in members if isinstance(member, str))
             pending += [member for member in members if inspect.isfunction(member) or isinstance(member, staticmethod)]
-        elif isinstance(found, staticmethod):
-            pending.append(found.__func__)
         else:
             pending.append(type(found))
     return words
@@ -77,7 +74,7 @@ def _is_followed(value: Any) -> bool:
     if module.startswith("ding_rlhf."):
         return module.startswith(("ding_rlhf.middleware.", "ding_rlhf.monitoring."))
     file = getattr(inspect.getmodule(value), "__file__", None) or ""
-    return module.partition(".")[0] not in sys.stdlib_module_names and "site-packages" not in file
+    return module.partition(".")[0] not in sys.stdlib_module_names and is_users_file(Path(file))
 
 
 def load_middleware(entry: MiddlewareEdit) -> Any:
@@ -96,7 +93,7 @@ def uses_critic(cfg: RLConfig) -> bool:
     is_gae_kept = all("gae_estimator" not in (edit.replace, edit.remove) for edit in cfg.middleware)
     if cfg.learn.estimator == "gae" and is_gae_kept:
         return True
-    return any((_CRITIC_NAMES | _CRITIC_FIELDS) & words_in_code(load_middleware(edit)) for edit in cfg.middleware)
+    return any(_CRITIC_WORDS & words_in_code(load_middleware(edit)) for edit in cfg.middleware)
 
 
 def critic_of(cfg: RLConfig) -> str | None:

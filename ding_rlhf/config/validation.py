@@ -31,16 +31,15 @@ _FOREIGN_KEYS = {
 } | dict.fromkeys(("on_policy", "action_space", "unroll_len", "ppo_param_init"), "It has no meaning here: remove it.")
 
 
-def _leaf_types(annotation: Any) -> list[Any]:
-    """Return the types in an annotation, without its lists, unions and constraints."""
-    parts = typing.get_args(annotation)
-    if typing.get_origin(annotation) is typing.Annotated:
-        parts = parts[:1]
-    return [leaf for part in parts for leaf in _leaf_types(part)] if parts else [annotation]
+def _types_in(annotation: Any) -> list[Any]:
+    """Return the types that an annotation is made of, `list` and `dict` among them, without unions and constraints."""
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    inner = [found for part in (parts[:1] if origin is typing.Annotated else parts) for found in _types_in(part)]
+    return [origin, *inner] if origin in (list, dict) else inner or [annotation]
 
 
 def _section_type(annotation: Any) -> type[BaseModel] | None:
-    classes = (leaf for leaf in _leaf_types(annotation) if isinstance(leaf, type))
+    classes = (found for found in _types_in(annotation) if isinstance(found, type))
     return next((cls for cls in classes if issubclass(cls, BaseModel)), None)
 
 
@@ -60,13 +59,7 @@ def without_indices(path: Sequence[str | int]) -> str:
 def takes_only_text(schema: type[BaseModel], path: Sequence[str]) -> bool:
     """Return whether a key takes only a string, so that its override must not be parsed as YAML."""
     field = dict(all_keys(schema)).get(without_indices(path))
-    if field is None or _has_list(field.annotation):
-        return False
-    return set(_leaf_types(field.annotation)) - {type(None)} == {str}
-
-
-def _has_list(annotation: Any) -> bool:
-    return typing.get_origin(annotation) is list or any(map(_has_list, typing.get_args(annotation)))
+    return field is not None and set(_types_in(field.annotation)) - {type(None)} == {str}
 
 
 def nest_flat_keys(given: Mapping[str, Any], schema: type[BaseModel]) -> dict[str, Any]:
@@ -109,9 +102,8 @@ def _explain(fault: ErrorDetails, schema: type[BaseModel]) -> str:
     cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if fault["type"] == "model_type":
         cause = "it should be a section of keys and values"
-    value = hide_secrets(
-        repr(with_secrets_hidden(fault["input"], tuple(path)))
-    )  # before truncation, which could split a secret
+    # Secrets are hidden before truncation, which could split one.
+    value = hide_secrets(repr(with_secrets_hidden(fault["input"], tuple(path))))
     shown = "" if isinstance(fault["input"], Mapping) else f" {value:.60}"
     return f"Bad value{shown} for '{key}': {cause}." if key else f"In the config, {cause}."
 

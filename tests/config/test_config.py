@@ -11,7 +11,7 @@ from easydict import EasyDict
 import manual
 from ding_rlhf import InputError
 from ding_rlhf.bonus import DPO, PPOF, SFT, RewardTrainer
-from ding_rlhf.config.layers import apply_overrides
+from ding_rlhf.config.layers import apply_overrides, merge
 from ding_rlhf.config.schema import RLConfig
 from ding_rlhf.config.validation import all_keys
 from ding_rlhf.net.client import HttpClient
@@ -48,6 +48,21 @@ def test_overrides_are_yaml_except_where_a_key_takes_only_text(config):
     )
     assert (cfg.max_iter, cfg.max_epochs, cfg.collect.stop_ids, cfg.learn.grad_norm) == (None, 2, [4, 5], None)
     assert "weight" not in config["reward"][0]
+
+
+def test_one_run_length_replaces_the_other_at_the_top_level_only():
+    lower = {"max_epochs": 3, "env": {"args": {"max_epochs": 2}}}
+    expected = {"args": {"max_epochs": 2, "max_iter": 5}}
+    assert merge(lower, {"max_iter": 9, "env": {"args": {"max_iter": 5}}}) == {"max_iter": 9, "env": expected}
+    for override in ("env.args={max_iter: 5}", "env={args: {max_iter: 5}}", "env.args.max_iter=5"):
+        assert apply_overrides(lower, [override], RLConfig) == {"max_epochs": 3, "env": expected}
+
+
+def test_a_key_that_takes_a_mapping_of_texts_can_be_overridden_with_one():
+    overrides = ["data.encoding={a.csv: cp1251}", "env.paths={corpus: /docs.jsonl}"]
+    expected = {"data": {"encoding": {"a.csv": "cp1251"}}, "env": {"paths": {"corpus": "/docs.jsonl"}}}
+    assert apply_overrides({}, overrides, RLConfig) == expected
+    assert apply_overrides({}, ["data.encoding=cp1251"], RLConfig) == {"data": {"encoding": "cp1251"}}
 
 
 @pytest.mark.parametrize(("text", "value"), [("[q_proj, v_proj]", ["q_proj", "v_proj"]), ("all-linear", "all-linear")])
