@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import yaml
 
 from ding_rlhf.errors import InputError, ResourceError, RunError, describe
 
@@ -82,7 +81,7 @@ def reading_stored(what: Path | str, advice: str = "", error_class: type[RunErro
         yield
     except NewerFormatError:
         raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, yaml.YAMLError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise error_class(f"{what} is damaged ({describe(error)}). {advice}".rstrip()) from error
 
 

@@ -1,6 +1,18 @@
 """Default values that a config key and a Python argument share. It imports nothing, so every layer can read it.
 
 Neutral values (None, False, a weight of 0, a temperature of 1) are written in place. A test holds those together too.
+
+Four arguments differ from their keys on purpose, and are written in place. A config trains a whole algorithm, while a
+step in a hand-written list does the least that it is asked. Scripts for release 0.2.0 rely on these values.
+
+    ChatCollector(answers_per_question=1)     `collect.answers_per_question` is 3. The step samples `n_prompts` answers
+                                              unless it is asked for groups
+    Objective(kl_estimator="k3")              `learn.kl_estimator` is "k1", for PPO's KL in the reward. An `Objective`
+                                              has its KL in the loss, as GRPO does, whose preset says "k3" too
+    supervised_trainer(schedule="constant")   `learn.lr_schedule` is "linear", which needs the run's length. A config
+                                              always has one, but `task.run()` need not
+    supervised_evaluator(max_rows=None)       `eval.max_rows` is 2000, since a config may hold out a share of a huge
+                                              set. The step is handed the very rows to evaluate
 """
 
 from typing import Final

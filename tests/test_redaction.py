@@ -8,10 +8,9 @@ import yaml
 
 from ding_rlhf import redaction
 from ding_rlhf.bonus import DPO, SFT, RewardTrainer
-from ding_rlhf.config import secret_references
-from ding_rlhf.config.layers import apply_overrides, load_layer
+from ding_rlhf.config.layers import apply_overrides, load_layer, redact_overrides
 from ding_rlhf.config.schema import RLConfig
-from ding_rlhf.config.stored import redact_overrides, secrets_notice, storable
+from ding_rlhf.config.stored import secrets_notice, storable, variables_of
 from ding_rlhf.config.validation import all_keys, validate
 from ding_rlhf.console import show_log
 from ding_rlhf.errors import InputError
@@ -25,7 +24,7 @@ REST = {"model": {"actor": "org/model"}, "data": {"train": "/rows.jsonl"}}
 @pytest.fixture(autouse=True)
 def no_secret_is_known(monkeypatch):
     monkeypatch.setattr(redaction, "_known", {})
-    monkeypatch.setattr(secret_references, "_written", {})
+    monkeypatch.setattr("ding_rlhf.config.stored._written", {})
 
 
 def with_args(args):
@@ -72,7 +71,7 @@ def test_a_secret_is_stored_as_a_reference_and_read_back(given, stored, secret, 
     assert list(config["reward"][0]["args"].values()) == [expected]
     assert storable(config) == config
 
-    (variable,) = secret_references.variables_of(config)
+    (variable,) = variables_of(config)
     assert variable in secrets_notice(with_args(given))
     monkeypatch.setenv(variable, str(secret))
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))

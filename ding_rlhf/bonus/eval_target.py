@@ -14,8 +14,7 @@ from ding_rlhf.bonus.envs import check_is_env
 from ding_rlhf.config.layers import apply_overrides, as_dict, load_layer, merge, section_of
 from ding_rlhf.config.presets import apply_preset
 from ding_rlhf.config.schema import DistributedSection, RLConfig
-from ding_rlhf.config.secret_references import waive_secrets
-from ding_rlhf.config.stored import first_unstored_object, leaves, python_name, storable
+from ding_rlhf.config.stored import first_unstored_object, leaves, python_name, storable, waive_secrets
 from ding_rlhf.config.validation import validate
 from ding_rlhf.data import PromptSet
 from ding_rlhf.data.splits import Split, hold_out

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ding_rlhf.chat.target import ChatSampling, ChatTarget
+from ding_rlhf.chat.target import ChatTarget
 from ding_rlhf.config.files import is_template_file
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.data.chat.detokenize import TextStream
@@ -90,7 +90,8 @@ def conversations(target: ChatTarget, start: str | None, is_text: bool | None) -
     Both get the same template, stop ids and sampling noise. If `is_text` is None, they are asked as in training.
     """
     settings = target.settings
-    options = settings.model_dump(exclude={*ChatSampling.model_fields, "seed"})
+    sampling = settings.sampling()
+    options = settings.model_dump(exclude={*sampling, "seed"})
     if settings.chat_template and is_template_file(settings.chat_template):
         # The run's own file may have changed since, and the model was saved with the text that it had.
         is_from_run = settings.chat_template == target.config.get("chat_template")
@@ -103,7 +104,6 @@ def conversations(target: ChatTarget, start: str | None, is_text: bool | None) -
         if start:
             with blaming("The starting model"):
                 samplers["start"] = LocalSampler(start, trained.chat.tokenizer, **options)
-        sampling = settings.model_dump(include=set(ChatSampling.model_fields))
         sampling["max_new_tokens"] = settings.max_new_tokens or min(_DEFAULT_NEW_TOKENS, trained.context // 2)
         sampling["stop_ids"] = [*trained.model.stop_ids, *settings.stop_ids]
         params = SamplingParams(**sampling)

@@ -9,13 +9,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from ding_rlhf.config.files import read_mapping
 from ding_rlhf.config.layers import apply_overrides, section_of
-from ding_rlhf.config.schema import Count, NonNegative, NonNegativeInt, Positive, Section, Text, TopP, as_list
+from ding_rlhf.config.schema import Count, NonNegative, NonNegativeInt, SamplingOptions, Text, as_list
 from ding_rlhf.config.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, PromptSet
 from ding_rlhf.data.messages import Rendered
@@ -26,22 +26,11 @@ _ROWS_CHECKED = 20  # of the training data, to tell whether it is plain text
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)  # what reading a missing or damaged file raises
 
 
-class ChatSampling(Section):
-    """The settings that become `SamplingParams`. Each is as in the config's `collect` section."""
-
-    max_new_tokens: Count | None = None
-    min_new_tokens: NonNegativeInt = 0
-    temperature: NonNegative = 1.0
-    top_p: TopP = 1.0
-    top_k: NonNegativeInt = 0
-    repetition_penalty: Positive = 1.0
-    stop_ids: Annotated[list[NonNegativeInt], BeforeValidator(as_list)] = Field(default_factory=list)
-    stop_strings: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list)
-
-
-class ChatSettings(ChatSampling):
+class ChatSettings(SamplingOptions):
     """All that the command's overrides may set: sampling, the seed, and the arguments of `LocalSampler`."""
 
+    max_new_tokens: Count | None = None  # type: ignore[assignment]  # None: chosen to fit the model's context
+    temperature: NonNegative = 1.0  # 0 is greedy, which training does not allow
     seed: NonNegativeInt = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     path: Literal["auto", "plain"] = "auto"
@@ -69,7 +58,7 @@ class ChatTarget:
 
     def needs_export(self) -> bool:
         """Return whether the weights are in a checkpoint, which must become a Hugging Face folder to be loaded."""
-        return _is_folder_of_checkpoints(self.weights) or is_checkpoint(self.weights)
+        return not _is_model_folder(self.weights)
 
     def starting_model(self) -> str:
         """Return the name or path of the model that the run started from."""
@@ -137,27 +126,26 @@ def find_chat_target(source: Path, overrides: Sequence[str] = ()) -> ChatTarget:
     return ChatTarget(weights, validate(apply_overrides(settings, flat, ChatSettings), ChatSettings), run, config)
 
 
-def _is_folder_of_checkpoints(path: Path) -> bool:
-    return path == RunFolder(path.parent).checkpoints
+def _is_model_folder(path: Path) -> bool:
+    return (path / "config.json").is_file() or (path / "adapter_config.json").is_file()
 
 
 def _find_weights(path: Path) -> Path:
     """Return `path` if it holds weights; or a run's final model, else its checkpoints, else its best model."""
-    if is_checkpoint(path) or any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
+    if is_checkpoint(path) or _is_model_folder(path):
         return path
-    run = RunFolder(path.parent if _is_folder_of_checkpoints(path) else path)  # it need not have a config
+    run = RunFolder(path.parent if path == RunFolder(path.parent).checkpoints else path)  # it need not have a config
     try:
         return run.model if weights_in(path, run.path) == run.model else run.checkpoints
     except InputError:
-        if path == run.path and run.best.is_dir():
+        if path == run.path and _is_model_folder(run.best):
             return run.best
         raise
 
 
 def _is_classifier(weights: Path) -> bool:
-    """Return whether the model in a folder, or in the checkpoints there, is a reward model."""
-    checkpoints = RunFolder(weights.parent).checkpoint_paths() if _is_folder_of_checkpoints(weights) else [weights]
-    for folder in [weights, *(CheckpointFolder(path).description for path in checkpoints)]:
-        with contextlib.suppress(*_UNREADABLE):  # loading will name any damage
-            return "SequenceClassification" in json.loads((folder / "config.json").read_bytes())["architectures"][0]
+    """Return whether the model in a folder, a checkpoint or the latest of a run's checkpoints is a reward model."""
+    folder = weights if _is_model_folder(weights) else CheckpointFolder(weights_in(weights, weights.parent)).description
+    with contextlib.suppress(*_UNREADABLE):  # loading will name any damage
+        return "SequenceClassification" in json.loads((folder / "config.json").read_bytes())["architectures"][0]
     return False

@@ -23,8 +23,8 @@ import click
 import psutil
 
 from ding_rlhf.bonus.agent import Agent
-from ding_rlhf.config.layers import as_dict
-from ding_rlhf.config.stored import redact_overrides, secrets_notice
+from ding_rlhf.config.layers import as_dict, redact_overrides
+from ding_rlhf.config.stored import secrets_notice
 from ding_rlhf.distributed.watchdog import LAUNCHER_VARIABLE
 from ding_rlhf.errors import InputError, ResourceError
 from ding_rlhf.framework.signals import handle_signals

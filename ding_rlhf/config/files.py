@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ding_rlhf.config.schema import RunConfig
-from ding_rlhf.config.secret_references import expand_references
+from ding_rlhf.config.stored import DATA_KEYS, expand_references
 from ding_rlhf.data.containers import is_hub_id
 from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.data.readers.json_rows import parse_document, reject_duplicate_keys
@@ -20,6 +20,11 @@ from ding_rlhf.tools.mcp_config import with_absolute_cwd
 from ding_rlhf.user_code import load_file
 
 MAX_DEPTH = 32
+_MODEL_KEYS = ("model.actor", "model.base", "model.critic", "reward.model", "reward.judge")
+_CODE_KEYS = (
+    *("algorithm", "learn.estimator", "learn.loss", "learn.aggregation", "reward.function", "middleware.use"),
+    *("env.use", "env.tools", "env.parser", "env.call_reward"),
+)
 
 
 class _Loader(yaml.SafeLoader):
@@ -37,14 +42,18 @@ _Loader.add_implicit_resolver(
 )
 
 
-def parse_yaml(text: str) -> Any:
-    """Parse YAML text, with errors that do not quote it."""
+def parse_yaml(text: str, name: str = "The text") -> Any:
+    """Parse YAML text. An `InputError` calls it `name`, and does not quote its lines, which may hold a secret."""
     try:
         return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        for mark in filter(None, (error.context_mark, error.problem_mark)):
-            mark.buffer = None  # the message would quote the line, which may hold a secret
-        raise
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        if isinstance(error, yaml.MarkedYAMLError):
+            for mark in filter(None, (error.context_mark, error.problem_mark)):
+                mark.buffer = None  # the text that the message would quote
+        cause = describe(error).replace('in "<unicode string>", ', "at ")
+        raise InputError(f"{name} is not valid YAML ({cause}).") from error
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
@@ -58,14 +67,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     elif path.suffix.lower() == ".json":
         content = parse_document(read_text(path), str(path), object_pairs_hook=reject_duplicate_keys)
     else:
-        text = read_text(path)
-        try:
-            content = parse_yaml(text)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from error
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            cause = describe(error).replace('in "<unicode string>", ', "at ")
-            raise InputError(f"{path} is not valid YAML ({cause}).") from error
+        content = parse_yaml(read_text(path), str(path))
     if not isinstance(content, Mapping):
         raise InputError(f"{path} {'is empty' if content is None else 'must hold keys and values'}.")
     return as_plain(content)
@@ -84,37 +86,9 @@ def as_plain(value: Any, depth: int = 0) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _absolute(value: str, base: Path) -> str:
-    return os.path.abspath(base / os.path.expanduser(value))
-
-
-def _resolve_model(value: str, base: Path) -> str:
-    """Make a model folder absolute, and leave a hub id as it is."""
-    is_folder = (base / value).exists() or value.startswith((".", "~")) or value.count("/") > 1
-    return _absolute(value, base) if is_folder and value not in ("", "shared") else value
-
-
-def _resolve_data(value: str, base: Path) -> str:
-    return value if not value or is_hub_id(value, base) else _absolute(value, base)
-
-
-def _resolve_code(value: str, base: Path) -> str:
-    """Make the file in `file.py:name` absolute."""
-    file, _, name = value.rpartition(":")
-    return f"{_absolute(file, base)}:{name}" if file.endswith(".py") else value
-
-
-def _resolve_template(value: str, base: Path) -> str:
-    return _absolute(value, base) if is_template_file(value) else value
-
-
 def is_template_file(value: str) -> bool:
     """Return whether a `chat_template` names a file, as opposed to being Jinja text."""
     return "{{" not in value and "{%" not in value
-
-
-def _resolve_rubric(value: str, base: Path) -> str:
-    return _absolute(value, base) if is_rubric_file(value) else value
 
 
 def is_rubric_file(value: str) -> bool:
@@ -122,18 +96,21 @@ def is_rubric_file(value: str) -> bool:
     return value.lower().endswith((".txt", ".md")) and "\n" not in value
 
 
-# How to resolve each key that may hold a path. List indices are not part of a key.
-_RESOLVERS: dict[str, Callable[[str, Path], str]] = {
-    **dict.fromkeys(["model.actor", "model.base", "model.critic"], _resolve_model),
-    **dict.fromkeys(["reward.model", "reward.judge", "eval.reward.model", "eval.reward.judge"], _resolve_model),
-    **dict.fromkeys(["data.train", "data.eval", "data.ptx"], _resolve_data),
-    **dict.fromkeys(["reward.function", "eval.reward.function", "middleware.use"], _resolve_code),
-    **dict.fromkeys(["algorithm", "learn.estimator", "learn.loss", "learn.aggregation"], _resolve_code),
-    **dict.fromkeys(["reward.rubric", "eval.reward.rubric"], _resolve_rubric),
-    **dict.fromkeys(["env.use", "env.tools", "env.parser", "env.call_reward"], _resolve_code),
-    **dict.fromkeys(["env.mcp", "sampler.weights", "distributed.deepspeed_config"], _absolute),
-    "chat_template": _resolve_template,
-}
+def _is_path(key: str, value: str, base: Path) -> bool:
+    """Return whether the text under a dotted key, without list indices, is a path. `file.py:name` counts as one."""
+    key = key.removeprefix("eval.")  # `eval.reward` has the keys of `reward`
+    if key in _MODEL_KEYS:  # or else a hub id
+        is_folder = (base / value).exists() or value.startswith((".", "~")) or value.count("/") > 1
+        return is_folder and value not in ("", "shared")
+    if key in DATA_KEYS:
+        return bool(value) and not is_hub_id(value, base)
+    if key in _CODE_KEYS:
+        return value.rpartition(":")[0].endswith(".py")
+    if key == "reward.rubric":
+        return is_rubric_file(value)
+    if key == "chat_template":
+        return is_template_file(value)
+    return key in ("env.mcp", "sampler.weights", "distributed.deepspeed_config") or key.startswith("env.paths.")
 
 
 def resolve_paths(config: Any, base: Path) -> Any:
@@ -145,15 +122,13 @@ def resolve_paths(config: Any, base: Path) -> Any:
 
 
 def _resolve(value: Any, base: Path, key: str) -> Any:
-    if isinstance(value, str) and key in _RESOLVERS:
-        return _RESOLVERS[key](value, base)
-    if isinstance(value, str) and key.startswith("env.paths."):
-        return _absolute(value, base)
+    if isinstance(value, str):
+        return os.path.abspath(base / os.path.expanduser(value)) if _is_path(key, value, base) else value
     if key == "env.mcp":
         return with_absolute_cwd(value, base)
     if isinstance(value, list):
         return [_resolve(item, base, key) for item in value]
-    if isinstance(value, dict) and key not in _RESOLVERS:
+    if isinstance(value, dict) and key not in DATA_KEYS:  # there it is a row of data
         section = {name: _resolve(item, base, f"{key}.{name}" if key else str(name)) for name, item in value.items()}
         if value.get("url") and "judge" in value:  # a served judge's name is the server's, not a local path
             section["judge"] = value["judge"]
@@ -162,7 +137,7 @@ def _resolve(value: Any, base: Path, key: str) -> Any:
 
 
 def chat_options(cfg: RunConfig) -> dict[str, Any]:
-    """Return the config's chat settings, with the template read from its file, in the order of `ChatFormat`."""
+    """Return the config's chat settings, with the template read from its file, as arguments of `ChatFormat`."""
     template = cfg.chat_template
     if template and is_template_file(template):
         if not Path(template).is_file():

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel
 
 from ding_rlhf.config.files import as_plain, parse_yaml, read_mapping, resolve_paths
+from ding_rlhf.config.stored import key_path, map_values, storable, values_by_path, without_indices
 from ding_rlhf.config.validation import nest_flat_keys, takes_only_text
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf.errors import InputError
 
 _RUN_LENGTHS = ("max_iter", "max_epochs")
 
@@ -82,12 +84,8 @@ def _parse_override(override: str, schema: type[BaseModel]) -> tuple[str, Any]:
     key = name.strip()
     if not equals or not key:
         raise InputError(f"'{override}' is not an override. Write key=value, such as learn.learning_rate=1e-5.")
-    if takes_only_text(schema, _split_key(key, schema)) and text != "null":
-        return key, text
-    try:
-        return key, parse_yaml(text)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"The value of '{key}' is not valid YAML ({describe(error)}).") from error
+    is_text = takes_only_text(schema, _split_key(key, schema)) and text != "null"
+    return key, text if is_text else parse_yaml(text, f"The value of '{key}'")
 
 
 def _split_key(key: str, schema: type[BaseModel]) -> list[str]:
@@ -117,3 +115,30 @@ def _assign(place: Any, path: list[str], value: Any, key: str) -> None:
     elif isinstance(old, dict) and path[1].isdecimal():  # a list of one, written without its brackets
         place[step] = [old]
     _assign(place[step], path[1:], value, key)
+
+
+# Showing overrides, as in the command that resumes a run
+
+
+def redact_overrides(overrides: Sequence[str], config: Mapping[str, Any]) -> list[str]:
+    """Return the overrides with references in place of their secrets. `config` is the config that they produced."""
+    given, stored = values_by_path(config), values_by_path(storable(config))
+    secrets = [path for path, value in given.items() if stored.get(path, value) != value]
+    references = {(without_indices(path), given[path]): stored[path] for path in secrets}
+    return [_redact_override(override, references) for override in overrides]
+
+
+def _redact_override(override: str, references: Mapping[tuple[str, Any], str]) -> str:
+    key, _, text = override.partition("=")
+    path = key_path(key.strip())
+    if (without_indices(path), text) in references:
+        return f"{key}={references[without_indices(path), text]}"
+    value: Any = text
+    with contextlib.suppress(InputError):  # a key that takes only text is not read as YAML
+        value = parse_yaml(text)
+    shown = map_values(value, lambda item, at: references.get((without_indices(at), item), item), path)
+    # A secret that a later override replaced is not in the config.
+    stored = storable(shown, key.strip())
+    if "${" in str(stored) and stored != value:
+        return f"{key}={json.dumps(stored, ensure_ascii=False)}"
+    return override

@@ -32,10 +32,6 @@ def _reject_bool(value: Any) -> Any:
     return value
 
 
-def _bool_to_int(value: Any) -> Any:
-    return int(value) if isinstance(value, bool) else value
-
-
 def _path_to_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -329,11 +325,9 @@ class RewardPart(Section):
 RewardParts = Annotated[list[RewardPart], BeforeValidator(as_list), Field(min_length=1)]
 
 
-class CollectSection(Section):
-    """`collect`: how many rollouts an iteration has, and how they are sampled."""
+class SamplingOptions(Section):
+    """The keys that become `SamplingParams`, in `collect` and in `ding-rlhf chat`."""
 
-    n_prompts: Count = defaults.N_PROMPTS
-    answers_per_question: Count = 3
     max_new_tokens: Count = defaults.MAX_NEW_TOKENS
     min_new_tokens: NonNegativeInt = 0
     temperature: Positive = 1.0
@@ -343,14 +337,21 @@ class CollectSection(Section):
     stop_ids: Annotated[list[NonNegativeInt], BeforeValidator(as_list)] = Field(default_factory=list)
     stop_strings: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list)
 
+    def sampling(self) -> dict[str, Any]:
+        """Return the arguments of `SamplingParams`."""
+        return self.model_dump(include=set(SamplingOptions.model_fields))
+
+
+class CollectSection(SamplingOptions):
+    """`collect`: how many rollouts an iteration has, and how they are sampled."""
+
+    n_prompts: Count = defaults.N_PROMPTS
+    answers_per_question: Count = 3
+
     @property
     def n_answers(self) -> int:
         """The number of answers in an iteration."""
         return self.n_prompts * self.answers_per_question
-
-    def sampling(self) -> dict[str, Any]:
-        """Return the arguments of `SamplingParams` for training rollouts."""
-        return self.model_dump(exclude={"n_prompts", "answers_per_question"})
 
 
 class SamplerSection(Section):
@@ -462,14 +463,14 @@ class RLConfig(RunConfig):
     reward: RewardParts = Field(default=None, validate_default=True)
     collect: CollectSection = Field(default_factory=CollectSection)
     sampler: SamplerSection | None = None
-    overlap: Annotated[NonNegativeInt, BeforeValidator(_bool_to_int)] = 0  # iterations that sampling may run ahead
+    overlap: Annotated[int, Field(ge=0)] = 0  # iterations that sampling may run ahead; true is 1
     learn: LearnSection = Field(default_factory=LearnSection)
     eval: EvalSection = Field(default_factory=EvalSection)
     log: LogSection = Field(default_factory=LogSection)
 
     @field_validator("reward", mode="wrap")
     @classmethod
-    def _unless_the_env_rewards(cls, given: Any, check: Any, known: ValidationInfo) -> Any:
+    def _require_reward(cls, given: Any, check: Any, known: ValidationInfo) -> Any:
         """Require `reward`, unless the env gives rewards."""
         env = known.data.get("env") or getattr(known.data.get("data"), "train", None)
         # An invalid env section is absent from `known.data`, and has an error of its own.
@@ -481,10 +482,9 @@ class RLConfig(RunConfig):
         return check(given)
 
     @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
-        """Check the rules that span sections."""
+    def _check_across_sections(self) -> Self:
         if self.collect.min_new_tokens > self.collect.max_new_tokens:
-            raise ValueError("collect.min_new_tokens must not pass collect.max_new_tokens")
+            raise ValueError("collect.min_new_tokens must not exceed collect.max_new_tokens")
         if not self.is_for_training:
             return self
         if (self.data.ptx is None) != (self.learn.ptx_weight == 0):
@@ -501,7 +501,7 @@ class RLConfig(RunConfig):
                 "collect.top_k of 1 leaves the policy no choice, so nothing would be learnt. Use eval.top_k"
             )
         if (self.learn.overlong_buffer or 0) > self.collect.max_new_tokens:
-            raise ValueError("learn.overlong_buffer must not pass collect.max_new_tokens")
+            raise ValueError("learn.overlong_buffer must not exceed collect.max_new_tokens")
         return self
 
     @property
@@ -529,6 +529,12 @@ class RLConfig(RunConfig):
         max_rows = self.eval.max_rows or (None if is_size_chosen else _MAX_TRAINING_PROMPTS_EVALUATED)
         options = {"n_samples": self.eval.n_samples, "max_rows": max_rows, "shuffle": self.eval.shuffle}
         return options | self.eval.sampling_overrides()
+
+
+class RolloutConfig(RLConfig):
+    """A training config's keys, without the rules that only training needs: it may lack a reward, for one."""
+
+    is_for_training = False
 
 
 # ---- SFT, reward-model training and DPO. An iteration is one optimizer step, so they log and save less often. ----

@@ -12,7 +12,6 @@ from ding_rlhf.config.schema import RLConfig, SFTConfig
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.errors import InputError, blaming
 
-_ACCELERATE_FLAG = "ACCELERATE_DEEPSPEED_"
 _OFFLOADS = {"offload_optimizer": "offload_optimizer", "offload_parameters": "offload_param"}  # ours, DeepSpeed's
 
 
@@ -49,9 +48,7 @@ def resolve_sharding(cfg: RLConfig | SFTConfig) -> tuple[Sharding, Literal["auto
     if not stage and (given or _is_set("ACCELERATE_USE_DEEPSPEED")):
         raise InputError("DeepSpeed was asked for, but with no ZeRO stage. Set distributed.zero_stage to 1, 2 or 3.")
     with blaming("distributed"):
-        sharding = Sharding(
-            stage, offloads["offload_optimizer"], offloads["offload_parameters"], section.frozen, settings
-        )
+        sharding = Sharding(stage, frozen=section.frozen, deepspeed=settings, **offloads)
     return sharding, found.values.get("precision", "auto")
 
 
@@ -70,17 +67,18 @@ def _add_accelerate_flags(found: _Settings) -> None:
         raise InputError(f"{source} asks for {mixed}, but precision can only be fp32 or bf16.")
     found.add("precision", "bf16" if mixed == "bf16" else None, source)
     if _is_set("ACCELERATE_USE_DEEPSPEED"):
-        given = {
-            name.removeprefix(_ACCELERATE_FLAG).lower(): value
-            for name, value in os.environ.items()
-            if name.startswith(_ACCELERATE_FLAG) and value.lower() != "none"
-        }
-        if "zero_stage" in given:
-            found.add("distributed.zero_stage", int(given["zero_stage"]), source)
-        if given.get("config_file"):
-            found.add("distributed.deepspeed_config", os.path.abspath(given["config_file"]), source)
+        if stage := _deepspeed_flag("zero_stage"):
+            found.add("distributed.zero_stage", int(stage), source)
+        if file := _deepspeed_flag("config_file"):
+            found.add("distributed.deepspeed_config", os.path.abspath(file), source)
         for ours, theirs in _OFFLOADS.items():
-            found.add(f"distributed.{ours}", _is_offloaded(given.get(f"{theirs}_device"), source), source)
+            found.add(f"distributed.{ours}", _is_offloaded(_deepspeed_flag(f"{theirs}_device"), source), source)
+
+
+def _deepspeed_flag(name: str) -> str | None:
+    """Return the value of one of `accelerate launch`'s DeepSpeed flags, or None if it was not given."""
+    value = os.environ.get(f"ACCELERATE_DEEPSPEED_{name.upper()}", "none")
+    return None if value.lower() == "none" else value
 
 
 def _is_offloaded(device: str | None, source: str) -> bool | None:

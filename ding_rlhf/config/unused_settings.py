@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from ding_rlhf.config.layers import merge, section_of
 from ding_rlhf.config.presets import PRESETS, apply_preset
-from ding_rlhf.config.schema import GROUP_ESTIMATORS, ModelSection, RLConfig
+from ding_rlhf.config.schema import GROUP_ESTIMATORS, RLConfig, RolloutConfig
 from ding_rlhf.config.user_middleware import asks_for, uses_critic
 from ding_rlhf.errors import InputError
 
@@ -85,8 +84,8 @@ def _unread_learn_keys(cfg: RLConfig) -> Iterator[tuple[tuple[str, ...], str]]:
     if not is_off_policy:
         yield ("importance_cap",), "it goes with `overlap` or a `sampler` section"
     if is_one_step:
-        why = "one optimizer step covers the batch, so nothing has moved for a clip to hold"
-        remedy = "A clip acts with learn.epoch_per_collect above 1, or a smaller learn.batch_size"
+        why = "one optimizer step covers the batch, so the weights have not changed since it was sampled"
+        remedy = "Clipping takes effect with learn.epoch_per_collect above 1, or a smaller learn.batch_size"
         yield ("value_clip",), f"{why}. {remedy}"
         if not (is_off_policy and learn.importance_cap is None):  # there PPO's ratio is against the sampler
             yield _CLIP_KEYS, f"{why}. {remedy}"
@@ -183,12 +182,6 @@ def _validate_partly(config: Mapping[str, Any]) -> RLConfig | None:
     """Validate only the sections that this module reads. Return None if one of them is invalid."""
     with contextlib.suppress(ValidationError, InputError):  # validating the full config will name the fault
         full = apply_preset(config)
-        cfg = RLConfig.model_construct(model=ModelSection(**{**section_of(full, "model"), "actor": "any"}))
-        sections = {name: _validator(name).validate_python(full[name]) for name in _SECTIONS_READ if name in full}
-        return cfg.model_copy(update=sections)
+        stand_ins = {"model": section_of(full, "model") | {"actor": "any"}, "data": {"train": None}}
+        return RolloutConfig.model_validate({name: full[name] for name in _SECTIONS_READ if name in full} | stand_ins)
     return None
-
-
-@functools.cache
-def _validator(name: str) -> TypeAdapter[Any]:
-    return TypeAdapter(RLConfig.model_fields[name].rebuild_annotation())

@@ -11,8 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from ding_rlhf.config.secret_references import require_variables
-from ding_rlhf.config.stored import storable
+from ding_rlhf.config.stored import require_variables, storable, without_indices
 from ding_rlhf.errors import InputError
 from ding_rlhf.redaction import hide_secrets, with_secrets_hidden
 
@@ -49,11 +48,6 @@ def all_keys(schema: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:
         yield name, field
         if section := _section_type(field.annotation):
             yield from ((f"{name}.{key}", inner) for key, inner in all_keys(section))
-
-
-def without_indices(path: Sequence[str | int]) -> str:
-    """Return a key path as a dotted key, without its list indices."""
-    return ".".join(part for part in map(str, path) if not part.isdigit())
 
 
 def takes_only_text(schema: type[BaseModel], path: Sequence[str]) -> bool:

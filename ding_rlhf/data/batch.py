@@ -76,7 +76,7 @@ class EpisodeBatch:
     masked_log_probs: Tensor | None = None  # [answers, tokens]: the sampler's, under those masks and the penalty
     repetition_penalty: float = 1.0
 
-    # For `middleware.advantage`, which sees to it that no penalty is lost on the way to the advantages.
+    # For `middleware.advantage`, which checks that no penalty is lost on the way to the advantages.
     shaped_by: tuple[str, ...] = ()  # the settings that made `rewards` differ from `scores`
     rewards_were_read: bool = False  # since the last of those
     given_scores: Tensor | None = None  # [answers]: `scores` as they were when `rewards` were made from them

@@ -87,7 +87,7 @@ def paired_difference(first: Samples, second: Samples, pass_score: float = defau
 
 def _scores_by_prompt(samples: Samples) -> dict[_Prompt, _Scores]:
     if not samples:
-        raise InputError("There are no samples to sum up.")
+        raise InputError("There are no samples to summarize.")
     groups: dict[Any, list[Mapping[str, Any]]] = {}
     for sample in samples:
         groups.setdefault(sample["batch_index"], []).append(sample)
@@ -100,13 +100,13 @@ def _scores_by_prompt(samples: Samples) -> dict[_Prompt, _Scores]:
     return scores
 
 
-def _by_source(items: Mapping[_Prompt, _Item], sum_up: Callable[[list[_Item]], dict[str, Any]]) -> dict[str, Any]:
-    """Apply `sum_up` to all the items, and to those of each data source."""
+def _by_source(items: Mapping[_Prompt, _Item], summary: Callable[[list[_Item]], dict[str, Any]]) -> dict[str, Any]:
+    """Apply `summary` to all the items, and to those of each data source."""
     sources: dict[str, list[_Item]] = {}
     for prompt, item in items.items():
         sources.setdefault(prompt.source, []).append(item)
-    by_source = {name: sum_up(sources[name]) for name in sorted(sources)}
-    return {"overall": sum_up(list(items.values())), "data_sources": by_source}
+    by_source = {name: summary(sources[name]) for name in sorted(sources)}
+    return {"overall": summary(list(items.values())), "data_sources": by_source}
 
 
 def _measure(groups: list[_Scores], most: int, pass_score: float) -> dict[str, dict[int, float]]:

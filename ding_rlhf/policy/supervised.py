@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ding_rlhf import defaults
 from ding_rlhf.data import Demonstration, Preference, encode_demonstration, encode_preference, end_of_turn_ids
-from ding_rlhf.data.chat.overlong import Overlong, drop_old_turns_of_row
+from ding_rlhf.data.chat.overlong import Overlong, drop_old_turns
 from ding_rlhf.data.chat.training_ids import demonstration_fits
 from ding_rlhf.data.layouts.sets import PromptSet
 from ding_rlhf.data.splits import content_key, generic_prompts, prompt_key
@@ -83,7 +83,7 @@ class SupervisedLoss(ABC):
         example = self.encode(row)
         if not example.is_cut or overlong == "cut":
             return example
-        shorter = drop_old_turns_of_row(row, self.fits) if overlong == "drop_turns" else None
+        shorter = drop_old_turns(row, self.fits) if overlong == "drop_turns" else None
         return None if shorter is None else dataclasses.replace(self.encode(shorter), row=row, is_cut=True)
 
     def fits(self, row: Any) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from ding_rlhf.config.layers import as_dict
-from ding_rlhf.config.validation import without_indices
+from ding_rlhf.config.stored import without_indices
 from ding_rlhf.run.identity import ADDED_STEP, MODEL_TEMPLATE
 
 _ABSENT = "<absent>"

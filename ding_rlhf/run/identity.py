@@ -14,8 +14,7 @@ from ding_rlhf.atomic_files import reading_stored, write_json
 from ding_rlhf.config.files import is_rubric_file, is_template_file
 from ding_rlhf.config.layers import as_dict
 from ding_rlhf.config.schema import RunConfig
-from ding_rlhf.config.stored import storable
-from ding_rlhf.config.validation import without_indices
+from ding_rlhf.config.stored import storable, without_indices
 from ding_rlhf.data.layouts.row_set import RowSet
 from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.errors import InputError

@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 from ding_rlhf.config.layers import as_dict
 from ding_rlhf.config.presets import apply_preset
 from ding_rlhf.config.schema import RunConfig
-from ding_rlhf.config.stored import first_unstored_object, python_name, storable
-from ding_rlhf.config.validation import without_indices
+from ding_rlhf.config.stored import first_unstored_object, python_name, storable, without_indices
 from ding_rlhf.errors import InputError, option
 from ding_rlhf.run.changes import (
     EXECUTION_KEYS,

@@ -91,7 +91,7 @@ def _add_reward(text: str, config: dict[str, Any], parts: list[Any], reward: str
     line = f'- {{function: "{reward}"}}  # yours to edit; the parts are summed\n'
     text = text.replace("\r\n", "\n").rstrip("\n") + "\n"
     edited = re.sub(r"^reward:.*\n( *)-.*\n(?:[ -].*\n)*", lambda found: found[0] + found[1] + line, text, flags=re.M)
-    with contextlib.suppress(yaml.YAMLError):
+    with contextlib.suppress(InputError):
         if parse_yaml(edited) == wanted:
             return edited
     comments = "".join(re.findall(r"^#.*\n", text, flags=re.M))

@@ -22,9 +22,8 @@ from ding_rlhf.bonus.envs import EnvFactory, open_env, read_prompts
 from ding_rlhf.config.files import chat_options
 from ding_rlhf.config.layers import apply_overrides, as_dict, load_layer
 from ding_rlhf.config.presets import apply_preset
-from ding_rlhf.config.schema import RLConfig
-from ding_rlhf.config.secret_references import waive_secrets
-from ding_rlhf.config.stored import storable
+from ding_rlhf.config.schema import RLConfig, RolloutConfig
+from ding_rlhf.config.stored import storable, waive_secrets
 from ding_rlhf.config.validation import validate
 from ding_rlhf.errors import InputError, ResourceError, RunError
 from ding_rlhf.run import fingerprints
@@ -46,19 +45,13 @@ _SECTION_KEYS = {
 }
 
 
-class _Config(RLConfig):
-    """A training config's keys, without the rules that only training needs."""
-
-    is_for_training = False
-
-
 class RolloutBenchmark:
     """Measures sampling for `source`, a task's name or a config file, on the first `max_rows` rows of `data.train`."""
 
     def __init__(self, source: str, overrides: Sequence[str] = (), max_rows: int | None = None) -> None:
         given = load_layer(task_config(source) if is_task(source) else source, RLConfig)
         given = apply_preset(apply_overrides(given, overrides, RLConfig))
-        cfg = validate(waive_secrets(given, "reward", "eval", "middleware"), _Config)
+        cfg = validate(waive_secrets(given, "reward", "eval", "middleware"), RolloutConfig)
         data = cfg.data.model_copy(update={"shuffle": False})
         self._cfg, self._max_rows = cfg.model_copy(update={"data": data}), max_rows
         self._envs = EnvFactory(self._cfg, None)

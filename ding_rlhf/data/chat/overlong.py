@@ -9,7 +9,7 @@ import bisect
 import dataclasses
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args
 
 from ding_rlhf.data.layouts.row_set import RowSet
@@ -32,20 +32,14 @@ def check_overlong_rule(overlong: str) -> None:
         raise InputError(f"overlong must be 'drop_turns', 'cut' or 'skip', but is {overlong!r}.")
 
 
-def drop_old_turns_of_row(row: Any, fits: RowTest) -> Any:
-    """Drop as few old turns of a preference or a demonstration as make it fit. Return None if no number does."""
-    start = first_start(row_turn_starts(row), lambda start: fits(row_starting_at(row, start)))
-    return None if start is None else row_starting_at(row, start)
-
-
 def keep_filter(overlong: Overlong, fits: RowTest) -> RowTest:
     """Return a test of whether the rule keeps a preference or a demonstration, whole or shortened."""
 
     def is_kept(row: Any) -> bool:
         if overlong == "cut" or fits(row):
             return True
-        starts = row_turn_starts(row)
-        return overlong == "drop_turns" and bool(starts) and fits(row_starting_at(row, starts[-1]))
+        starts = turn_starts(row)
+        return overlong == "drop_turns" and bool(starts) and fits(starting_at(row, starts[-1]))
 
     return is_kept
 
@@ -76,46 +70,41 @@ def _test_random_rows(rows: RowSet[Any], test: RowTest, count: int) -> Iterator[
             yield test(row)
 
 
-def drop_old_turns(prompt: str | Messages, fits: Callable[[Any], bool]) -> str | Messages | None:
-    """Drop as few old turns of an overlong prompt as make it fit. Return None if even its last turn does not."""
-    start = first_start(turn_starts(prompt), lambda start: fits(starting_at(prompt, start)))
-    return None if start is None else starting_at(prompt, start)
+# Dropping old turns. A `conversation` is a prompt (text or messages), a `Preference` or a `Demonstration`.
 
 
-def first_start(starts: Sequence[int], is_short_enough: Callable[[int], bool]) -> int | None:
-    """Return the first start that is short enough, or None. It bisects, since trying each would take quadratic time."""
-    found = bisect.bisect_left(starts, True, key=is_short_enough)
-    return starts[found] if found < len(starts) else None
+def drop_old_turns(conversation: Any, fits: RowTest) -> Any:
+    """Drop as few old turns of an overlong conversation as make it fit. Return None if even its last turn does not."""
+    starts = turn_starts(conversation)
+    # Trying each start in turn would take quadratic time.
+    found = bisect.bisect_left(starts, True, key=lambda start: fits(starting_at(conversation, start)))
+    return starting_at(conversation, starts[found]) if found < len(starts) else None
 
 
-def turn_starts(prompt: str | Messages) -> list[int]:
+def turn_starts(conversation: Any) -> list[int]:
     """Return the places where a conversation could begin instead: at each of the user's turns but the opening one.
 
-    They are indices of messages, or of characters. Text has them only if it is a "Human:" and "Assistant:" transcript.
+    They are indices of messages, which count on through a demonstration's completion, or of characters. Text has them
+    only if it is a "Human:" and "Assistant:" transcript.
     """
+    prompt = getattr(conversation, "prompt", conversation)
     if isinstance(prompt, str):
         turns = re.finditer(r"\n\nHuman:", prompt) if is_transcript(prompt) else ()
         first = len(prompt) - len(prompt.lstrip())
         return [turn.start() for turn in turns if turn.start() > first]
-    return [place for place in range(_count_system(prompt) + 1, len(prompt)) if prompt[place]["role"] == "user"]
+    completion = getattr(conversation, "completion", None)
+    messages = [*prompt, *completion] if isinstance(completion, list) else prompt
+    return [place for place in range(_count_system(messages) + 1, len(messages)) if messages[place]["role"] == "user"]
 
 
-def starting_at(prompt: str | Messages, start: int) -> str | Messages:
-    """Return the conversation from one of its `turn_starts` on."""
-    if isinstance(prompt, str):
-        leading_space = prompt[: len(prompt) - len(prompt.lstrip())]
-        return type(prompt)(leading_space + prompt[start:].lstrip())  # `Rendered` text stays so
-    return carry_tools([*prompt[: _count_system(prompt)], *prompt[start:]], prompt)
-
-
-def row_turn_starts(row: Any) -> list[int]:
-    """Return the `turn_starts` of a preference or a demonstration, whose completion may have turns too."""
-    has_later_turns = isinstance(row.prompt, list) and isinstance(getattr(row, "completion", None), list)
-    return turn_starts([*row.prompt, *row.completion] if has_later_turns else row.prompt)
-
-
-def row_starting_at(row: Any, start: int) -> Any:
-    """Return a copy of a preference or a demonstration, from one of its `row_turn_starts` on."""
+def starting_at(conversation: Any, start: int) -> Any:
+    """Return a copy of the conversation from one of its `turn_starts` on."""
+    if isinstance(conversation, str):
+        leading_space = conversation[: len(conversation) - len(conversation.lstrip())]
+        return type(conversation)(leading_space + conversation[start:].lstrip())  # `Rendered` text stays so
+    if isinstance(conversation, list):
+        return carry_tools([*conversation[: _count_system(conversation)], *conversation[start:]], conversation)
+    row = conversation
     if start < len(row.prompt):
         return dataclasses.replace(row, prompt=starting_at(row.prompt, start))
     question, *rest = row.completion[start - len(row.prompt) :]

@@ -11,7 +11,7 @@ import bisect
 from typing import Any
 
 from ding_rlhf.data.chat.format import ChatFormat, abridge_threshold
-from ding_rlhf.data.chat.overlong import row_starting_at, row_turn_starts
+from ding_rlhf.data.chat.overlong import starting_at, turn_starts
 from ding_rlhf.data.layouts.sets import Demonstration, Preference
 from ding_rlhf.data.messages import Messages, as_messages, carry_tools, common_prefix_length, said
 from ding_rlhf.errors import InputError
@@ -158,12 +158,12 @@ def _drop_distant_turns(chat: ChatFormat, row: Demonstration, limit: int) -> Dem
     """Drop the turns that lie far before the last `limit` tokens. Each would cost a rendering of the whole."""
 
     def is_too_short(start: int) -> bool:
-        return len(chat.encode(_context(chat, row_starting_at(row, start)), limit)) <= abridge_threshold(limit)
+        return len(chat.encode(_context(chat, starting_at(row, start)), limit)) <= abridge_threshold(limit)
 
-    starts = row_turn_starts(row)
+    starts = turn_starts(row)
     if not starts or is_too_short(starts[0]):
         return row
-    return row_starting_at(row, starts[bisect.bisect_left(starts, True, key=is_too_short) - 1])
+    return starting_at(row, starts[bisect.bisect_left(starts, True, key=is_too_short) - 1])
 
 
 # Locating a turn in the template's output

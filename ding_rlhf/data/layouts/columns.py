@@ -79,7 +79,8 @@ class Layout:
         # Some datasets have a `prompt` column and yet repeat it in both conversations.
         if prompt and "assistant" in (chosen[0]["role"], rejected[0]["role"]):
             return prompt, [chosen, rejected]
-        return split_conversations([chosen, rejected])
+        end = common_prefix_length(chosen[:-1], rejected[:-1])  # each answer keeps at least its last turn
+        return chosen[:end] or "", [chosen[end:], rejected[end:]]
 
 
 def attach_tools(prompt: Turns, row: Cells) -> Turns:
@@ -291,9 +292,3 @@ def split_texts(texts: Sequence[str]) -> tuple[str, list[Turns]]:
 
 def _is_in_word(character: str) -> bool:
     return character.isalnum() and ord(character) < _UNSPACED_SCRIPTS
-
-
-def split_conversations(conversations: Sequence[Messages]) -> tuple[Turns, list[Turns]]:
-    """Return the turns that the conversations share, or "" for none, and the rest of each: at least its last turn."""
-    end = common_prefix_length(*(turns[:-1] for turns in conversations))
-    return conversations[0][:end] or "", [turns[end:] for turns in conversations]

@@ -161,13 +161,10 @@ def _hash_array(hashers: _Hashers, path: tuple[str, ...], values: pyarrow.Array)
         values = values.storage
     if types.is_dictionary(values.type):
         values = values.dictionary_decode()
-    if types.is_string_view(values.type):
+    if types.is_string(values.type) or types.is_string_view(values.type):
         values = values.cast(pyarrow.large_string())
-    if values.null_count:
-        hashers[*path, "nulls"].update(bytes(values.is_null().to_pylist()))
-        values = values.drop_null()
-    else:
-        hashers[*path, "nulls"].update(bytes(len(values)))
+    hashers[*path, "nulls"].update(values.is_null().to_numpy(zero_copy_only=False).tobytes())
+    values = values.drop_null()
     if not len(values):
         return
     kind = values.type
@@ -175,10 +172,10 @@ def _hash_array(hashers: _Hashers, path: tuple[str, ...], values: pyarrow.Array)
         for field, child in zip(kind, values.flatten(), strict=True):
             _hash_array(hashers, (*path, "field", field.name), child)
     elif types.is_list(kind) or types.is_large_list(kind):
-        hashers[*path, "lengths"].update(np.diff(_offsets(values, types.is_large_list(kind))).tobytes())
+        hashers[*path, "lengths"].update(values.value_lengths().to_numpy().astype("<i8").tobytes())
         _hash_array(hashers, (*path, "items"), values.flatten())
-    elif types.is_string(kind) or types.is_large_string(kind):
-        offsets = _offsets(values, types.is_large_string(kind))
+    elif types.is_large_string(kind):
+        offsets = np.frombuffer(values.buffers()[1], np.int64, len(values) + 1, values.offset * 8)
         hashers[*path, "lengths"].update(np.diff(offsets).tobytes())
         hashers[*path, "text"].update(memoryview(values.buffers()[2] or b"")[offsets[0] : offsets[-1]])
     elif types.is_integer(kind) or types.is_floating(kind) or types.is_temporal(kind):
@@ -186,9 +183,3 @@ def _hash_array(hashers: _Hashers, path: tuple[str, ...], values: pyarrow.Array)
         hashers[*path, str(kind)].update(memoryview(values.buffers()[1])[first:end])
     else:
         hashers[*path, "values"].update("".join(f"{value!a}\n" for value in values.to_pylist()).encode())
-
-
-def _offsets(values: pyarrow.Array, is_large: bool) -> np.ndarray:
-    """Return where each list or string of the array begins, and where the last one ends."""
-    offsets = np.frombuffer(values.buffers()[1], np.int64 if is_large else np.int32, values.offset + len(values) + 1)
-    return offsets[values.offset :].astype("<i8")

@@ -266,7 +266,7 @@ def test_two_processes_cannot_share_a_folder_and_ranks_are_refused(config, monke
     ("change", "message"),
     [
         ("learn.learning_rat=1", "Did you mean 'learn.learning_rate'"),
-        ("collect.min_new_tokens=7", "must not pass"),
+        ("collect.min_new_tokens=7", "must not exceed"),
         ("collect.max_new_tokens=128", "collect.max_new_tokens: "),
         ("data.train=absent.jsonl", "data.train: "),
         ("model.actor=./absent", "model.actor: "),

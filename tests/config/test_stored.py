@@ -15,7 +15,6 @@ import tiny
 from ding_rlhf import InputError, redaction
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.cli import main
-from ding_rlhf.config import secret_references
 
 SERVER = str(Path(__file__).parents[1] / "tools" / "server.py")
 CODE = """
@@ -77,7 +76,7 @@ def command(caplog, monkeypatch):
 
     def run(*arguments, code=0):
         monkeypatch.setattr(redaction, "_known", {})
-        monkeypatch.setattr(secret_references, "_written", {})
+        monkeypatch.setattr("ding_rlhf.config.stored._written", {})
         caplog.clear()
         done = CliRunner().invoke(main, arguments, catch_exceptions=False)
         output = done.output + caplog.text
