@@ -22,7 +22,7 @@ from ding_rlhf.config.schema import GROUP_ESTIMATORS, HELD_OUT_BESIDE_EVAL, RLCo
 from ding_rlhf.config.unused_settings import refuse_unused_settings, reset_superseded_settings
 from ding_rlhf.console import show_log
 from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, check_at_least
 from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.reward_model import WeightedReward
 from ding_rlhf.tasks.catalog import task_config
@@ -183,9 +183,9 @@ class PPOF(Agent):
         `n_iter_log_show` and `n_iter_save_ckpt` take the place of `log.every` and `checkpoint.freq`.
         """
         show_log(debug)
-        _require_at_least(1, step=step, collector_env_num=collector_env_num, evaluator_env_num=evaluator_env_num)
-        _require_at_least(1, n_iter_log_show=n_iter_log_show)
-        _require_at_least(0, n_iter_save_ckpt=n_iter_save_ckpt)
+        check_at_least(1, step=step, collector_env_num=collector_env_num, evaluator_env_num=evaluator_env_num)
+        check_at_least(1, n_iter_log_show=n_iter_log_show)
+        check_at_least(0, n_iter_save_ckpt=n_iter_save_ckpt)
         self._eval_rewards.limit_concurrency(evaluator_env_num)
         self._rewards.limit_concurrency(collector_env_num)
         self._collector_env_num, self._evaluator_env_num = collector_env_num, evaluator_env_num
@@ -213,7 +213,7 @@ class PPOF(Agent):
         from ding_rlhf.middleware.evaluator import evaluate
 
         show_log(debug)
-        _require_at_least(1, env_num=env_num, n_evaluator_episode=n_evaluator_episode)
+        check_at_least(1, env_num=env_num, n_evaluator_episode=n_evaluator_episode)
         self._eval_rewards.limit_concurrency(env_num)
         options, count = self.cfg.evaluator_options(), n_evaluator_episode
         if count:
@@ -259,7 +259,7 @@ class PPOF(Agent):
         from ding_rlhf.middleware.evaluator import write_rollouts
 
         show_log(debug)
-        _require_at_least(1, env_num=env_num, n_sample=n_sample)
+        check_at_least(1, env_num=env_num, n_sample=n_sample)
         self._rewards.limit_concurrency(env_num)
         path, collect = Path(save_data_path or self.folder / "demo_data"), self.cfg.collect
         if path.suffix not in (".jsonl", ".json"):
@@ -341,9 +341,3 @@ def _actor_name(model: Any, settings: Mapping[str, Any]) -> str | None:
     if not getattr(model, "name_or_path", None):
         raise InputError("This model does not say where its tokenizer is. Pass LanguageVAC(model, tokenizer=...).")
     return str(model.name_or_path)
-
-
-def _require_at_least(least: int, **counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and count < least:
-            raise InputError(f"{name} must be {least} or more, but is {count}.")
