@@ -100,7 +100,7 @@ def _variable_for(secret: Secret) -> str:
         if secret.part and path and isinstance(path[-1], int):
             path = path[:-1]
         # The first item has no number, since a list of one may be written without its brackets.
-        names = [name for name in path if name not in (0, "args")]
+        names = [str(name) for name in path if name not in (0, "args")]
     words = [str(name) for name in (*names, secret.part.lstrip("-")) if name != ""]
     return prefix + re.sub(r"\W", "_", "_".join(words), flags=re.ASCII).upper()
 

@@ -29,15 +29,15 @@ _FLAGS = ("", "-", "_", "0", "^", "#")
 
 
 def now() -> datetime.datetime:
-    """Return the moment that templates see."""
+    """Return the date and time that templates see."""
     return _frozen_at or datetime.datetime.now()
 
 
 @contextlib.contextmanager
-def frozen_at(moment: datetime.datetime) -> Iterator[None]:
-    """Make every template see `moment` inside this block: the actor's, a reward model's and a local judge's."""
+def frozen_at(time: datetime.datetime) -> Iterator[None]:
+    """Make every template see `time` inside this block: the actor's, a reward model's and a local judge's."""
     global _frozen_at
-    before, _frozen_at = _frozen_at, moment
+    before, _frozen_at = _frozen_at, time
     try:
         yield
     finally:
@@ -50,9 +50,9 @@ def with_frozen_clock(template: str) -> str:
 
 
 @functools.lru_cache(maxsize=1)
-def _macro(moment: datetime.datetime) -> str:
+def _macro(time: datetime.datetime) -> str:
     table = {}
     for directive in (flag + letter for flag in _FLAGS for letter in string.ascii_letters):
         with contextlib.suppress(ValueError):  # each system has directives of its own
-            table[directive] = moment.strftime(f"%{directive}")
+            table[directive] = time.strftime(f"%{directive}")
     return _MACRO.replace("TABLE", json.dumps(table))

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeVar
 
-import webencodings
+import webencodings  # type: ignore[import-untyped]
 
 from ding_rlhf.errors import InputError, ResourceError, suggestion
 
