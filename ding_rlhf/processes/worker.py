@@ -61,7 +61,7 @@ class Worker:
         try:
             if self._kill_on_collection is None:
                 self._start()
-            return self._exchange(cloudpickle.dumps(function), timeout, print_stack)
+            return self._exchange(_dumps(function), timeout, print_stack)
         except BaseException:
             self.stop()
             raise
@@ -146,9 +146,17 @@ def serve(descriptor: int) -> None:
     with Connection(descriptor) as connection, contextlib.suppress(EOFError, ConnectionError):
         while request := connection.recv_bytes():
             try:
-                reply = cloudpickle.dumps(pickle.loads(request)())
+                reply = _dumps(pickle.loads(request)())
             except BaseException as error:
                 reply = pickle.dumps(WorkerError(describe_with_line(error)))
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()  # a worker that is killed flushes nothing
             connection.send_bytes(reply)
+
+
+def _dumps(value: object) -> bytes:
+    """Pickle a value. cloudpickle takes 4 times as long, so it gets only what the other process could not import."""
+    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        if b"__main__" not in (pickled := pickle.dumps(value)):
+            return pickled
+    return cloudpickle.dumps(value)

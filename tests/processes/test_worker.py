@@ -73,6 +73,11 @@ from ding_rlhf.reward_model.calls import WorkerPool
 print("top level", flush=True)
 (reply,) = WorkerPool(lambda: "torch" in sys.modules, 1).map([Call({}, "row 1")], Limit("It", 60, stops_run=True))
 sys.marker = "copied"
+
+def in_the_script():
+    return 7
+
+assert Worker().call(in_the_script) == 7
 print(reply.result, Worker(fork=True).call(lambda: sys.marker))
 """
 
