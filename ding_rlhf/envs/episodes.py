@@ -17,7 +17,7 @@ from ding_rlhf.distributed import ranks
 from ding_rlhf.envs.chat import ChatEnv, Draw, all_skipped, make_batch, room_for_prompt
 from ding_rlhf.envs.observations import ObservationEncoder
 from ding_rlhf.envs.rollout import Episode, Group, Prompt, Rollout, Trajectory
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, check_at_least
 from ding_rlhf.generation.protocol import Completion, Sampler, SamplingParams
 
 _MOST_SKIPPED_AT_START = 32  # groups that may be skipped before the first episode is played
@@ -47,8 +47,7 @@ class EpisodeEnv(ChatEnv):
         concurrency: int = defaults.ENV_CONCURRENCY,
         **chat_options: Any,
     ) -> None:
-        if min(max_turns, max_observation_tokens, concurrency) < 1:
-            raise InputError("max_turns, max_observation_tokens and concurrency must be 1 or more.")
+        check_at_least(1, max_turns=max_turns, max_observation_tokens=max_observation_tokens, concurrency=concurrency)
         super().__init__(data, **chat_options)
         self.max_turns, self._max_observation, self.concurrency = max_turns, max_observation_tokens, concurrency
         self._rollouts: set[Rollout] = set()  # under overlap, training and evaluation may play at once

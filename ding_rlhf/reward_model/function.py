@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, check_at_least
 from ding_rlhf.redaction import hide_secrets
 from ding_rlhf.reward_model import base
 from ding_rlhf.reward_model.arguments import Answer, Arguments, Reply, answers_in
@@ -62,6 +62,7 @@ class FunctionReward(Reward):
             raise InputError(f"A reward must be a reward model, a function or a callable object, but is {function!r}.")
         if timeout_score is not None and not timeout:
             raise InputError("`timeout_score` goes with `timeout`.")
+        check_at_least(1, concurrency=concurrency, workers=workers or None)
         self.name = name or name_of(self.function)
         self.depends_on = (dict(args or {}), timeout_score)
         self.concurrency, self._timeout, self._timeout_score = concurrency, timeout, timeout_score

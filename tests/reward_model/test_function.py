@@ -104,6 +104,12 @@ def test_an_exception_names_the_function_the_row_and_the_line(batch):
             scores(function, batch)
 
 
+@pytest.mark.parametrize(("name", "value"), [("concurrency", 0), ("workers", -1)])
+def test_a_count_that_would_run_no_call_is_refused(name, value):
+    with pytest.raises(InputError, match=f"{name} must be 1 or more"):
+        FunctionReward(lambda: 1, **{name: value})
+
+
 def test_a_batched_function_must_score_every_answer(batch):
     with pytest.raises(InputError, match="list of 2 scores"):
         scores(lambda completions: [1.0], batch)

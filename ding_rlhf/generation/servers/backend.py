@@ -256,7 +256,7 @@ class Backend(ABC):
             return f"the server read {response.prompt_tokens!r:.20} tokens of a prompt of {len(request.prompt)}"
         if not response.has_ids and not self.may_omit_tokens():
             return "the reply lacks token ids"
-        if max(response.ids, default=0) >= self.expected.vocabulary.embedded:
+        if max(response.ids, default=0) >= self.expected.vocabulary.embedding_size:
             return f"the reply holds the token id {max(response.ids)}, so the server has another model"
         if not request.log_probs or (len(response.log_probs) < len(response.ids) and self.may_omit_tokens()):
             response.log_probs = []

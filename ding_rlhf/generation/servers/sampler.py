@@ -20,7 +20,7 @@ from typing import Any
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed.randomness import stable_key
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import check_at_least
 from ding_rlhf.generation.protocol import Completion, Request, SamplingParams, check_fits, check_ids
 from ding_rlhf.generation.sequence import StopConditions
 from ding_rlhf.generation.servers.backend import GenerateRequest, GenerateResponse
@@ -110,7 +110,7 @@ class PoolSampler:
         self.pool.check_supported(params, vocabulary.stop_ids)
         check_ids(params.stop_ids, vocabulary.size, "stop_ids")
         for number, request in enumerate(requests, 1):
-            check_fits(request.prompt_ids, params.max_new_tokens, number, self.context, vocabulary.embedded)
+            check_fits(request.prompt_ids, params.max_new_tokens, number, self.context, vocabulary.embedding_size)
         session = ServerSession(self, params, is_timed)
         with self.pool.batch(self.expected, self.interrupted):
             try:
@@ -180,8 +180,7 @@ class ServerSession:
         return bool(self._running)
 
     def begin(self, request: Request) -> list[int]:
-        if request.n < 1:
-            raise InputError(f"n must be 1 or more, but is {request.n}.")
+        check_at_least(1, n=request.n)
         sequences, affinity = [next(self._numbers) for _ in range(request.n)], Affinity()
         for index, sequence in enumerate(sequences):
             self._start(sequence, list(map(int, request.prompt_ids)), stable_key(request.key, index), affinity)
@@ -221,7 +220,7 @@ class ServerSession:
 
     def _start(self, sequence: int, prompt: list[int], key: int, affinity: Affinity) -> None:
         sampler, vocabulary = self._sampler, self._sampler.expected.vocabulary
-        check_fits(prompt, self._params.max_new_tokens, sequence + 1, sampler.context, vocabulary.embedded)
+        check_fits(prompt, self._params.max_new_tokens, sequence + 1, sampler.context, vocabulary.embedding_size)
         routing = Routing(affinity, sampler.needs_log_probs)
         self.answers[sequence] = PendingCompletion(prompt, key, self._params, vocabulary, routing)
         future = submit(self.answers[sequence].sample(sampler.pool, self._is_timed), "inference servers")

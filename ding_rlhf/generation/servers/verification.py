@@ -43,14 +43,14 @@ class Vocabulary:
     Attributes:
         name: The model's hub id or folder.
         chat: Its tokenizer, in a copy for the thread that talks to the servers, since tokenizers are not thread-safe.
-        embedded: How many token ids the model can read.
+        embedding_size: How many token ids the model can read.
         size: How many it may write, which leaves out embedding rows that the tokenizer has no token for.
         stop_ids: The model's own end tokens.
     """
 
     name: str
     chat: ChatFormat
-    embedded: int
+    embedding_size: int
     size: int
     stop_ids: Sequence[int]
 
@@ -60,9 +60,9 @@ class Vocabulary:
         generation = GenerationConfig.from_model_config(source.config)
         with contextlib.suppress(OSError), quiet_transformers():
             generation = GenerationConfig.from_pretrained(source.name)
-        embedded = source.config.get_text_config().vocab_size
-        size = min(embedded, max(chat.tokenizer.get_vocab().values()) + 1)
-        return cls(source.name, chat, embedded, size, stop_ids_of(generation, chat.tokenizer))
+        embedding_size = source.config.get_text_config().vocab_size
+        size = min(embedding_size, max(chat.tokenizer.get_vocab().values()) + 1)
+        return cls(source.name, chat, embedding_size, size, stop_ids_of(generation, chat.tokenizer))
 
     @functools.cached_property
     def probes(self) -> list[list[int]]:
@@ -79,7 +79,7 @@ class Vocabulary:
 
         The match is loose, since servers differ in how they write spaces and special tokens.
         """
-        if not all(0 <= token < self.embedded for token in ids):
+        if not all(0 <= token < self.embedding_size for token in ids):
             return False
         ids = [token for token in ids if token < self.size]
         if text and text in "".join(self.tags(ids)):
