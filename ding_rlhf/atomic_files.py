@@ -23,7 +23,7 @@ LOCK_FILE = ".lock"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class DiskFullError(OSError, ResourceError):
+class DiskFullError(ResourceError, OSError):  # in this order, so that RunError hides the secrets in its text
     """A write failed for lack of space, or because of a quota or a limit on file size."""
 
     def __init__(self, message: str, number: int | None = None) -> None:

@@ -9,7 +9,7 @@ import difflib
 import errno
 import re
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -69,6 +69,12 @@ def check_at_least(minimum: float, **arguments: float | None) -> None:
             raise InputError(f"{name} must be {minimum} or more, but is {value}.")
 
 
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a Python argument that is not one of `choices`."""
+    if value not in choices:
+        raise InputError(f"Unknown {name} '{value}'. {suggestion(str(value), choices)}")
+
+
 def describe(error: BaseException) -> str:
     """Return an exception's type and message on one short line, without secrets, to quote in a message of our own."""
     return f"{type(error).__name__}: {hide_secrets(' '.join(str(error).split()))[:500]}"
@@ -109,7 +115,7 @@ def explain_failure(error: BaseException) -> Failure:
     """
     shortage = _find_shortage(error)
     if isinstance(error, RunError):
-        return Failure(hide_secrets(str(error)), ResourceError.exit_code if shortage else error.exit_code)
+        return Failure(str(error), ResourceError.exit_code if shortage else error.exit_code)
     if shortage:
         return Failure(shortage, ResourceError.exit_code)
     text = "".join(traceback.format_exception(error)).rstrip()

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def plain(value: Any) -> Any:
-    """What strict JSON can hold: tensors become lists or numbers, NaN and infinity null, and other objects text."""
+    """Convert a value for strict JSON: tensors to lists or numbers, NaN and infinity to null, other objects to text."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
@@ -21,4 +21,5 @@ def plain(value: Any) -> Any:
 
 
 def json_line(record: Mapping[str, Any]) -> str:
+    """Return a record as one line of JSON Lines, with its line end."""
     return json.dumps(plain(record)) + "\n"  # ASCII, so that no reader splits a line at U+2028

@@ -53,3 +53,9 @@ def test_a_file_of_a_later_release_is_not_called_damaged():
     with pytest.raises(InputError, match=r"^a\.json was written by a later release"), reading_stored("a.json"):
         check_format(2, 1, "a.json")
     check_format(1, 1, "a.json")
+
+
+def test_the_error_for_a_full_disk_hides_secrets_and_is_still_an_os_error():
+    error = DiskFullError("There is no room to write https://me:hunter2@host/file.", errno.ENOSPC)
+    assert str(error) == "There is no room to write https://me:<hidden>@host/file."
+    assert (isinstance(error, OSError), error.errno, error.exit_code) == (True, errno.ENOSPC, 75)

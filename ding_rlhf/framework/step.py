@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -125,25 +125,30 @@ def timed(name: str, timings: dict[str, float]) -> Iterator[None]:
 @contextmanager
 def _run_until_yield(steps: dict[str, Middleware], ctx: Context) -> Iterator[None]:
     """Run each step up to its `yield` on entry, and the rest of them, in reverse order, on exit."""
-    waiting: list[tuple[str, Generator[Any, None, Any]]] = []
-    try:
+    with ExitStack() as waiting:
         for name, step in steps.items():
             with timed(name, ctx.timings):
                 result = step(ctx)
                 if isinstance(result, Generator) and _advance(result):
-                    waiting.append((name, result))
+                    waiting.enter_context(_finish_on_exit(name, result, ctx))
             if inspect.iscoroutine(result):
                 result.close()
                 raise InputError(f"Middleware '{name}' is async. Middleware is a plain function or a generator.")
         yield
-        while waiting:
-            name, generator = waiting[-1]
-            with timed(name, ctx.timings):
-                if _advance(generator):
-                    raise InputError(f"Middleware '{name}' yields twice. It may yield once.")
-            waiting.pop()
+
+
+@contextmanager
+def _finish_on_exit(name: str, generator: Generator[Any, None, Any], ctx: Context) -> Iterator[None]:
+    """Run the rest of a step after the block, or throw the block's error into it."""
+    try:
+        yield
+        with timed(name, ctx.timings):
+            if _advance(generator):
+                raise InputError(f"Middleware '{name}' yields twice. It may yield once.")
     except BaseException as error:
-        _throw([generator for _, generator in waiting], error)
+        with suppress(StopIteration):  # the step may replace the error, but not swallow it: the iteration has failed
+            generator.throw(error)
+            generator.close()
         raise
 
 
@@ -159,20 +164,5 @@ def run_once(middleware: Middleware, ctx: Context) -> None:
 
 
 def _advance(generator: Generator[Any, None, Any]) -> bool:
-    """Run a generator on, and return whether it yielded."""
+    """Resume a generator, and return whether it yielded."""
     return next(generator, StopIteration) is not StopIteration
-
-
-def _throw(waiting: list[Generator[Any, None, Any]], error: BaseException) -> None:
-    """Throw an error into each waiting generator. One may replace it, but not swallow it: the iteration has failed."""
-    latest = error
-    for generator in reversed(waiting):
-        try:
-            generator.throw(latest)
-            generator.close()
-        except StopIteration:
-            pass
-        except BaseException as raised:
-            latest = raised
-    if latest is not error:
-        raise latest

@@ -51,7 +51,7 @@ class Task:
 
     def _clear(self) -> None:
         self.resuming = False
-        self.resume_advice = "To go on, run the same list again, with resume=True in its CkptSaver."
+        self.resume_advice = "To resume, run the same list again, with resume=True in its CkptSaver."
         self._exit_stack = ExitStack()
         self._locked: set[Path] = set()
         self._entered = False

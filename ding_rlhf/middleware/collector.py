@@ -12,7 +12,7 @@ from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed import ranks
 from ding_rlhf.envs.chat import ChatEnv, Draw, room_for_prompt
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, check_at_least
 from ding_rlhf.framework import Middleware, OnlineRLContext, Task
 from ding_rlhf.generation import Sampler, SamplingParams
 from ding_rlhf.generation.protocol import DetachedSampler
@@ -51,8 +51,7 @@ class ChatCollector:
         answers_per_question: int = 1,
         **sampling: Any,
     ) -> None:
-        if n_prompts < 1 or answers_per_question < 1:
-            raise InputError("n_prompts and answers_per_question must be 1 or more.")
+        check_at_least(1, n_prompts=n_prompts, answers_per_question=answers_per_question)
         self.policy, self.env, self.n_prompts, self.answers = policy, env, n_prompts, answers_per_question
         policy.training_env = env
         policy.sampling = SamplingParams(**sampling)
@@ -141,8 +140,7 @@ def overlapped(collector: ChatCollector, max_lag: int = 1) -> Middleware:
     No batch is sampled by weights more than `max_lag` iterations old. The step keeps the collector's name and state, so
     a run may be resumed with or without it.
     """
-    if max_lag < 1:
-        raise InputError(f"max_lag must be 1 or more, but is {max_lag}.")
+    check_at_least(1, max_lag=max_lag)
     if not isinstance(collector, ChatCollector) or type(collector).__call__ is not ChatCollector.__call__:
         raise InputError("overlapped takes a ChatCollector. A subclass may change `play`, but not `__call__`.")
     sampler = collector.policy.sampler

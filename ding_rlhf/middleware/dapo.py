@@ -9,6 +9,7 @@ import torch
 
 from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
+from ding_rlhf.errors import check_at_least
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
 from ding_rlhf.framework.step import Serial, by_name, run_steps
 from ding_rlhf.middleware.collector import answer_metrics
@@ -23,6 +24,7 @@ def dynamic_sampling(
 
     Only those groups are trained on, or as many as `max_rounds` rounds gave. The metrics cover all that was sampled.
     """
+    check_at_least(1, n_prompts=n_prompts, max_rounds=max_rounds)
     return _DynamicSampling(steps, n_prompts, max_rounds)
 
 
@@ -72,6 +74,7 @@ class _DynamicSampling(Serial):
 
 def overlong_penalty(max_new_tokens: int, buffer: int, weight: float = 1.0) -> Middleware:
     """Return the step that subtracts up to `weight` from the reward if a turn enters its last `buffer` tokens."""
+    check_at_least(1, max_new_tokens=max_new_tokens, buffer=buffer)
 
     @declare(reads=["train_data.rewards"], writes=["train_data.rewards"], name="overlong_penalty")
     def step(ctx: OnlineRLContext) -> None:

@@ -21,7 +21,7 @@ from ding_rlhf.data.layouts.sets import PromptRow
 from ding_rlhf.distributed.randomness import preserve_random_state
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.envs.chat import MORE_ROOM, Draw
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, check_at_least
 from ding_rlhf.evaluation.summary import source_name
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
 from ding_rlhf.generation import Sampler, SamplingParams
@@ -125,6 +125,7 @@ def interaction_evaluator(
     The metrics go under `eval/`, and the answers to `ctx.eval_data`. `CkptSaver` keeps the model with the highest mean
     reward. The other arguments are those of `evaluate`.
     """
+    check_at_least(1, n_samples=n_samples, max_rows=max_rows)
     reward = as_reward(reward)
     reward.check_columns(env.prompts.column_names, env.prompts.name)
 
@@ -154,6 +155,7 @@ def periodic_evaluator(
     `measure` returns the metrics, and a value that is higher for a better model. The step sets `ctx.best_iteration` at
     each new highest. `depends_on` names the data and reward behind that value, so that a resume notices a change.
     """
+    check_at_least(0, eval_freq=freq)
     state = {"best": -math.inf}
 
     def run(ctx: OnlineRLContext) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import get_args
+
 from ding_rlhf import defaults
 from ding_rlhf.data.batch import EpisodeBatch
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, check_at_least, check_choice
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
 from ding_rlhf.policy import LanguagePolicy
 from ding_rlhf.rl_utils import adapt_kl_weight, kl_estimate
@@ -22,6 +24,10 @@ def kl_penalty(
 
     With a `target`, in nats per answer, the weight adapts to reach it, by at most 20% in `horizon` answers.
     """
+    check_choice("estimator", estimator, get_args(KLEstimator))
+    check_at_least(1, horizon=horizon)
+    if target is not None and not target > 0:
+        raise InputError(f"target must be above 0, but is {target}.")
     if weight and not policy.has_reference:
         raise InputError("kl_penalty needs a reference model, but the policy was made with reference=False.")
     state = {"factor": 1.0}  # relative to `weight`, so that a resumed run may be given another weight

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from ding_rlhf.data.batch import EpisodeBatch
-from ding_rlhf.errors import InputError, ResourceError, RunError
+from ding_rlhf.errors import InputError, ResourceError, RunError, check_at_least
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
 from ding_rlhf.monitoring import symptoms
 from ding_rlhf.reward_model import WeightedReward, as_reward
@@ -45,16 +44,16 @@ def reward_estimator(
         normalize: Standardise by the mean and standard deviation of all the run's scores so far.
         clip: Clip each answer's total to plus or minus this.
     """
+    check_at_least(0, clip=clip)
     reward = EnvReward() if reward is None else as_reward(reward)
-    state = dataclasses.asdict(RunningMoments())
-    unscored_watch = _UnscoredWatch()
+    moments, unscored_watch = RunningMoments(), _UnscoredWatch()
     shaping = {"missing_eos_penalty": missing_eos_penalty, "reward_norm": normalize, "reward_clip": clip is not None}
 
     @declare(
         reads=["train_data"],
         writes=["train_data.scores", "train_data.rewards"],
         name="reward_estimator",
-        state=state,
+        state=vars(moments),
         on={"depends_on": lambda parts: parts.update({"the reward": reward}), "finish": unscored_watch.at_end},
     )
     def step(ctx: OnlineRLContext) -> None:
@@ -69,9 +68,7 @@ def reward_estimator(
         scores = batch.given_scores - missing_eos_penalty * _is_cut_off(batch)
         steps = torch.zeros(batch.mask.shape) if batch.step_rewards is None else batch.step_rewards
         if normalize:
-            moments = RunningMoments(**state)
             moments.update(scores)
-            state.update(dataclasses.asdict(moments))
             scores = moments.normalize(scores)
             steps = moments.normalize(steps) - moments.normalize(steps * 0)  # scaled, but not shifted
             steps = steps * bool(moments.squared_error)  # with no spread yet, they would be divided by 0

@@ -17,22 +17,16 @@ from pathlib import Path
 from typing import Any
 
 from ding_rlhf import defaults
-from ding_rlhf.atomic_files import DiskFullError, report_full_disk
+from ding_rlhf.atomic_files import DiskFullError, remove_folder, report_full_disk
 from ding_rlhf.data.chat import template_clock
 from ding_rlhf.distributed import ranks
 from ding_rlhf.distributed.randomness import random_state, set_random_state
-from ding_rlhf.errors import InputError, option
+from ding_rlhf.errors import InputError, check_at_least, option
 from ding_rlhf.framework import Context, Interrupted, Task
 from ding_rlhf.framework.signals import handle_signals, redirect_broken_pipes
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.run.best_model import BestModel, Selection, untrained_notice
-from ding_rlhf.run.checkpoint import (
-    Checkpoint,
-    count_training_rows,
-    dump_state,
-    prune_checkpoints,
-    recover_latest_checkpoint,
-)
+from ding_rlhf.run.checkpoint import Checkpoint, count_training_rows, dump_state, recover_latest_checkpoint
 from ding_rlhf.run.fingerprints import digest, of_object
 from ding_rlhf.run.folder import RunFolder
 from ding_rlhf.run.model_card import ModelCard
@@ -63,8 +57,8 @@ class CkptSaver:
         resume: bool = False,
         allow_changes: bool = False,
     ) -> None:
-        if train_freq < 0 or keep < 1:
-            raise InputError("CkptSaver's train_freq must be 0 or more, and keep 1 or more.")
+        check_at_least(0, train_freq=train_freq)
+        check_at_least(1, keep=keep)
         self.train_freq, self._keep, self._resume, self._allow_changes = train_freq, keep, resume, allow_changes
         self._policy, self._run = policy, RunFolder(save_dir)
         self._card = ModelCard(policy.network.name, policy.model.chat)
@@ -194,7 +188,8 @@ class CkptSaver:
     def _prune(self) -> None:
         # While gradients are not finite, the weights may be at fault, and only the older checkpoints good.
         if ranks.is_main() and not self._policy.skipped_in_a_row:
-            prune_checkpoints(self._run, self._keep)
+            for path in self._run.checkpoint_paths()[: -self._keep]:
+                remove_folder(path)
 
     def _finish(self, ctx: Context) -> None:
         self._prune()  # a kill may have come between the last save and its pruning

@@ -11,13 +11,13 @@ from ding_rlhf import defaults
 from ding_rlhf.data.chat.overlong import Overlong, check_overlong_rule, keep_filter, warn_if_most_are_skipped
 from ding_rlhf.data.order import epoch_order, sample_order
 from ding_rlhf.data.splits import TrainedPrompts
-from ding_rlhf.errors import InputError, blaming
+from ding_rlhf.errors import InputError, blaming, check_at_least
 from ding_rlhf.evaluation.statistics import ranking_verdicts
 from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, declare
 from ding_rlhf.middleware.control import stop_together
 from ding_rlhf.middleware.evaluator import periodic_evaluator
-from ding_rlhf.middleware.trainer import scheduled_factor
+from ding_rlhf.middleware.trainer import rate_schedule
 from ding_rlhf.policy.supervised import Example, SupervisedLoss
 from ding_rlhf.policy.update import update
 from ding_rlhf.rl_utils.schedule import Schedule
@@ -54,6 +54,7 @@ def example_fetcher(
 
     An epoch's last batch may be smaller. `overlong` says what becomes of a row that exceeds the loss's token limit.
     """
+    check_at_least(1, batch_size=batch_size)
     check_overlong_rule(overlong)
     state = {"taken": 0, "cut": 0, "skipped": 0, "rows": len(rows)}
     trained = TrainedPrompts(rows, by_content=True)
@@ -79,15 +80,8 @@ def example_fetcher(
         _encode_rows(loss, rows, [0], overlong)
         warn_if_most_are_skipped(rows, keep_filter(overlong, loss.fits), loss.limit, MORE_ROOM)
 
-    def identify_data(parts: dict[str, Any]) -> None:
-        parts["the training data"] = rows
-
-    events: dict[str, Any] = {
-        "start": begin,
-        "report": stop_together,
-        "finish": report_overlong,
-        "depends_on": identify_data,
-    }
+    events: dict[str, Any] = {"start": begin, "report": stop_together, "finish": report_overlong}
+    events["depends_on"] = lambda parts: parts.update({"the training data": rows})
 
     @declare(writes=["train_data"], name="example_fetcher", state=state, on=events)
     def step(ctx: _Context) -> None:
@@ -106,12 +100,13 @@ def example_fetcher(
 
 def supervised_trainer(loss: SupervisedLoss, schedule: Schedule = "constant", warmup_iters: int = 0) -> Middleware:
     """Return the step that makes one optimizer step on `ctx.train_data`. The rate's schedule is as in RL."""
+    scheduled_factor = rate_schedule(schedule, warmup_iters)
 
     @declare(reads=["train_data"], writes=["train_output"], name="supervised_trainer")
     def step(ctx: _Context) -> None:
         if not ctx.train_data:
             return
-        learner, factor = loss.learner, scheduled_factor(ctx, schedule, warmup_iters)
+        learner, factor = loss.learner, scheduled_factor(ctx)
         metrics = update(learner, [loss.loss_term(ctx.train_data)], dict.fromkeys(learner.rates, factor)).metrics
         ctx.metrics["learn/skipped_steps"] = int(not math.isfinite(metrics["learn/grad_norm"]))
         ctx.train_output.append(metrics)
@@ -135,6 +130,7 @@ def supervised_evaluator(
     `max_rows` takes a fixed random sample of all sources, or without `shuffle` the first rows. `check_overlap` reads
     the fetcher's rows to count the prompts that both have; the two sides of `split_by_prompt` need no such check.
     """
+    check_at_least(1, max_rows=max_rows)
     check_overlong_rule(overlong)
     indices: Sequence[int] = range(min(len(rows), max_rows or len(rows)))
     if shuffle and eval_freq and len(indices) < len(rows):

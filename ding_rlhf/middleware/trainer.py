@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 import random
+from collections.abc import Callable
+from typing import get_args
 
 import torch
 
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed.randomness import stable_key
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, check_at_least, check_choice
 from ding_rlhf.framework import Context, Middleware, OnlineRLContext, declare
 from ding_rlhf.middleware.advantage import check_rewards_were_read
 from ding_rlhf.policy import LanguagePolicy, Objective, ReferenceText
@@ -45,7 +47,9 @@ def multistep_trainer(
         ptx: Adds a language-modelling loss on reference text to every step.
         seed: Fixes the order of the minibatches.
     """
-    objective = objective or Objective()
+    check_at_least(1, epochs=epochs, batch_size=batch_size)
+    check_at_least(0, critic_warmup_iters=critic_warmup_iters)
+    objective, scheduled_factor = objective or Objective(), rate_schedule(schedule, warmup_iters)
 
     @declare(reads=["train_data.advantages"], writes=["train_output"], name="multistep_trainer")
     def step(ctx: OnlineRLContext) -> None:
@@ -60,7 +64,7 @@ def multistep_trainer(
         size = batch_size or len(batch)
         if batch.old_log_probs is None:
             batch.old_log_probs = _old_log_probs(policy, batch, objective, is_one_step=size >= len(batch))
-        factor = scheduled_factor(ctx, schedule, warmup_iters)
+        factor = scheduled_factor(ctx)
         rate_factors = {"actor": factor if ctx.iteration > critic_warmup_iters else 0.0, "critic": factor}
 
         for _ in range(epochs):
@@ -123,8 +127,14 @@ def _iteration_metrics(batch: EpisodeBatch, steps: list[dict[str, float]]) -> di
     return metrics
 
 
-def scheduled_factor(ctx: Context, schedule: Schedule, warmup_iters: int) -> float:
-    """Return what the schedule multiplies the learning rate by in the running iteration."""
-    if schedule != "constant" and ctx.last_iteration is None:
-        raise InputError(f"A {schedule} schedule must know where the run ends: pass max_step to task.run.")
-    return rate_factor(schedule, ctx.iteration, ctx.last_iteration or ctx.iteration, warmup_iters)
+def rate_schedule(schedule: Schedule, warmup_iters: int) -> Callable[[Context], float]:
+    """Return a function that gives what the learning rate is multiplied by in the running iteration."""
+    check_choice("schedule", schedule, get_args(Schedule))
+    check_at_least(0, warmup_iters=warmup_iters)
+
+    def factor(ctx: Context) -> float:
+        if schedule != "constant" and ctx.last_iteration is None:
+            raise InputError(f"A {schedule} schedule must know where the run ends: pass max_step to task.run.")
+        return rate_factor(schedule, ctx.iteration, ctx.last_iteration or ctx.iteration, warmup_iters)
+
+    return factor

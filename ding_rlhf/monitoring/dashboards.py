@@ -22,10 +22,10 @@ from typing import Any
 
 import psutil
 
-from ding_rlhf.atomic_files import write_json
+from ding_rlhf.atomic_files import check_format, write_json
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.distributed import ranks
-from ding_rlhf.errors import InputError, describe
+from ding_rlhf.errors import RunError, check_at_least, describe
 from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.framework import Context, Task
 from ding_rlhf.redaction import hide_secrets
@@ -54,10 +54,6 @@ class Entry:
     tables: dict[str, list[dict[str, Any]]]  # the rows of each, by name
 
 
-class DashboardError(Exception):
-    """A dashboard's failure, in words for the user."""
-
-
 @dataclass(eq=False)
 class DashboardLogger(ABC):
     """A step that sends each completed iteration to a dashboard, from rank 0.
@@ -75,8 +71,7 @@ class DashboardLogger(ABC):
     __name__ = "dashboard"
 
     def __post_init__(self) -> None:
-        if self.samples < 0 or self.sample_freq < 0:
-            raise InputError(f"{self.__name__}'s samples and sample_freq must be 0 or more.")
+        check_at_least(0, samples=self.samples, sample_freq=self.sample_freq)
         self._has_failed = self._has_finished = False
 
     def __call__(self, ctx: Context) -> None:  # noqa: B027
@@ -105,7 +100,7 @@ class DashboardLogger(ABC):
             function(*arguments)
         except Exception as error:  # whatever it is, training matters more
             if not self._has_failed:
-                cause = str(error) if isinstance(error, DashboardError) else hide_secrets(describe(error))
+                cause = str(error) if isinstance(error, RunError) else describe(error)
                 log.warning("%s has failed, which does not affect training. %s", self.__name__, cause)
             self._has_failed = True
 
@@ -211,7 +206,7 @@ class WandbLogger(DashboardLogger):
             advice = "It never opened the run: check the network, or set its mode to offline."
             if self._is_open.is_set():
                 advice = f"Upload what it has with: {self._sync_command()}"
-            raise DashboardError(f"wandb did not finish in {self.timeout:g} s. {advice}")
+            raise RunError(f"wandb did not finish in {self.timeout:g} s. {advice}")
 
     def _upload(self, is_resume: bool, entries: Iterable[Entry]) -> None:
         """Open the run, log each entry that it lacks, and finish it. This is the thread's work."""
@@ -227,7 +222,7 @@ class WandbLogger(DashboardLogger):
         finally:
             run.finish(0 if self._has_finished else 1)
         if run.offline and self._next_step_on_disk(run.id) < first_missing:  # wandb itself is silent about that
-            raise DashboardError(f"wandb could not write all of the run to {self.folder}. Is the disk full?")
+            raise RunError(f"wandb could not write all of the run to {self.folder}. Is the disk full?")
 
     def _init_run(self, is_resume: bool) -> tuple[Any, int]:
         """Start a wandb run, or continue this folder's. Return it, and the first iteration that it lacks."""
@@ -236,11 +231,10 @@ class WandbLogger(DashboardLogger):
         self.folder.mkdir(parents=True, exist_ok=True)
         file = self.folder / "run.json"
         record = json.loads(file.read_bytes()) if is_resume and file.exists() else {}
-        if record.get("format_version", 0) > WANDB_FORMAT_VERSION:
-            raise DashboardError(f"{file} was written by a later release. Upgrade ding_rlhf.")
+        check_format(record.get("format_version", 0), WANDB_FORMAT_VERSION, file)
         is_online = self.options["mode"] != "offline" and wandb.setup().settings.mode == "online"
         if is_online and not wandb.login(prompt=False, verify=False):  # `init` would ask on the terminal
-            raise DashboardError("There is no API key. Run `wandb login`, or set WANDB_API_KEY.")
+            raise RunError("There is no API key. Run `wandb login`, or set WANDB_API_KEY.")
         run = wandb.init(
             **self.options,
             id=record.get("id"),

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ding_rlhf.distributed import ranks
-from ding_rlhf.errors import InputError, suggestion
+from ding_rlhf.errors import check_choice
 from ding_rlhf.framework import Context, Middleware, declare
 from ding_rlhf.monitoring.monitor import Monitor
 from ding_rlhf.monitoring.signs import SIGNS
@@ -22,8 +22,7 @@ def health_check(patience: int = 3, ignore: Collection[str] = ()) -> Middleware:
     `ignore` lists signs to skip.
     """
     for name in {ignore} if isinstance(ignore, str) else ignore:
-        if name not in SIGNS:
-            raise InputError(f"There is no warning named '{name}'. {suggestion(name, list(SIGNS))}")
+        check_choice("warning", name, SIGNS)
     monitor = Monitor(patience, ignore)
 
     def report(ctx: Context) -> None:

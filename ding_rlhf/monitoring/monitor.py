@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ding_rlhf.errors import InputError
+from ding_rlhf.atomic_files import check_format
+from ding_rlhf.errors import check_at_least
 from ding_rlhf.monitoring.signs import KEYS, SIGNS, History, Metrics, Window, evaluation_metrics, mean, usable_metrics
 
 FORMAT_VERSION = 1  # of the state in a checkpoint
@@ -49,8 +50,7 @@ class Monitor:
     """
 
     def __init__(self, patience: int = 3, ignore: Collection[str] = ()) -> None:
-        if patience < 1:
-            raise InputError(f"patience must be 1 or more, but is {patience}.")
+        check_at_least(1, patience=patience)
         self._patience, self._ignore = patience, {ignore} if isinstance(ignore, str) else set(ignore)
         self._tracks = {name: _Track() for name in SIGNS}
         self._history = History()
@@ -125,8 +125,7 @@ class Monitor:
         if "format_version" not in state:  # release 0.1 stored each sign's streak, and nothing else
             self._tracks |= {name: _Track(streak, holds=streak >= self._patience) for name, streak in state.items()}
             return
-        if state["format_version"] > FORMAT_VERSION:
-            raise InputError("The checkpoint's health_check state is from a newer ding_rlhf. Upgrade to resume it.")
+        check_format(state["format_version"], FORMAT_VERSION, "The checkpoint's health_check state")
         state = copy.deepcopy(state)
         self._tracks |= {name: _Track(**track) for name, track in state["tracks"].items()}
         self._history, self._block = History(**state["history"]), state["block"]

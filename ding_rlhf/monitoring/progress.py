@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ding_rlhf.distributed import ranks
+from ding_rlhf.errors import check_at_least
 from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.framework import Context, Middleware, declare
 
@@ -18,6 +19,7 @@ _LABELS |= {f"eval/{key}": f"eval {label}" for key, label in _LABELS.items() if 
 
 def progress_bar(every: int = 1) -> Middleware:
     """Show a bar on a terminal, and elsewhere a line `every` so many iterations. An evaluation always gets a line."""
+    check_at_least(1, every=every)
     display = _Display(every)
     listeners = {"start": display.start, "report": display.report, "exit": display.stop}
     return declare(name="progress_bar", on=listeners)(lambda ctx: None)

@@ -7,8 +7,10 @@ a setting, a `Verdict`.
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -21,7 +23,7 @@ _ABSENT = "<absent>"
 
 _IMMUTABLE_KEYS = ("seed", "algorithm", "model.lora")  # the checkpoint itself catches other starting weights
 # How rewards and envs are executed, which does not change what they compute.
-EXECUTION_KEYS = tuple(
+_EXECUTION_KEYS = tuple(
     f"{section}.{key}"
     for section in ("reward", "eval.reward", "env")
     for key in ("workers", "timeout", "start_timeout", "concurrency", "retries", "api_key_env", "trust_remote_code")
@@ -33,16 +35,23 @@ _SCORING_KEYS = (
 )
 # and those among them, or in `collect`, that leave every score as it is.
 _NEUTRAL_KEYS = (
-    *EXECUTION_KEYS,
+    *_EXECUTION_KEYS,
     *("reward.name", "eval.reward.name", "eval.freq", "eval.n_prompts", "eval.pass_score", "eval.stop_value"),
     *("collect.n_prompts", "collect.answers_per_question"),
+)
+# A run that differs in one of these is another job, which a resume without an exp_name never means.
+_JOB_KEYS = ("seed", "algorithm", "model.actor", "model.base", "data.train", "reward")
+# A run that differs in only these is the same experiment, made longer or run on another machine.
+_INCIDENTAL_KEYS = (
+    *("max_iter", "max_epochs", "checkpoint", "log", "distributed", "sampler"),
+    *("model.token_budget", "model.gradient_checkpointing", *_EXECUTION_KEYS),
 )
 
 
 class Verdict(enum.Enum):
     """What a resume does about a change."""
 
-    HARMLESS = enum.auto()  # logs it, and goes on
+    HARMLESS = enum.auto()  # logs it, and continues
     NEEDS_ALLOW_CHANGES = enum.auto()
     REFUSED = enum.auto()
 
@@ -54,6 +63,18 @@ class ConfigChange:
     key: str  # dotted, as in an override
     old: Any
     new: Any
+
+    @property
+    def is_incidental(self) -> bool:
+        """Whether the run is still the same experiment, only longer, moved or on another machine."""
+        is_decoding_by_path = is_under(self.key, "data.encoding", "data.quoting") and os.sep in self.key
+        is_listed = is_under(without_indices(self.key.split(".")), *_INCIDENTAL_KEYS)
+        return is_listed or is_decoding_by_path or _has_moved(self.old, self.new)
+
+    @property
+    def is_another_job(self) -> bool:
+        """Whether the two configs are too unlike for a resume without an exp_name to connect them."""
+        return is_under(self.key, *_JOB_KEYS) and not self.is_incidental
 
     def __str__(self) -> str:
         if self.old is _ABSENT:
@@ -76,6 +97,19 @@ class ResumeChange:
 def is_under(key: str, *sections: str) -> bool:
     """Return whether a dotted key is one of `sections`, or lies inside one."""
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def _has_moved(old: Any, new: Any) -> bool:
+    """Return whether two paths look like one file of a moved or copied project. Its content is checked later."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(a == b or _has_moved(a, b) for a, b in zip(old, new, strict=True))
+    if not all(isinstance(path, str) and os.path.isabs(path) for path in (old, new)):
+        return False
+    before, now, here = Path(old), Path(new), Path.cwd()
+    if now.is_relative_to(here) and not before.is_relative_to(here):
+        relative = now.relative_to(here).parts
+        return before.parts[-len(relative) :] == relative
+    return before.name == now.name and not before.parent.exists()
 
 
 def diff_configs(old: Any, new: Any, section: Any, path: tuple[str, ...] = ()) -> Iterator[ConfigChange]:
@@ -144,13 +178,13 @@ def _classify_setting(change: ConfigChange, cfg: Any) -> ResumeChange:
 def _classify_content(key: str, cfg: Any) -> ResumeChange:
     """Classify a change of the data or code behind a setting that itself is as it was."""
     if key == "algorithm":  # whatever the preset sets is compared as a setting of its own
-        return ResumeChange(key, f"has other code in the file of {_describe_key(key, cfg)}")
+        return ResumeChange(key, f"changes the code in the file of {_describe_key(key, cfg)}")
     if key.startswith(ADDED_STEP) or key == MODEL_TEMPLATE:
         text = f"changes {key}"
     elif is_under(key, "data"):
         text = f"has other rows, or another order of rows, in {_describe_key(key, cfg)}"
     else:
-        text = f"has other content in {_describe_key(key, cfg)}"
+        text = f"changes the content of {_describe_key(key, cfg)}"
     return ResumeChange(key, text, Verdict.NEEDS_ALLOW_CHANGES, _changes_scale(key, cfg))
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints: how one is written, verified, restored, pruned and exported as a model.
+"""Checkpoints: how one is written, verified, restored and exported as a model.
 
 A checkpoint is the folder ckpt/iter_N of a run. `CkptSaver` decides when to save, and `Checkpoint.write` writes:
 
@@ -26,7 +26,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ding_rlhf.atomic_files import atomic_folder, recover_folder, remove_folder
+from ding_rlhf.atomic_files import atomic_folder, check_format, explain_write_errors, reading_stored, recover_folder
 from ding_rlhf.data.batch import EpisodeBatch
 from ding_rlhf.data.messages import Rendered, WithTools
 from ding_rlhf.distributed import ranks
@@ -105,17 +105,13 @@ class Checkpoint(CheckpointFolder):
 
     def verify(self) -> None:
         """Raise `DamagedCheckpointError` unless every file matches the manifest."""
-        try:
+        what = f"The checkpoint {self.path}"
+        with reading_stored(what, error_class=DamagedCheckpointError):
             manifest = json.loads(self.manifest.read_text(encoding="utf-8"))
-            version = int(manifest["format_version"])
-            checksums = manifest["crc32"] if version <= FORMAT_VERSION else {}
-            changed = [name for name, crc in checksums.items() if _crc32(self.path / name) != crc]
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise DamagedCheckpointError(f"The checkpoint {self.path} is damaged ({describe(error)}).") from error
-        if version > FORMAT_VERSION:
-            raise InputError(f"The checkpoint {self.path} has format {version}, of a later release. Upgrade ding_rlhf.")
+            check_format(int(manifest["format_version"]), FORMAT_VERSION, what)
+            changed = [name for name, crc in manifest["crc32"].items() if _crc32(self.path / name) != crc]
         if changed:
-            raise DamagedCheckpointError(f"The checkpoint {self.path} is damaged: {changed[0]} fails its checksum.")
+            raise DamagedCheckpointError(f"{what} is damaged: {changed[0]} fails its checksum.")
 
     def read_state(self) -> dict[str, Any]:
         """Return everything but the weights and the optimizer's tensors."""
@@ -153,12 +149,6 @@ def recover_latest_checkpoint(run: RunFolder) -> Checkpoint | None:
     return latest
 
 
-def prune_checkpoints(run: RunFolder, keep: int) -> None:
-    """Delete all but the newest `keep` checkpoints."""
-    for path in run.checkpoint_paths()[:-keep]:
-        remove_folder(path)
-
-
 def export_checkpoint(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool = False) -> None:
     """Write a checkpoint's actor or reward model to a new, plain Hugging Face folder."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -174,10 +164,8 @@ def export_checkpoint(checkpoint: Checkpoint, folder: Path, trust_remote_code: b
         if not checkpoint.card.exists():  # release 0.1 wrote none
             ModelCard().write(scratch)
 
-    try:
+    with explain_write_errors(folder, str(folder)):
         write_trained(skeleton, weights, describe_model, folder.resolve(), trust_remote_code)
-    except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror or error}.") from error
 
 
 def count_training_rows(state: Mapping[str, Any]) -> int | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import json
 import logging
 import time
@@ -16,7 +15,8 @@ from ding_rlhf.distributed import ranks
 from ding_rlhf.envs.chat import Draw
 from ding_rlhf.errors import InputError
 from ding_rlhf.run.checkpoint import dump_state, load_state
-from ding_rlhf.strict_json import json_line
+from ding_rlhf.run.fingerprints import digest
+from ding_rlhf.strict_json import plain
 
 log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LOGS = 10
@@ -38,7 +38,7 @@ def answer_in_parts(
     finished = ranks.on_main(load_finished)
     done, last_log = sum(len(parts[index]) for index in finished), time.monotonic()
     if done:
-        log.info("Going on with an interrupted evaluation: %d of %d prompts are done.", done, len(draws))
+        log.info("Continuing an interrupted evaluation: %d of %d prompts are done.", done, len(draws))
     for index in sorted(set(range(len(parts))) - set(finished)):
         batch = answer(parts[index])
         if ranks.is_main():
@@ -53,16 +53,15 @@ def answer_in_parts(
 
 def _file_of(part: Sequence[Draw], folder: Path) -> Path:
     """Return a part's file, which is named for its rows' content, so that a changed row is answered again."""
-    content = json_line({"draws": [(draw.number, draw.ids, draw.row.columns) for draw in part]})
-    return folder / hashlib.sha256(content.encode()).hexdigest()[:24] / "batch.pt"
+    return folder / digest(plain([(draw.number, draw.ids, draw.row.columns) for draw in part])) / "batch.pt"
 
 
 def _save_part(part: Sequence[Draw], batch: EpisodeBatch, folder: Path) -> None:
     # Rows may hold what the safe loader refuses, such as dates, so only prompts that an env has rewritten are stored.
     originals = {draw.number: draw.row.prompt for draw in part}
     prompts = zip(batch.group_ids.tolist(), batch.prompts, strict=True)
-    rewritten = json_line({"by_env": [None if prompt == originals[number] else prompt for number, prompt in prompts]})
-    content = {"batch": dataclasses.replace(batch, rows=[], prompts=[]), "posed": rewritten}
+    rewritten = [None if prompt == originals[number] else prompt for number, prompt in prompts]
+    content = {"batch": dataclasses.replace(batch, rows=[], prompts=[]), "rewritten": json.dumps(plain(rewritten))}
     file = _file_of(part, folder)
     with atomic_folder(file.parent) as scratch:
         (scratch / file.name).write_bytes(dump_state(content))
@@ -79,6 +78,6 @@ def _load_part(part: Sequence[Draw], folder: Path) -> EpisodeBatch | None:
         return None
     by_number = {draw.number: draw.row for draw in part}
     rows = [by_number[number] for number in content["batch"].group_ids.tolist()]
-    rewritten = json.loads(content["posed"])["by_env"]
+    rewritten = json.loads(content["rewritten"])
     prompts = [row.prompt if prompt is None else prompt for row, prompt in zip(rows, rewritten, strict=True)]
     return dataclasses.replace(content["batch"], rows=[row.columns for row in rows], prompts=prompts)

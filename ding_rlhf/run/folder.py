@@ -14,17 +14,17 @@ import json
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 import ding_rlhf
-from ding_rlhf.atomic_files import explain_write_errors, write_file, write_json
+from ding_rlhf.atomic_files import check_format, explain_write_errors, reading_stored, write_file, write_json
 from ding_rlhf.config.files import parse_yaml
 from ding_rlhf.config.stored import storable
-from ding_rlhf.errors import InputError, describe, option
+from ding_rlhf.errors import InputError, option
 
 FORMAT_VERSION = 2  # releases up to 0.2.0 wrote format 1
 RUNS = Path("runs")  # where the folder of a run without an exp_name is made
@@ -96,7 +96,7 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         """Return config.yaml as it is stored, with references to environment variables in place of its secrets."""
-        with self._explain_damage():
+        with reading_stored(self.config):
             return {**parse_yaml(self.config.read_text(encoding="utf-8"))}
 
     def write_config(self, stage: str, config: Mapping[str, Any], is_resume: bool = False) -> None:
@@ -128,9 +128,7 @@ class RunFolder:
                     f"{self.path} already holds {path.name}, which a run would overwrite. Choose another exp_name."
                 )
         elif not resume and any(map(_has_content, outputs)):
-            raise InputError(
-                f"{self.path} already holds a run. Go on with it by {option('resume')}, or choose another exp_name."
-            )
+            raise InputError(f"{self.path} already holds a run. Add {option('resume')}, or choose another exp_name.")
 
     def check_resumable(self) -> None:
         """Refuse to resume a finished run whose checkpoints were deleted: it would start again and replace model/."""
@@ -139,21 +137,11 @@ class RunFolder:
             raise InputError(f"{self.path} holds a finished run but no checkpoint, so it cannot be resumed.")
 
     def _read_versions(self) -> dict[str, Any]:
-        with self._explain_damage():
+        with reading_stored(self.versions):
             versions = json.loads(self.versions.read_text(encoding="utf-8"))
             version = int(versions["format_version"])
-            found = {"stage": versions["stage"], "began_in_format": int(versions.get("began_in_format", version))}
-        if version > FORMAT_VERSION:
-            raise InputError(f"{self.path} was written by a later release, in format {version}. Upgrade ding_rlhf.")
-        return found
-
-    @contextlib.contextmanager
-    def _explain_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
-            message = f"The config.yaml or versions.json in {self.path} is damaged ({describe(error)})."
-            raise InputError(message) from error
+            check_format(version, FORMAT_VERSION, self.path)
+            return {"stage": versions["stage"], "began_in_format": int(versions.get("began_in_format", version))}
 
 
 @functools.cache

@@ -73,7 +73,7 @@ class JsonLinesLog:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._length: int | None = None  # bytes of whole rows; None until a checkpoint or `rewind` has told
+        self._length: int | None = None  # bytes of whole rows; None until `load_state_dict` or `rewind` sets it
 
     def _size(self) -> int:
         return self.path.stat().st_size if self.path.exists() else 0

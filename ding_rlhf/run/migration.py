@@ -81,7 +81,7 @@ def migration_changes(run: RunFolder, cfg: RunConfig, by_user: list[ResumeChange
         if change.key not in skipped:
             changes.append(ResumeChange(change.key, f"has {change.key}: {change.new} written into its config"))
     if isinstance(cfg, RLConfig):
-        changes += [ResumeChange("correction", f"goes on with a correction: {text}") for text in _corrections(cfg)]
+        changes += [ResumeChange("correction", f"continues with a correction: {text}") for text in _corrections(cfg)]
     return changes
 
 

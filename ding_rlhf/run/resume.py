@@ -11,31 +11,15 @@ from typing import Any, TypeVar
 from ding_rlhf.config.layers import as_dict
 from ding_rlhf.config.presets import apply_preset
 from ding_rlhf.config.schema import RunConfig
-from ding_rlhf.config.stored import first_unstored_object, python_name, storable, without_indices
+from ding_rlhf.config.stored import first_unstored_object, python_name, storable
 from ding_rlhf.errors import InputError, option
-from ding_rlhf.run.changes import (
-    EXECUTION_KEYS,
-    ConfigChange,
-    ResumeChange,
-    Verdict,
-    classify_changes,
-    diff_configs,
-    is_under,
-)
+from ding_rlhf.run.changes import ConfigChange, ResumeChange, Verdict, classify_changes, diff_configs
 from ding_rlhf.run.folder import RunFolder, numbered_folders
 from ding_rlhf.run.identity import Identity
 from ding_rlhf.run.migration import migrate_config, mute_migration_log, read_migrated_config, row_count_change
 
 _Config = TypeVar("_Config", bound=RunConfig)
 Validate = Callable[[dict[str, Any]], _Config]
-
-# A run that differs in one of these is another job, which a resume without an exp_name never means.
-_JOB_KEYS = ("seed", "algorithm", "model.actor", "model.base", "data.train", "reward")
-# A run that differs in only these is the same experiment, made longer or run on another machine.
-_INCIDENTAL_KEYS = (
-    *("max_iter", "max_epochs", "checkpoint", "log", "distributed", "sampler"),
-    *("model.token_budget", "model.gradient_checkpointing", *EXECUTION_KEYS),
-)
 
 
 def resolve_run_config(
@@ -95,37 +79,17 @@ def _find_run(name: str, config_for: Callable[[Path], RunConfig], allow_changes:
         with contextlib.suppress(InputError), mute_migration_log():
             if RunFolder(folder).has_config():
                 changes = _changed_settings(folder, config_for(folder))
-                is_other_job = any(is_under(c.key, *_JOB_KEYS) and not _is_incidental(c) for c in changes)
-                if allow_changes or not is_other_job:
+                if allow_changes or not any(change.is_another_job for change in changes):
                     candidates[folder] = changes
     if not candidates:
         return None
     identical = [folder for folder, changes in candidates.items() if not changes]
-    similar = [folder for folder, changes in candidates.items() if all(map(_is_incidental, changes))]
+    similar = [folder for folder, changes in candidates.items() if all(one.is_incidental for one in changes)]
     if identical or len(similar) == 1:
         return (identical or similar)[-1]
     lines = [f"  {folder}: this config {'; '.join(map(str, changes[:3]))}" for folder, changes in candidates.items()]
     advice = f"Name the one to resume as exp_name, or leave out {option('resume')} to start a new run."
     raise InputError("\n".join(["No run has exactly this config. The candidates are:", *lines, advice]))
-
-
-def _is_incidental(change: ConfigChange) -> bool:
-    is_decoding_by_path = is_under(change.key, "data.encoding", "data.quoting") and os.sep in change.key
-    is_listed = is_under(without_indices(change.key.split(".")), *_INCIDENTAL_KEYS)
-    return is_listed or is_decoding_by_path or _has_moved(change.old, change.new)
-
-
-def _has_moved(old: Any, new: Any) -> bool:
-    """Return whether two paths look like one file of a moved or copied project. Its content is checked later."""
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(a == b or _has_moved(a, b) for a, b in zip(old, new, strict=True))
-    if not all(isinstance(path, str) and os.path.isabs(path) for path in (old, new)):
-        return False
-    before, now, here = Path(old), Path(new), Path.cwd()
-    if now.is_relative_to(here) and not before.is_relative_to(here):
-        relative = now.relative_to(here).parts
-        return before.parts[-len(relative) :] == relative
-    return before.name == now.name and not before.parent.exists()
 
 
 def _changed_settings(folder: Path, cfg: RunConfig) -> list[ConfigChange]:

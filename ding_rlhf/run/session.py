@@ -104,9 +104,9 @@ class RunSession:
 
         checkpoint = Checkpoint.latest_in(self.folder.checkpoints) if self._resumes_from_disk else None
         if checkpoint is None:
-            log.info("There is no checkpoint to go on from, so the run would start from the beginning.")
+            log.info("There is no checkpoint to resume from, so the run would start from the beginning.")
         else:
-            log.info("The run would go on from %s.", checkpoint.path)
+            log.info("The run would resume from %s.", checkpoint.path)
             self._make_plan().announce()
 
     def template_clock(self) -> contextlib.AbstractContextManager[None]:

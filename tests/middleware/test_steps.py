@@ -7,6 +7,7 @@ import torch
 
 import runs
 import tiny
+from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.envs import ChatEnv
 
@@ -108,3 +109,33 @@ def test_the_run_ends_at_a_number_of_answers_with_an_evaluation():
         (32, False),
         (48, True),
     ]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: mw.multistep_trainer(None, epochs=0), "epochs must be 1 or more, but is 0"),
+        (lambda: mw.multistep_trainer(None, batch_size=-1), "batch_size must be 1 or more"),
+        (lambda: mw.multistep_trainer(None, critic_warmup_iters=-1), "critic_warmup_iters must be 0 or more"),
+        (lambda: mw.multistep_trainer(None, schedule="cosin"), "Unknown schedule 'cosin'. Did you mean 'cosine'"),
+        (lambda: mw.supervised_trainer(None, schedule="step"), "Choose from: constant, linear, cosine"),
+        (lambda: mw.supervised_trainer(None, warmup_iters=-1), "warmup_iters must be 0 or more"),
+        (lambda: mw.example_fetcher(None, [], batch_size=0), "batch_size must be 1 or more"),
+        (lambda: mw.supervised_evaluator(None, [], eval_freq=-1), "eval_freq must be 0 or more"),
+        (lambda: mw.supervised_evaluator(None, [], max_rows=0), "max_rows must be 1 or more"),
+        (lambda: mw.interaction_evaluator(None, None, runs.vowels, n_samples=0), "n_samples must be 1 or more"),
+        (lambda: mw.ChatCollector(None, None, n_prompts=0), "n_prompts must be 1 or more"),
+        (lambda: mw.dynamic_sampling(n_prompts=4, max_rounds=0), "max_rounds must be 1 or more"),
+        (lambda: mw.dynamic_sampling(n_prompts=0), "n_prompts must be 1 or more"),
+        (lambda: mw.overlong_penalty(8, buffer=0), "buffer must be 1 or more"),
+        (lambda: mw.kl_penalty(None, estimator="k4"), "Unknown estimator 'k4'"),
+        (lambda: mw.kl_penalty(None, target=0), "target must be above 0"),
+        (lambda: mw.kl_penalty(None, horizon=0), "horizon must be 1 or more"),
+        (lambda: mw.reward_estimator(runs.vowels, clip=float("nan")), "clip must be 0 or more, but is nan"),
+        (lambda: mw.progress_bar(every=0), "every must be 1 or more"),
+        (lambda: mw.CkptSaver(None, "run", keep=0), "keep must be 1 or more"),
+    ],
+)
+def test_a_bad_argument_is_refused_when_the_step_is_made(build, message):
+    with pytest.raises(InputError, match=message):
+        build()

@@ -128,5 +128,5 @@ def test_bad_arguments_and_a_newer_state_are_refused():
         mw.health_check(ignore=["kl_run_away"])
     with pytest.raises(InputError, match="patience"):
         mw.health_check(0)
-    with pytest.raises(InputError, match="newer"):
+    with pytest.raises(InputError, match="health_check state was written by a later release"):
         Monitor().load_state_dict({"format_version": 2})

@@ -10,11 +10,12 @@ import pytest
 
 import launching
 import runs
+from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.atomic_files import DiskFullError
 from ding_rlhf.middleware import loggers
 from ding_rlhf.policy.learner import Learner
-from ding_rlhf.run.checkpoint import Checkpoint
+from ding_rlhf.run.checkpoint import Checkpoint, export_checkpoint
 from ding_rlhf.run.folder import RunFolder
 from ding_rlhf.run.logs import JsonLinesLog
 from faulting import assert_same_run, checkpoints, contents, invoke, litter, resume_as_advised
@@ -123,6 +124,15 @@ def test_every_library_that_writes_a_part_of_a_checkpoint_or_model_gives_the_sam
             assert contents("disk/run") == before
             assert not litter("disk/run")
     assert causes == {"OSError", "Exception", "SafetensorError"}  # Python's, tokenizers' and safetensors'
+
+
+def test_an_export_blames_a_full_disk_on_the_machine_and_a_bad_folder_on_the_caller(tmp_path):
+    runs.run([mw.CkptSaver(runs.make_policy(), tmp_path / "run")])
+    checkpoint = Checkpoint.find(tmp_path / "run")
+    with pytest.raises(DiskFullError, match="no room to write"), size_limit(100):
+        export_checkpoint(checkpoint, tmp_path / "exported")
+    with pytest.raises(InputError, match=r"Cannot write .*exported: a file is in the way"):
+        export_checkpoint(checkpoint, checkpoint.state / "exported")
 
 
 def test_a_row_that_is_half_written_is_taken_back(tmp_path):
