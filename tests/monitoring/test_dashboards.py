@@ -278,7 +278,7 @@ def test_wandb_failing_in_mid_run_is_said_once(fault, caplog, monkeypatch):
     def strike(ctx):
         if ctx.iteration != 2:
             return
-        (service,) = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
+        (service,) = filter(is_live_wandb, psutil.Process().children())  # one killed earlier may still be a zombie
         if fault == "client raises":
             monkeypatch.setattr(wandb.Run, "log", lambda *_, **__: 1 / 0)
         elif fault == "disk fills":
