@@ -48,7 +48,7 @@ def report(name: str, ours: float, engine: Any, theirs: torch.Tensor, model: Any
 
 def compare_pairs(name: str, agent: Any, trainer: Any) -> None:
     term = agent.loss.loss_term([agent.loss.encode(row) for row in agent.train_rows])
-    loss = update(agent.policy, [term], step=False).metrics["loss"]
+    loss = update(agent.policy, term, step=False).metrics["loss"]
     batch = trainer.data_collator(list(trainer.train_dataset))
     report(name, loss, agent.policy.engine, trainer.compute_loss(trainer.model, batch), trainer.model)
 
@@ -68,8 +68,8 @@ def compare_grpo(actor: str, reference: Any, arguments: dict[str, Any]) -> None:
         agent.middleware[name](ctx)
     batch = ctx.train_data
     batch = dataclasses.replace(batch, old_log_probs=batch.log_probs + 0.3 * torch.randn(batch.mask.shape))
-    terms = agent.objective.loss_terms(agent.policy.model, batch)
-    metrics = update(agent.policy, terms, step=False).metrics
+    term, auxiliary = agent.objective.loss_terms(agent.policy.model, batch)
+    metrics = update(agent.policy, term, auxiliary, step=False).metrics
     options = trl.GRPOConfig(loss_type="grpo", beta=0.04, use_bias_correction_kl=False, **arguments)
     trainer = trl.GRPOTrainer(actor, lambda completions, **_: [], options, train_dataset=Dataset.from_list(PAIRS))
     trainer.current_gradient_accumulation_steps = 1

@@ -26,7 +26,7 @@ from ding_rlhf.framework import OnlineRLContext, Task
 from ding_rlhf.generation import LocalSampler
 from ding_rlhf.model import LanguageVAC, work
 from ding_rlhf.policy import LanguagePolicy
-from ding_rlhf.rl_utils import advantages as our_gae
+from ding_rlhf.rl_utils import gae as our_gae
 
 
 def side_by_side(rounds: int, **sides: Callable[[], Any]) -> dict[str, float]:

@@ -71,7 +71,7 @@ class Checks:
         embedding = policy.model.actor.hf.get_input_embeddings()
         embedding.register_forward_hook(lambda _, inputs, output: output.register_hook(run_out) and None)
         every_token = torch.ones(sum(len(pair.answer) for pair in pairs), dtype=torch.bool)
-        update(policy, [LikelihoodTerm(pairs, every_token, weight=-1.0)], step=False)
+        update(policy, LikelihoodTerm(pairs, every_token, weight=-1.0), step=False)
         self._stock.zero_grad()
         for pair in pairs:
             self._stock_log_probs(*pair).sum().backward()

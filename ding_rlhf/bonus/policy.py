@@ -115,8 +115,7 @@ def _apply_options(model: LanguageVAC, options: Mapping[str, Any]) -> LanguageVA
     for setting, is_conflict in conflicts.items():
         if is_conflict:
             raise InputError(f"{setting} cannot apply to a LanguageVAC that is already built. Pass it to that.")
-    if options["token_budget"] is not None:
-        model.token_budget, model.has_set_budget = options["token_budget"], True
+    model.token_budget = options["token_budget"] or model.token_budget
     chat = model.chat
     chat.template = options["chat_template"] or chat.template
     if options["system_prompt"] is not None:

@@ -30,16 +30,16 @@ _TOTAL_ATTRIBUTE = "ding_rlhf_gradient_total"
 def can_fuse_adamw(device: torch.device) -> bool:
     """Return whether the fused AdamW kernel runs on this device, and agrees with the reference implementation."""
 
-    def after_two_steps(**kernel: Any) -> Tensor:
+    def after_two_steps(fused: bool) -> Tensor:
         weight = torch.linspace(-1, 1, 99, device=device)
-        optimizer = torch.optim.AdamW([weight], lr=0.1, **kernel)
+        optimizer = torch.optim.AdamW([weight], lr=0.1, fused=fused, foreach=False)
         for _ in range(2):
             weight.grad = weight.cos()
             optimizer.step()
         return weight
 
     try:
-        torch.testing.assert_close(after_two_steps(fused=True), after_two_steps(foreach=False))
+        torch.testing.assert_close(after_two_steps(fused=True), after_two_steps(fused=False))
     except (RuntimeError, AssertionError) as error:
         log.info("AdamW uses its slower, unfused kernel, because the fused one raised %s.", describe(error))
         return False
@@ -61,9 +61,7 @@ class AdamW:
         for name, weight in weights.items():
             groups.setdefault(group_of(name), []).append(weight)
         named = [{"params": members, "name": group} for group, members in groups.items()]
-        kernel: dict[str, Any] = (
-            {"fused": True} if can_fuse_adamw(next(iter(weights.values())).device) else {"foreach": False}
-        )
+        kernel: dict[str, Any] = {"fused": can_fuse_adamw(next(iter(weights.values())).device), "foreach": False}
         return torch.optim.AdamW(named, betas=self.betas, eps=self.eps, weight_decay=self.weight_decay, **kernel)
 
     @staticmethod

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.extras import require_extra
@@ -39,6 +39,8 @@ class Sharding:
             raise InputError("offload_optimizer needs a zero_stage of 1, 2 or 3.")
         if self.offload_parameters and self.zero_stage != 3:
             raise InputError("offload_parameters needs zero_stage 3.")
+        if self.frozen not in (None, *get_args(Frozen)):
+            raise InputError(f"frozen must be 'whole', 'shard' or 'offload', but is {self.frozen!r}.")
         if self.frozen is None:
             on_device = "shard" if self.zero_stage == 3 else "whole"
             object.__setattr__(self, "frozen", "offload" if self.offload_parameters else on_device)

@@ -1,7 +1,7 @@
 """Ends every rank when one fails, dies or hangs, and prints the first cause once.
 
 It works under any launcher and across nodes. Each rank runs a thread that talks to the others through torch's
-rendezvous store, so it goes on while the main thread is blocked in a collective. The store's keys are:
+rendezvous store, so it keeps running while the main thread is blocked in a collective. The store's keys are:
 
     beats/<rank>   a count that the rank raises twice a second. Each rank watches the next one's
     left/<rank>    1 once the rank has exited in good order; `left` counts those ranks
@@ -96,8 +96,8 @@ class Watchdog:
             except RuntimeError:
                 time.sleep(2)  # a launcher that knows the cause ends us first
                 if not self._has_left:
-                    speaks_for_node = self._rank == max(_node(), 1)
-                    self._exit(_RANK_LOST, "Error: rank 0 or its launcher has died." if speaks_for_node else "")
+                    is_reporter = self._rank == max(_node(), 1)  # one rank on each node, other than rank 0
+                    self._exit(_RANK_LOST, "Error: rank 0 or its launcher has died." if is_reporter else "")
             if time.monotonic() - last_heard > min(_SILENCE_SECONDS, self._timeout + 5):
                 self._fail(f"Error: rank {neighbour} has died, or stopped responding.", _RANK_LOST)
             what, began = self._timed_work or ("", time.monotonic())
@@ -145,8 +145,8 @@ class Watchdog:
 
     def _follow_first_failure(self) -> NoReturn:
         code, rank, node = map(int, self._store.get(self._prefix + "first").split())
-        is_news = node != _node() and os.environ.get("LOCAL_RANK") == "0"
-        self._exit(code, f"Stopping: rank {rank} has reported a failure, on its own node." if is_news else "")
+        is_reporter = node != _node() and os.environ.get("LOCAL_RANK") == "0"  # one rank on each other node
+        self._exit(code, f"Stopping: rank {rank} has reported a failure, on its own node." if is_reporter else "")
 
     def _exit(self, code: int, message: str = "") -> NoReturn:
         # Not sys.exit: the main thread may be blocked for good. Files are replaced whole, so none is left broken.

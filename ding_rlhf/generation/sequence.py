@@ -24,7 +24,7 @@ class StopConditions:
     min_tokens: int = 0
 
     def finish_reason(self, prompt: Sequence[int], ids: list[int]) -> FinishReason | None:
-        """Return why the answer `ids` ends with its last token, or None if it goes on."""
+        """Return why the answer `ids` ends with its last token, or None if it continues."""
         if ids[-1] in self.stop_ids:
             return "stop"
         if self.stop_strings and len(ids) >= self.min_tokens and self._completes_stop_string(prompt, ids):

@@ -107,7 +107,8 @@ def supervised_trainer(loss: SupervisedLoss, schedule: Schedule = "constant", wa
         if not ctx.train_data:
             return
         learner, factor = loss.learner, scheduled_factor(ctx)
-        metrics = update(learner, [loss.loss_term(ctx.train_data)], dict.fromkeys(learner.rates, factor)).metrics
+        rate_factors = dict.fromkeys(learner.rates, factor)
+        metrics = update(learner, loss.loss_term(ctx.train_data), rate_factors=rate_factors).metrics
         ctx.metrics["learn/skipped_steps"] = int(not math.isfinite(metrics["learn/grad_norm"]))
         ctx.train_output.append(metrics)
         ctx.train_iter += 1

@@ -70,13 +70,13 @@ def multistep_trainer(
         for _ in range(epochs):
             for rows in _minibatches(batch, size, stable_key(seed, "minibatches", ctx.train_iter)):
                 minibatch = dataclasses.replace(batch, advantages=advantages).select(rows)
-                terms = objective.loss_terms(policy.model, minibatch)
+                term, auxiliary = objective.loss_terms(policy.model, minibatch)
                 if ptx is not None:
-                    terms.insert(0, ptx.loss_term(policy.model, ctx.train_iter))
+                    auxiliary.insert(0, ptx.loss_term(policy.model, ctx.train_iter))
 
-                result = update(policy, terms, rate_factors)
+                result = update(policy, term, auxiliary, rate_factors)
 
-                log_probs = pad_like(minibatch, [result.outputs[-1][:, 0]])  # the actor's, from before the update
+                log_probs = pad_like(minibatch, [term.log_probs(result.outputs)])  # from before the update
                 if batch.old_log_probs is None:
                     batch.old_log_probs = log_probs
                 if not ctx.train_output:  # in the first step, learner and sampler should differ only by rounding

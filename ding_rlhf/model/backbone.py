@@ -99,23 +99,23 @@ def packed_states(backbone: PreTrainedModel, pairs: Sequence[Pair], checkpointin
         return forward_packed(backbone, ids, positions, attend).index_select(0, outputs)
 
 
-def padded_inputs(pairs: Sequence[Pair], device: torch.device) -> tuple[dict[str, Any], Tensor]:
+def padded_inputs(pairs: Sequence[Pair], device: torch.device, pad_id: int = 0) -> tuple[dict[str, Tensor], Tensor]:
     """Return a stock model's arguments, and a [pairs, longest] mask of the outputs that predict an answer token.
 
     Padding is on the right, where a causal model cannot see it and it shifts no position.
     """
     rows = [[*pair.prompt, *pair.answer[:-1]] for pair in pairs]
-    ids = pad(rows, torch.int64).to(device)
+    ids = pad(rows, torch.int64, pad_id).to(device)
     is_real = length_mask(torch.tensor([len(row) for row in rows], device=device), ids.shape[1])
     predicts_prompt = length_mask(torch.tensor([len(pair.prompt) - 1 for pair in pairs], device=device), ids.shape[1])
-    return {"input_ids": ids, "attention_mask": is_real.long(), "use_cache": False}, is_real & ~predicts_prompt
+    return {"input_ids": ids, "attention_mask": is_real.long()}, is_real & ~predicts_prompt
 
 
 def padded_states(backbone: PreTrainedModel, pairs: Sequence[Pair], checkpointing: bool = False) -> Tensor:
     """Return what `packed_states` does, by the stock forward on a padded batch."""
     inputs, predicts_answer = padded_inputs(pairs, backbone.device)
     with gradient_checkpointing(backbone, checkpointing):
-        return backbone(**inputs)[0][predicts_answer]
+        return backbone(**inputs, use_cache=False)[0][predicts_answer]
 
 
 def checkpointable_layers(model: nn.Module) -> list[GradientCheckpointingLayer]:

@@ -21,7 +21,6 @@ from transformers.utils import cached_file
 from transformers.utils import logging as hf_logging
 
 from ding_rlhf.atomic_files import report_full_disk
-from ding_rlhf.distributed import Sharding
 from ding_rlhf.errors import InputError, ResourceError, RunError, describe
 
 log = logging.getLogger(__name__)
@@ -196,13 +195,12 @@ def _weight_map(path: Path) -> dict[str, str]:
     return dict.fromkeys(torch.load(path, "meta", weights_only=True), path.name)
 
 
-def loading_dtype(compute: torch.dtype, sharding: Sharding, frozen: bool) -> torch.dtype | None:
-    """Return the dtype in which to load a model that will be trained, or None for the stored one.
-
-    It is fp32, for the master weights. A model that is sharded, or `frozen` under LoRA, need never be whole in fp32.
-    """
-    sharding.check_installed()
-    return None if (frozen or sharding.zero_stage) and compute != torch.float32 else torch.float32
+def first_names(model: nn.Module) -> dict[Tensor, str]:
+    """Map each tensor of a model's state dict to its name. A tied weight, which has several, gets the first."""
+    names: dict[Tensor, str] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, name)
+    return names
 
 
 def config_value(config: PreTrainedConfig, *names: str, default: Any = None) -> Any:

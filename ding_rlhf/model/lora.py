@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,9 +23,10 @@ from transformers.pytorch_utils import Conv1D
 from ding_rlhf import defaults
 from ding_rlhf.errors import InputError, describe
 from ding_rlhf.extras import require_extra
-from ding_rlhf.model.loading import adapter_folder
+from ding_rlhf.model.loading import adapter_folder, first_names
 
 _TRAINED, _INITIAL = "default", "start"  # adapter names; the second is a frozen copy of where training began
+_ADAPTER_FILE = "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."  # of the names in an adapter's file
 _UNSUPPORTED = "use_dora", "modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias", "trainable_token_indices"
 
@@ -47,10 +49,6 @@ class LoRA:
 
     def __post_init__(self) -> None:
         require_extra("peft", "LoRA")
-
-    def fresh(self) -> LoRA:
-        """Return the same settings for new adapters, as a separate critic needs."""
-        return dataclasses.replace(self, start=None)
 
 
 def lora_for(model: str | os.PathLike[str] | nn.Module, lora: LoRA | None) -> LoRA | None:
@@ -90,10 +88,12 @@ def add_adapters(model: PreTrainedModel, lora: LoRA | None, heads: Sequence[str]
     return model
 
 
-def check_adapters(skeleton: PreTrainedModel, lora: LoRA) -> None:
-    """Raise the errors that `add_adapters` would, on a model that has no weights yet."""
+def check_adapters(skeleton: PreTrainedModel, lora: LoRA) -> int:
+    """Raise the errors that `add_adapters` would, on a model that has no weights yet. Return the adapters' size."""
     with torch.device("meta"):
-        _inject(copy.deepcopy(skeleton), lora, heads=())
+        model = copy.deepcopy(skeleton)
+        _inject(model, lora, heads=())
+    return sum(parameter.numel() for name, parameter in model.named_parameters() if is_trained_adapter(name))
 
 
 def _inject(model: PreTrainedModel, lora: LoRA, heads: Sequence[str]) -> None:
@@ -141,14 +141,20 @@ def _stored_config(folder: Path) -> Any:
     return dataclasses.replace(config, inference_mode=False, init_lora_weights=True)
 
 
+def read_adapter(folder: Path) -> dict[str, Tensor]:
+    """Return the weights in an adapter's folder, under the names that they have in a model from `add_adapters`."""
+    stored = load_file(folder / _ADAPTER_FILE)
+    return {re.sub(r"\.lora_[AB]\.", rf"\g<0>{_TRAINED}.", n.removeprefix(_PEFT_PREFIX)): w for n, w in stored.items()}
+
+
 @torch.no_grad()
 def _load_initial_adapter(model: PreTrainedModel, folder: Path) -> None:
     """Load a stored adapter twice: as the one to train, and as a frozen copy for the reference model."""
     try:
-        stored = load_file(folder / "adapter_model.safetensors")
+        stored = read_adapter(folder)
         for name, layer in _adapted_layers(model).items():
             for part in ("lora_A", "lora_B"):
-                adapters, weight = getattr(layer, part), stored.pop(f"{_PEFT_PREFIX}{name}.{part}.weight")
+                adapters, weight = getattr(layer, part), stored.pop(f"{name}.{part}.{_TRAINED}.weight")
                 adapters[_TRAINED].float().weight.copy_(weight)
                 adapters[_INITIAL] = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device=model.device)
                 adapters[_INITIAL].weight.copy_(weight)
@@ -209,11 +215,8 @@ def merged_weights(model: PreTrainedModel, read: Callable[[Tensor], Tensor]) -> 
 
     `read` returns the full value of a parameter that may be sharded.
     """
-    first_names: dict[Tensor, str] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        first_names.setdefault(tensor, name)
     config = vars(model.peft_config[_TRAINED]) if hasattr(model, "peft_config") else {}
-    return _merge(model, {name: tensor for tensor, name in first_names.items()}, config, read)
+    return _merge(model, {name: tensor for tensor, name in first_names(model).items()}, config, read)
 
 
 def save_adapter_config(model: PreTrainedModel, folder: Path) -> None:
@@ -228,7 +231,7 @@ def save_and_merge(trained: Mapping[str, Tensor], base: PreTrainedModel, folder:
     heads = config["modules_to_save"] or ()
     trained = {name: weight for name, weight in trained.items() if is_trained_adapter(name) or _is_within(name, heads)}
     for_peft = {_PEFT_PREFIX + name.replace(f".{_TRAINED}.", "."): w.contiguous() for name, w in trained.items()}
-    save_file(for_peft, folder / "adapter_model.safetensors")
+    save_file(for_peft, folder / _ADAPTER_FILE)
     state = base.state_dict()
     for name, weight in _merge(base, {**state, **trained}, config, read=lambda tensor: tensor):
         if weight is not state[name]:

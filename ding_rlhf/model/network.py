@@ -18,8 +18,8 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import Sharding
-from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
-from ding_rlhf.errors import InputError
+from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device
+from ding_rlhf.errors import InputError, check_at_least
 from ding_rlhf.model.backbone import (
     Kernels,
     checkpointable_layers,
@@ -29,7 +29,7 @@ from ding_rlhf.model.backbone import (
     padded_states,
 )
 from ding_rlhf.model.kernels.head import OutputHead, TokenLoss, TokenScores, score_logits
-from ding_rlhf.model.loading import ModelSource, context_length, loading_dtype, prepare_model, stop_ids_of
+from ding_rlhf.model.loading import ModelSource, context_length, prepare_model, stop_ids_of
 from ding_rlhf.model.lora import LoRA, add_adapters, lora_for
 from ding_rlhf.model.pairs import Pair, answer_tokens
 from ding_rlhf.model.probe import choose_kernels, is_bidirectional, why_not_chunked
@@ -136,7 +136,7 @@ class CausalLM(Network):
     """A causal language model with its tokenizer: the actor, the reference model, or a sampler's model.
 
     Attributes:
-        embedded: How many token ids the model can read.
+        embedding_size: How many token ids the model can read.
         vocab_size: How many it may generate. Rows of the output layer past the tokenizer's last id are padding.
         head_flops: The output layer's FLOPs for one token.
         chunked: Whether the output layer runs a chunk of tokens at a time, so that all logits never exist at once.
@@ -147,8 +147,8 @@ class CausalLM(Network):
     ) -> None:
         super().__init__(model, role, checkpointing)
         self.tokenizer = tokenizer
-        self.embedded: int = model.config.get_text_config().vocab_size
-        self.vocab_size: int = min(self.embedded, max(tokenizer.get_vocab().values()) + 1)
+        self.embedding_size: int = model.config.get_text_config().vocab_size
+        self.vocab_size: int = min(self.embedding_size, max(tokenizer.get_vocab().values()) + 1)
         output_weight = getattr(model.get_output_embeddings(), "weight", torch.empty(0, 0))
         self.head_flops = 2 * self.vocab_size * output_weight.shape[1]
         # In training: the logits, the hidden states' gradient and, unless it is frozen, the weight's gradient.
@@ -198,7 +198,7 @@ class CausalLM(Network):
         self.count(pairs)
         inputs, predicts_answer = padded_inputs(pairs, self.device)
         with gradient_checkpointing(self.hf, self.checkpointing):
-            output = self.hf(**inputs, output_hidden_states=True)
+            output = self.hf(**inputs, use_cache=False, output_hidden_states=True)
         return output.logits[predicts_answer][:, : self.vocab_size], output.hidden_states[-1][predicts_answer]
 
     def forward(
@@ -246,15 +246,6 @@ class ScalarHead(nn.Module):
         self.weight = nn.Parameter(states.new_zeros(1, states.shape[1]))
         self.bias = nn.Parameter(states.new_zeros(1))
 
-    @torch.no_grad()
-    def load_linear(self, weight: Tensor, bias: Tensor | None) -> None:
-        """Copy the weights of a trained linear layer, and stop standardising, since that layer did not."""
-        self.centre.zero_()
-        self.spread.fill_(1)
-        self.weight.copy_(weight)
-        if bias is not None:
-            self.bias.copy_(bias)
-
     def forward(self, states: Tensor) -> Tensor:
         """Map hidden states [tokens, width] to values [tokens]."""
         standardised = (states.float() - self.centre) / self.spread
@@ -294,13 +285,18 @@ class ScalarModel(Network):
             model.load_head(source.tensor(f"{name}.weight"), bias)
         return model
 
+    @torch.no_grad()
     def load_head(self, weight: Tensor, bias: Tensor | None) -> None:
-        """Initialise the head from a trained linear layer with one output."""
+        """Copy a trained linear layer into the head, which then stops standardising, since that layer did not."""
         if weight.shape != self.head.weight.shape:
             raise InputError(
                 f"The head of the {self.role} '{self.name}' must give one number, but has shape {list(weight.shape)}."
             )
-        self.head.load_linear(weight, bias)
+        self.head.centre.zero_()
+        self.head.spread.fill_(1)
+        self.head.weight.copy_(weight)
+        if bias is not None:
+            self.head.bias.copy_(bias)
 
     def forward(self, pairs: Sequence[Pair]) -> Tensor:
         """Return the value of the state before each answer token: [answer tokens]."""
@@ -314,8 +310,7 @@ class TrainableModel(nn.Module):
         device: Where the networks are.
         compute_dtype: The dtype that the learner casts the networks to. It keeps fp32 master weights.
         load_dtype: The dtype to load the weights in, or None for that of their files.
-        token_budget: The most tokens in a micro-batch. It is lowered after an out-of-memory error.
-        has_set_budget: Whether the user chose `token_budget`. If not, a learner on a GPU fits it to the free memory.
+        token_budget: The most tokens in a micro-batch. With None the learner chooses: on a GPU, by the free memory.
         sharding: How the weights and the optimizer's state are spread over the ranks.
         lora: The adapters' settings, or None if all weights are trained.
         chat: Turns prompts and messages into token ids.
@@ -335,14 +330,17 @@ class TrainableModel(nn.Module):
         trust_remote_code: bool,
     ) -> None:
         super().__init__()
+        check_at_least(1, token_budget=token_budget)
         self.device = default_device() if device is None else torch.device(device)
         self.precision = precision
         self.compute_dtype = compute_dtype(precision, self.device)
-        self.token_budget = token_budget or tuning(self.device).token_budget
-        self.has_set_budget = token_budget is not None
+        self.token_budget = token_budget
         self.sharding = sharding or Sharding()
         self.lora = lora
-        self.load_dtype = loading_dtype(self.compute_dtype, self.sharding, frozen=bool(lora))
+        self.sharding.check_installed()
+        # The master weights are fp32. A model that is sharded, or frozen under LoRA, need never be whole in fp32.
+        needs_fp32 = self.compute_dtype == torch.float32 or not (lora or self.sharding.zero_stage)
+        self.load_dtype = torch.float32 if needs_fp32 else None
         self.trust_remote_code = trust_remote_code
 
     @property

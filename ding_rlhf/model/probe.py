@@ -194,5 +194,5 @@ def _check_flash(backbone: PreTrainedModel) -> str | None:
             results.append([output, *torch.autograd.grad(output, (query, key, value), direction.to(dtype))])
         for what, flash, reference in zip(("outputs", "gradients", "gradients", "gradients"), *results, strict=True):
             if differs(flash, reference, torch.bfloat16, slack=0.1):
-                return f"it gives other {what} than plain attention"
+                return f"it gives other {what} than the reference implementation"
     return None

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from ding_rlhf.data.batch import length_mask, pad
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.hardware import Precision
 from ding_rlhf.errors import InputError
+from ding_rlhf.model.backbone import padded_inputs
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.lora import LoRA, add_adapters
 from ding_rlhf.model.network import ADDED_HEADS, ComputePath, Network, ScalarModel, TrainableModel, saved_head
@@ -82,7 +82,7 @@ class Classifier(Network):
         return functional.linear(states.float(), head.weight.float(), None if head.bias is None else head.bias.float())
 
     def _strip_trailing_pads(self, pair: Pair) -> Pair:
-        """The stock model reads its score at the last token that is not the pad token, and was trained that way."""
+        """Drop the pad tokens at a text's end: the stock model reads its score before them, and was trained so."""
         ids = [*pair.prompt, *pair.answer[:-1]]
         while len(ids) > 1 and ids[-1] == self._pad_id:
             ids.pop()
@@ -90,10 +90,8 @@ class Classifier(Network):
 
     def _from_padded_batch(self, pairs: Sequence[Pair]) -> Tensor:
         self.count(pairs)
-        rows = [[*pair.prompt, *pair.answer[:-1]] for pair in pairs]
-        ids = pad(rows, torch.int64, self._pad_id or 0).to(self.device)
-        mask = length_mask(torch.tensor([len(row) for row in rows], device=self.device), ids.shape[1])
-        return self.hf(input_ids=ids, attention_mask=mask.long()).logits.float()
+        inputs, _ = padded_inputs(pairs, self.device, self._pad_id or 0)
+        return self.hf(**inputs).logits.float()
 
     def _one_at_a_time(self, pairs: Sequence[Pair]) -> Tensor:
         return torch.cat([self._from_padded_batch([pair]) for pair in pairs])

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from ding_rlhf.atomic_files import atomic_folder
 from ding_rlhf.console import quiet_deepspeed
-from ding_rlhf.model.loading import ModelSource, quiet_transformers
+from ding_rlhf.model.loading import ModelSource, first_names, quiet_transformers
 from ding_rlhf.model.lora import save_adapter_config, save_and_merge
 
 ADAPTER = "adapter"  # a subfolder, since transformers would apply an adapter beside the merged weights a second time
@@ -72,9 +72,8 @@ def write_trained(
 
 def _save_weights(model: PreTrainedModel, weights: Mapping[str, Tensor], folder: Path) -> None:
     # save_pretrained wants a tied weight under each of its names.
-    first_names: dict[Tensor, str] = {}
-    parameters = model.state_dict(keep_vars=True)
-    state = {name: weights[first_names.setdefault(tensor, name)] for name, tensor in parameters.items()}
+    names = first_names(model)
+    state = {name: weights[names[tensor]] for name, tensor in model.state_dict(keep_vars=True).items()}
     # It would also refuse many published generation configs, so it gets a blank one, on a shallow copy of the model.
     model = copy.copy(model)
     if hasattr(model, "generation_config"):

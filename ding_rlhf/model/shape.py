@@ -11,7 +11,7 @@ import transformers
 
 from ding_rlhf.distributed.hardware import tuning
 from ding_rlhf.model.loading import ModelSource, config_value
-from ding_rlhf.model.lora import LoRA, lora_for
+from ding_rlhf.model.lora import LoRA, check_adapters, lora_for
 
 _TOKEN_BUDGETS = range(512, 2**15 + 1, 512)  # more tokens than this make no matmul faster
 _HEADROOM = 0.3  # the share of free memory left for backward's temporaries and for fragmentation
@@ -35,7 +35,7 @@ class Shape:
     def read(cls, name: str, section: Any, auto_class: str = "AutoModel", trained: bool = True) -> Shape:
         """Measure a model from its config alone. `section` has `trust_remote_code` and, if it is `trained`, `lora`."""
         source = ModelSource(name, section.trust_remote_code)
-        lora = lora_for(name, section.lora and LoRA(section.lora.rank)) if trained else None
+        lora = lora_for(name, section.lora and LoRA(**dict(section.lora))) if trained else None
         shape = cls.of(source.skeleton(getattr(transformers, auto_class)), lora)
         return dataclasses.replace(shape, stored_itemsize=(source.config.dtype or torch.float32).itemsize)
 
@@ -46,7 +46,6 @@ class Shape:
         hidden, heads = config.hidden_size, config_value(config, "num_attention_heads", default=1)
         mlp = config_value(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
         head_dim = config_value(config, "head_dim", default=hidden // heads)
-        linear = [layer.weight for layer in model.base_model.modules() if type(layer).__name__ in ("Linear", "Conv1D")]
         return cls(
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             layers=config.num_hidden_layers,
@@ -54,7 +53,7 @@ class Shape:
             intermediate_size=mlp * config_value(config, "num_experts_per_tok", default=1),
             key_width=config_value(config, "num_key_value_heads", default=heads) * head_dim,
             vocab_size=config.vocab_size,
-            lora_parameters=lora.rank * sum(sum(weight.shape) for weight in linear) if lora else None,
+            lora_parameters=check_adapters(model, lora) if lora else None,
             has_gated_mlp=any("gate" in name for name, _ in model.named_parameters()),
         )
 

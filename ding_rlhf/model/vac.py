@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -93,7 +94,7 @@ class LanguageVAC(TrainableModel):
         elif critic is not None:
             source = ModelSource(critic, trust_remote_code)
             check_same_vocabulary(source, self.actor.tokenizer)
-            critic_lora = self.lora.fresh() if self.lora else None
+            critic_lora = dataclasses.replace(self.lora, start=None) if self.lora else None
             self.critic = ScalarModel.load(source, "critic", dtype, self.device, critic_lora, **options)
         self.context = min(network.context for network in self.networks)
 
@@ -125,14 +126,10 @@ class LanguageVAC(TrainableModel):
         pairs = [Pair(*pair) for pair in pairs]
         if mode == "compute_critic":
             return VACOutput(values=self._values(pairs))
-        scored, states = self.actor(pairs, temperature, entropy, token_loss, masks)
-        return VACOutput(
-            log_probs=scored.log_probs,
-            entropy=scored.entropy if entropy else None,
-            values=self._values(pairs, states) if mode == "compute_actor_critic" else None,
-            loss=scored.loss,
-            masked_log_probs=scored.masked_log_probs,
-        )
+        scores, states = self.actor(pairs, temperature, entropy, token_loss, masks)
+        values = self._values(pairs, states) if mode == "compute_actor_critic" else None
+        output = VACOutput(**scores._asdict(), values=values)
+        return output if entropy else output._replace(entropy=None)
 
     def _values(self, pairs: Sequence[Pair], actor_states: Tensor | None = None) -> Tensor:
         if self.critic is None:

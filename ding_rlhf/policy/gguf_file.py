@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
+from ding_rlhf.atomic_files import explain_write_errors
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.servers.verification import Vocabulary
@@ -29,8 +30,6 @@ def export_gguf(model: str | os.PathLike[str], file: str | os.PathLike[str]) -> 
         raise InputError(f"{path} already exists. Give a new file.")
     loaded = source.load(AutoModelForCausalLM, None, torch.device("cpu"))
     weights = {name: weight.detach() for name, weight in loaded.named_parameters()}
-    try:
+    with explain_write_errors(path, str(path)):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_gguf(source.config, weights, Vocabulary.from_source(source, ChatFormat(source.tokenizer())), path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
 import os
@@ -83,32 +82,29 @@ class LanguagePolicy(Learner):
 
     def score(self, pairs: Sequence[Pair], temperature: float = 1.0, by_reference: bool = False) -> list[Tensor]:
         """Return the log-probs of each pair's answer tokens, under the current actor or the reference model."""
-        if by_reference and not self.has_reference:
+        if not by_reference:
+            return self._actor_log_probs(pairs, temperature)
+        if not self.has_reference:
             raise InputError("This needs a reference model, but the policy was made with reference=False.")
+        if self.reference is None:
+            with initial_weights(self.model.actor):
+                return self._actor_log_probs(pairs, temperature)
+        return self.infer(pairs, lambda rows: self._reference([pairs[row] for row in rows], temperature)[0].log_probs)
 
+    def _actor_log_probs(
+        self, pairs: Sequence[Pair], temperature: float, masks: SamplingMasks | None = None
+    ) -> list[Tensor]:
         def forward(rows: list[int]) -> Tensor:
-            chosen = [pairs[row] for row in rows]
-            if by_reference and self.reference is not None:
-                scores, _ = self._reference(chosen, temperature)
-                return scores.log_probs
-            return self.engine(chosen, "compute_actor", temperature=temperature, entropy=False).log_probs
+            options = {"temperature": temperature, "entropy": False, "masks": masks.select(rows) if masks else None}
+            output = self.engine([pairs[row] for row in rows], "compute_actor", **options)
+            return output.masked_log_probs if masks else output.log_probs
 
-        without_adapters = by_reference and self.reference is None
-        with initial_weights(self.model.actor) if without_adapters else contextlib.nullcontext():
-            return self.infer(pairs, forward)
+        return self.infer(pairs, forward)
 
     def log_probs(self, batch: EpisodeBatch) -> Tensor:
         """Return the current actor's log-probs, under the batch's sampling masks if it has any: [answers, tokens]."""
         pairs = pairs_of(batch)
-        masks = masks_of(batch, pairs)
-        if masks is None:
-            return pad_like(batch, self.score(pairs, batch.temperature))
-
-        def forward(rows: list[int]) -> Tensor:
-            options = {"temperature": batch.temperature, "entropy": False, "masks": masks.select(rows)}
-            return self.engine([pairs[row] for row in rows], "compute_actor", **options).masked_log_probs
-
-        return pad_like(batch, self.infer(pairs, forward))
+        return pad_like(batch, self._actor_log_probs(pairs, batch.temperature, masks_of(batch, pairs)))
 
     def ref_log_probs(self, batch: EpisodeBatch) -> Tensor:
         """Return the reference model's log-probs, under the full softmax: [answers, tokens]."""

@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from ding_rlhf import defaults
 from ding_rlhf.distributed import ranks, shards
 from ding_rlhf.distributed.engine import MOMENTS, SLOTS, AdamW, Engine, ReplicatedEngine, Slot
-from ding_rlhf.distributed.hardware import free_bytes
+from ding_rlhf.distributed.hardware import free_bytes, tuning
+from ding_rlhf.distributed.zero import ZeroEngine
 from ding_rlhf.errors import InputError, RunError
+from ding_rlhf.model.loading import first_names
 from ding_rlhf.model.lora import is_trained_adapter
 from ding_rlhf.model.micro_batches import MicroBatcher, MicroBatchQueue
 from ding_rlhf.model.network import Network, TrainableModel
@@ -56,8 +58,8 @@ class Learner:
         self._make_reference()
         self._start_fingerprint = _fingerprint(self.network)
         self.engine = self._make_engine(adam)
-        self.micro_batcher = MicroBatcher(model.token_budget, model.packed)
-        self._has_budget = model.has_set_budget
+        self.micro_batcher = MicroBatcher(model.token_budget or tuning(model.device).token_budget, model.packed)
+        self._has_budget = model.token_budget is not None
         self.skipped_in_a_row = 0
 
     def _make_reference(self) -> None:
@@ -66,8 +68,6 @@ class Learner:
     def _make_engine(self, adam: AdamW) -> Engine:
         model, world = self.model, ranks.world_size()
         if model.sharding.zero_stage:
-            from ding_rlhf.distributed.zero import ZeroEngine
-
             log.info("Training on %d ranks, with DeepSpeed ZeRO-%d.", world, model.sharding.zero_stage)
             return ZeroEngine(model, self._parameter_group, model.compute_dtype, adam, model.sharding)
         if world > 1:
@@ -127,12 +127,11 @@ class Learner:
 
         A tied weight comes once. Under LoRA the frozen weights are left out: they are still in the base model's files.
         """
-        trained, seen = set(self.engine.names), set()
-        for name, tensor in self.model.state_dict(keep_vars=True).items():
+        trained = set(self.engine.names)
+        for tensor, name in first_names(self.model).items():
             is_in_base = self.model.lora and isinstance(tensor, nn.Parameter) and name not in trained
-            if id(tensor) not in seen and name.startswith(prefix) and not is_in_base:
+            if name.startswith(prefix) and not is_in_base:
                 yield name, self._master_weight(name) if name in trained else shards.full_tensor(tensor)
-            seen.add(id(tensor))
 
     def _master_weight(self, name: str) -> Tensor:
         weight = self.engine.read(name, "weight")

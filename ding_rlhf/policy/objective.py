@@ -80,8 +80,8 @@ class Objective:
             return None
         return truncated_importance(tokens.old_log_probs, tokens.sampler_log_probs, self.importance_cap)
 
-    def loss_terms(self, model: LanguageVAC, batch: EpisodeBatch) -> list[LossTerm]:
-        """Return the terms of the loss on one minibatch, for `update`. The last is the `PolicyTerm`."""
+    def loss_terms(self, model: LanguageVAC, batch: EpisodeBatch) -> tuple[PolicyTerm, list[LossTerm]]:
+        """Return the main term of the loss on one minibatch and the auxiliary ones, for `update`."""
         weights = self.aggregation(batch.mask)
         if getattr(weights, "shape", None) != batch.mask.shape:
             raise InputError("An aggregation must return a tensor of [answers, tokens], like the mask it is given.")
@@ -99,14 +99,14 @@ class Objective:
         pairs, is_token = pairs_of(batch), length_mask(batch.lengths, batch.mask.shape[1])
         policy_term = PolicyTerm(pairs, self, targets.select(is_token), batch.temperature, masks_of(batch, pairs))
         if batch.returns is None:
-            return [policy_term]
+            return policy_term, []
         old_values = _select(batch.values, is_token)
         value_term = ValueTerm(pairs, self, policy_term.targets.weights, batch.returns[is_token], old_values)
         # A separate critic finishes its backward before the actor's forward, which halves the activations held.
         # ZeRO does not allow that: it wants a gradient for every weight from each backward.
         if len(model.networks) > 1 and not model.sharding.zero_stage:
-            return [value_term, policy_term]
-        return [dataclasses.replace(policy_term, value_term=value_term)]
+            return policy_term, [value_term]
+        return dataclasses.replace(policy_term, value_term=value_term), []
 
 
 @dataclass(frozen=True)
@@ -146,6 +146,11 @@ class PolicyTerm(LossTerm):
             loss = loss + value_loss
             kept.append(values)
         return loss, torch.stack(kept, dim=1).detach()
+
+    @staticmethod
+    def log_probs(outputs: Tensor) -> Tensor:
+        """Return the actor's log-probs, under any sampling masks, from the outputs that `loss` kept."""
+        return outputs[:, 0]
 
     def select(self, rows: list[int], device: torch.device) -> PolicyTerm:
         pairs, targets = [self.pairs[row] for row in rows], self.targets.select(self.token_index(rows), device)

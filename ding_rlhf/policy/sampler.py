@@ -63,7 +63,7 @@ class PolicySampler:
 
     @functools.cached_property
     def _local(self) -> LocalSampler:
-        """Making it runs the start-up check of the fast decode path."""
+        """The sampler of this rank. It is made on first use, since that runs the decode loop's start-up check."""
         local = LocalSampler(self._unsharded)
         local.chat, local.context = self.chat, self.context
         return local

@@ -26,7 +26,7 @@ from ding_rlhf.data.layouts.sets import PromptSet
 from ding_rlhf.data.splits import content_key, generic_prompts, prompt_key
 from ding_rlhf.distributed.engine import Engine
 from ding_rlhf.distributed.randomness import stable_key
-from ding_rlhf.errors import InputError
+from ding_rlhf.errors import InputError, check_at_least
 from ding_rlhf.evaluation.statistics import ranking_intervals
 from ding_rlhf.model.micro_batches import Groups
 from ding_rlhf.model.pairs import Pair, sequences_to_pairs
@@ -111,7 +111,7 @@ class _LanguageModelLoss(SupervisedLoss):
     _has_seen_chat = False
 
     def _note_chat(self, prompt: Any) -> None:
-        """A model trained on chat must stop at the end of its turn, so export that token as a stop id."""
+        """At the first chat prompt, make the end-of-turn token a stop id, so that the exported model stops there."""
         if not self._has_seen_chat and not self._chat.is_plain(prompt):
             self._has_seen_chat = True
             self.learner.add_stop_ids(end_of_turn_ids(self._chat))
@@ -344,6 +344,8 @@ class ReferenceText:
         max_tokens: int = defaults.PTX_MAX_TOKENS,
         seed: int = 0,
     ) -> None:
+        check_at_least(1, batch_size=batch_size)
+        check_at_least(2, max_tokens=max_tokens)
         self._texts = data if isinstance(data, PromptSet) else PromptSet(data, "text")
         self._weight, self._batch_size, self._max_tokens, self._seed = weight, batch_size, max_tokens, seed
 

@@ -26,21 +26,27 @@ from ding_rlhf.model.work import phase
 from ding_rlhf.policy.learner import Learner
 
 
+@torch.enable_grad()
 def update(
-    learner: Learner, terms: Sequence[LossTerm], rate_factors: Mapping[str, float] | None = None, step: bool = True
+    learner: Learner,
+    main: LossTerm,
+    auxiliary: Sequence[LossTerm] = (),
+    rate_factors: Mapping[str, float] | None = None,
+    step: bool = True,
 ) -> UpdateResult:
-    """Make one optimizer step on the sum of the loss `terms`. Every rank makes the same call, and runs its share.
+    """Make one optimizer step on a sum of loss terms. Every rank makes the same call, and runs its share.
 
     Args:
         learner: The model and its optimizer.
-        terms: The terms of the loss, each with the minibatch that it is computed on. They run in order.
+        main: The main term of the loss, with the minibatch that it is computed on.
+        auxiliary: Any other terms, such as a separate critic's. They run first, in order.
         rate_factors: What to multiply the learning rate of each parameter group by.
         step: False leaves the weights alone, and the gradient in `learner.engine` to be looked at.
     """
-    engine, device = learner.engine, learner.model.device
+    engine, device, terms = learner.engine, learner.model.device, [*auxiliary, main]
     loss: Tensor | None
     with phase("learning") as work:
-        work.tokens += sum(len(pair.answer) for pair in terms[-1].pairs) / ranks.world_size()
+        work.tokens += sum(len(pair.answer) for pair in main.pairs) / ranks.world_size()
         queue = learner.training_queue()
         for term in terms:
             queue.add(term.pairs, term.groups)
@@ -53,13 +59,13 @@ def update(
                 engine.backward(loss * 0 if micro_batch.is_filler else loss, last=queue.is_empty)
             output = loss = None  # after an out-of-memory error, these would keep the activations alive
 
-        outputs = [torch.cat(per_pair) for per_pair in queue.gather_outputs()]
+        *auxiliary_outputs, outputs = [torch.cat(per_pair) for per_pair in queue.gather_outputs()]
         step_metrics = {"learn/grad_norm": learner.step(rate_factors)} if step else {}
 
     metrics: dict[str, float] = {}
-    for term, term_outputs in zip(terms, outputs, strict=True):
+    for term, term_outputs in zip(auxiliary, auxiliary_outputs, strict=True):
         metrics |= term.metrics(term_outputs)
-    return UpdateResult(metrics | step_metrics, outputs)
+    return UpdateResult(metrics | main.metrics(outputs) | step_metrics, outputs)
 
 
 class UpdateResult(NamedTuple):
@@ -67,11 +73,11 @@ class UpdateResult(NamedTuple):
 
     Attributes:
         metrics: Those of every term, and "learn/grad_norm": the gradient's norm before clipping.
-        outputs: For each term, what its `loss` kept of the model's output, for the whole minibatch and on the CPU.
+        outputs: What the main term's `loss` kept of the model's output, for the whole minibatch and on the CPU.
     """
 
     metrics: dict[str, float]
-    outputs: list[Tensor]
+    outputs: Tensor
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from ding_rlhf.atomic_files import write_json
@@ -20,6 +19,7 @@ from ding_rlhf.distributed.randomness import preserve_random_state
 from ding_rlhf.errors import InputError
 from ding_rlhf.framework import Context, Task
 from ding_rlhf.model.loading import ModelSource
+from ding_rlhf.model.lora import read_adapter
 from ding_rlhf.model.saving import ADAPTER, auto_class_of
 from ding_rlhf.policy.learner import Learner
 from ding_rlhf.run.checkpoint import Checkpoint
@@ -124,8 +124,6 @@ class BestModel:
             with torch.no_grad():
                 for name in sorted(names):
                     key = name.removeprefix(prefix)
-                    if self._policy.model.lora:  # peft saves an adapter without its name
-                        key = key.replace(".default.", ".")
                     if key not in weights:
                         raise InputError(f"{self._run.best} is not this run's model: it lacks {key}. Move it away.")
                     engine.write(name, "weight", weights[key])
@@ -140,8 +138,7 @@ class BestModel:
     def _read_weights(self) -> dict[str, Tensor]:
         """Return the trained weights in best/. Under LoRA that is the adapter: the merged ones include the base."""
         if self._policy.model.lora:
-            saved = load_file(self._run.best / ADAPTER / "adapter_model.safetensors")
-            return {name.removeprefix("base_model.model."): weight for name, weight in saved.items()}
+            return read_adapter(self._run.best / ADAPTER)
         source = ModelSource(self._run.best, self._policy.model.trust_remote_code)
         model = source.load(auto_class_of(source.config.architectures[0]), torch.float32, torch.device("cpu"))
         return dict(model.state_dict())

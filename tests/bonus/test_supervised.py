@@ -39,7 +39,7 @@ def stage(config, models):
 
 def accumulated(agent):
     term = agent.loss.loss_term([agent.loss.encode(row) for row in agent.train_rows])
-    metrics = update(agent.policy, [term], step=False).metrics
+    metrics = update(agent.policy, term, step=False).metrics
     return metrics["loss"], {name.partition(".hf.")[2]: g for name, g in runs.gradients(agent.policy).items()}
 
 

@@ -86,3 +86,8 @@ def test_only_accelerates_own_variables_are_read_as_its_flags(config, monkeypatc
     for name, value in (launcher | of_a_script).items():
         monkeypatch.setenv(name, value)
     assert PPOF(cfg=config)._sharding.zero_stage == 2
+
+
+def test_an_unknown_place_for_frozen_models_is_refused():
+    with pytest.raises(InputError, match=r"frozen must be .* but is 'hole'"):
+        Sharding(frozen="hole")

@@ -37,9 +37,9 @@ def test_answers_of_the_end_token_alone_train_without_nan():
 def test_minibatches_cover_the_batch_once_in_each_epoch(monkeypatch):
     policy, sizes = runs.make_policy(), []
 
-    def noting_update(learner, terms, rate_factors):
-        sizes.append(terms[-1].pairs)
-        return update(learner, terms, rate_factors)
+    def noting_update(learner, main, *rest):
+        sizes.append(main.pairs)
+        return update(learner, main, *rest)
 
     monkeypatch.setattr("ding_rlhf.middleware.trainer.update", noting_update)
     ctx = runs.run([*runs.up_to_advantages(policy), mw.multistep_trainer(policy, epochs=2, batch_size=6)])[0]

@@ -1,5 +1,6 @@
 import functools
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -16,6 +17,7 @@ from ding_rlhf.config.layers import merge
 from ding_rlhf.model import LanguageVAC, LoRA
 from ding_rlhf.model.lora import merged_weights
 from ding_rlhf.model.saving import describe_model, write_trained
+from ding_rlhf.model.shape import Shape
 from ding_rlhf.run.checkpoint import Checkpoint
 
 IDS = torch.tensor([[4, 5, 6, 7]])
@@ -123,3 +125,17 @@ def test_servers_and_the_export_get_the_same_merged_weights(actor, models):
     exported = transformers.AutoModelForCausalLM.from_pretrained("exported")
     runs.assert_identical(dict(merged_weights(model, torch.Tensor.detach)), dict(exported.named_parameters()))
     torch.testing.assert_close(exported(IDS).logits, model(IDS).logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("targets", [None, ["q_proj"]])
+def test_the_memory_estimate_counts_the_adapters_that_are_trained(targets, models, tmp_path):
+    settings = {"rank": 4, "target_modules": targets}
+    model = LanguageVAC(models["llama"], None, lora=LoRA(**settings))
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    describe_model(model.actor.hf, model.actor.tokenizer, None, tmp_path)
+    for name, lora in (
+        (models["llama"], settings),
+        (tmp_path / "adapter", None),
+    ):  # the adapter has its own settings
+        section = SimpleNamespace(trust_remote_code=False, lora=lora)
+        assert Shape.read(name, section, "AutoModelForCausalLM").lora_parameters == trained

@@ -7,14 +7,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import runs
 import tiny
-from ding_rlhf import ResourceError
+from ding_rlhf import InputError, ResourceError
 from ding_rlhf.distributed import hardware
+from ding_rlhf.generation import LocalSampler
 from ding_rlhf.middleware import epoch_timer, multistep_trainer
 from ding_rlhf.model import Pair, work
 from ding_rlhf.model.micro_batches import MicroBatcher, MicroBatchQueue
 from ding_rlhf.model.shape import Shape, budget_that_fits
 from ding_rlhf.policy import Objective, ReferenceText, learner
 from ding_rlhf.policy.language import pad_like
+from ding_rlhf.policy.objective import PolicyTerm
 from ding_rlhf.reward_model import LanguageRewardModel
 
 
@@ -42,7 +44,7 @@ def test_running_out_of_memory_changes_the_micro_batches_and_not_the_gradient(pa
         batch = runs.run(runs.up_to_advantages(policy))[0].train_data
         limit_memory(policy, limit, during)
         ptx = ReferenceText([{"text": "some text"}], weight=0.3, batch_size=2).loss_term(policy.model, step=0)
-        log_probs = pad_like(batch, [runs.backward(policy, batch, Objective(), ptx).outputs[-1][:, 0]])
+        log_probs = pad_like(batch, [PolicyTerm.log_probs(runs.backward(policy, batch, Objective(), ptx).outputs)])
         torch.testing.assert_close(policy.log_probs(batch), log_probs, atol=1e-4, rtol=0)
         return runs.gradients(policy), log_probs, policy.micro_batcher.token_budget
 
@@ -139,3 +141,10 @@ def test_the_work_counted_is_that_of_the_matrix_products_and_the_metrics_show_it
     assert counted == pytest.approx(counter.get_total_flops(), rel=0.03)
     assert min(metrics[f"tokens/per_second/{name}"] for name in ("sampling", "learning")) > metrics["tokens/per_second"]
     assert all(metrics[f"time/share_of_limit/{name}"] > 0 for name in ("sampling", "learning", "iter"))
+
+
+def test_a_budget_or_a_row_limit_below_one_is_refused():
+    with pytest.raises(InputError, match="token_budget must be 1 or more"):
+        runs.make_policy(token_budget=-1)
+    with pytest.raises(InputError, match="max_rows must be 1 or more"):
+        LocalSampler(tiny.lm(), tiny.tokenizer(), max_rows=-1)

@@ -129,3 +129,19 @@ def test_frozen_weights_stay_and_a_frozen_actor_is_warned_of(caplog):
     runs.assert_identical(policy.model.actor.hf.state_dict(), tiny.lm().state_dict())
     with pytest.raises(InputError, match="no trainable weights"):
         runs.make_policy(tiny.lm().requires_grad_(False), critic=None)
+
+
+def test_the_update_computes_its_gradient_inside_a_callers_no_grad():
+    policy = runs.make_policy()
+    batch = moved_batch(policy)
+    runs.backward(policy, batch, Objective())
+    expected = runs.gradients(policy)
+    with torch.no_grad():
+        runs.backward(policy, batch, Objective())
+    runs.assert_identical(runs.gradients(policy), expected)
+
+
+@pytest.mark.parametrize("setting", [{"batch_size": 0}, {"max_tokens": 1}])
+def test_reference_text_that_would_have_no_tokens_is_refused(setting):
+    with pytest.raises(InputError, match=next(iter(setting))):
+        ReferenceText([{"text": "some text"}], weight=0.3, **setting)

@@ -47,7 +47,8 @@ def up_to_advantages(policy, reward=vowels, rows=tiny.ROWS, n_prompts=5, answers
 
 def backward(policy, batch, objective, *more_terms):
     """Compute the objective's gradient on a batch, without an optimizer step."""
-    return update(policy, [*more_terms, *objective.loss_terms(policy.model, batch)], step=False)
+    term, auxiliary = objective.loss_terms(policy.model, batch)
+    return update(policy, term, [*more_terms, *auxiliary], step=False)
 
 
 def gradients(policy):

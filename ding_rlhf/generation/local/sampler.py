@@ -18,7 +18,7 @@ from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.data.messages import check_prompt
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device, tuning
 from ding_rlhf.distributed.randomness import stable_key
-from ding_rlhf.errors import InputError, ResourceError
+from ding_rlhf.errors import InputError, ResourceError, check_at_least
 from ding_rlhf.generation import protocol
 from ding_rlhf.generation.local.engine import DecodeEngine
 from ding_rlhf.generation.local.loops import Groups, choose_loop, decode_eagerly, decode_with_graphs
@@ -61,6 +61,7 @@ class LocalSampler:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         system_prompt: str | None = None,
     ) -> None:
+        check_at_least(1, max_rows=max_rows)
         if not isinstance(model, CausalLM):
             device = torch.device(device or getattr(model, "device", None) or default_device())
             dtype = compute_dtype(precision, device)
@@ -179,7 +180,7 @@ class LocalSampler:
         return Pair(ids, [int(token) for token in answer])
 
     def _check_fits(self, prompt: Sequence[int], answer_length: int, number: int) -> None:
-        protocol.check_fits(prompt, answer_length, number, self.context, self.model.embedded)
+        protocol.check_fits(prompt, answer_length, number, self.context, self.model.embedding_size)
 
 
 class _Session:
@@ -194,7 +195,6 @@ class _Session:
         self._active: list[int] = []  # the episodes whose turn is being sampled
         self._begun = 0
         self._engine = self._new_engine(sampler._limit.rows)
-        self._is_cache_valid = True
 
     @property
     def busy(self) -> bool:
@@ -237,12 +237,11 @@ class _Session:
         self._episodes.pop(episode).is_open = False
 
     def _step(self, max_rows: int) -> None:
-        if not self._is_cache_valid:
-            self._engine = self._new_engine(max_rows)
-        if self._engine:
-            self._is_cache_valid = False  # a step that fails halfway leaves the cache in an unknown state
-            self._engine.step()
-            self._is_cache_valid = True
+        # A step that fails halfway leaves the cache in an unknown state, so the engine is kept only if it succeeds.
+        engine, self._engine = self._engine or self._new_engine(max_rows), None
+        if engine:
+            engine.step()
+            self._engine = engine
         else:
             self._sampler._decode([[self._episodes[episode]] for episode in self._active], self._params, max_rows)
 
@@ -284,7 +283,7 @@ class _RowLimit:
                     ) from error
             # Retry outside the handler, where the traceback has let go of the failed attempt's tensors.
             self.rows = max(min(self.rows, sequences) // 2, 1)
-            log.warning("Sampling ran out of memory. It goes on with at most %d answers decoded together.", self.rows)
+            log.warning("Sampling ran out of memory. It continues with at most %d answers decoded together.", self.rows)
 
 
 def _report_token(watch: Watch, prompt: int, answer: int, token: int, finish_reason: FinishReason | None) -> None:

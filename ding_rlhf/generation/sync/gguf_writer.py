@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -62,8 +65,13 @@ def write_gguf(config: Any, weights: Mapping[str, Tensor], vocabulary: Vocabular
         writer.write_tensors_to_file()
         writer.close()
         partial.replace(path)
+    except OSError as error:
+        if "requested and" in str(error):  # numpy reports a write that was cut short with no error number
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+        raise
     finally:
-        writer.close()
+        with contextlib.suppress(OSError):  # on a full disk, its last flush fails again
+            writer.close()
         partial.unlink(missing_ok=True)
 
 

@@ -87,7 +87,9 @@ class PushingSampler:
         self.local, self.pool, self._version, self._training_params = local, pool, version, trained
         self.chat, self.context = model.chat, model.context - pool.backend.context_margin
         self._dtype = model.compute_dtype
-        self._vocabulary = Vocabulary(actor.name, model.chat.copy(), actor.embedded, actor.vocab_size, actor.stop_ids)
+        self._vocabulary = Vocabulary(
+            actor.name, model.chat.copy(), actor.embedding_size, actor.vocab_size, actor.stop_ids
+        )
         self._initial = self._last_pushed = self._signature()  # a restarted server is likely to hold the initial one
         self._snapshot: _Snapshot | None = None
         if ranks.is_main():

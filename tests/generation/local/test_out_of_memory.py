@@ -1,11 +1,13 @@
 """A device that runs out of memory, in the middle of a forward pass."""
 
 import itertools
+import weakref
 
 import pytest
 import torch
 
 from ding_rlhf import ResourceError
+from ding_rlhf.generation.local.kv_cache import KVCache
 from ding_rlhf.generation.local.loops import (
     decode_eagerly,
     decode_with_generate,
@@ -30,7 +32,7 @@ def run_out(local, passes):
 
 @pytest.mark.parametrize("passes", [{1}, {3, 6}])
 @pytest.mark.parametrize("loop", LOOPS)
-def test_answers_go_on_unchanged_and_no_token_is_streamed_twice(loop, passes, caplog):
+def test_answers_continue_unchanged_and_no_token_is_streamed_twice(loop, passes, caplog):
     local, streamed = sampler("gpt2", loop), []
     expected = dict(enumerate(local.complete(REQUESTS, PARAMS)))
     run_out(local, passes)
@@ -43,7 +45,7 @@ def test_answers_go_on_unchanged_and_no_token_is_streamed_twice(loop, passes, ca
 @pytest.mark.parametrize(
     ("loop", "passes"), [(decode_eagerly, {14, 25}), (decode_with_graphs, {20}), (decode_with_generate, {17})]
 )
-def test_multi_turn_episodes_go_on_unchanged(loop, passes, caplog):
+def test_multi_turn_episodes_continue_unchanged(loop, passes, caplog):
     local = sampler("gpt2", loop)
     expected, _ = play(local)
     run_out(local, passes)
@@ -64,3 +66,18 @@ def test_a_copy_for_another_thread_captures_no_graph():
         decode_eagerly,
         decode_with_graphs,
     )
+
+
+def test_a_session_frees_its_failed_cache_before_it_sizes_the_next(monkeypatch):
+    local, caches, alive = sampler("gpt2", decode_eagerly), weakref.WeakSet(), []
+    tokens_that_fit = KVCache.tokens_that_fit
+
+    def note(cache):
+        alive.append(len(caches))
+        caches.add(cache)
+        return tokens_that_fit(cache)
+
+    monkeypatch.setattr(KVCache, "tokens_that_fit", note)
+    run_out(local, {14})
+    play(local)
+    assert alive == [0, 0]
