@@ -8,9 +8,9 @@ import tiny
 from ding_rlhf.model.loading import UNLIMITED, ModelSource, config_value, context_length
 
 
-def test_a_tensor_is_read_from_the_file_that_transformers_loads_and_not_by_a_stale_index():
+def test_a_tensor_is_read_from_the_file_that_transformers_loads_and_not_by_a_stale_index(tmp_path):
     model = tiny.lm("llama")
-    folder = Path(tiny.save(model, "model"))
+    folder = Path(tiny.save(model, tmp_path))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"old": "gone.safetensors"}}))
     assert ModelSource(folder).tensor("model.norm.weight").equal(model.model.norm.weight)
 

@@ -113,7 +113,7 @@ def test_a_tied_weight_is_not_adapted_and_a_resume_keeps_the_adapters_scale(conf
 
 
 @pytest.mark.parametrize("actor", ["actor", "llama"])
-def test_servers_and_the_export_get_the_same_merged_weights(actor, models):
+def test_servers_and_the_export_get_the_same_merged_weights(actor, models, tmp_path):
     model = LanguageVAC(models[actor], None, lora=LoRA(rank=2)).actor.hf
     trained = {
         name: torch.nn.init.normal_(weight).detach()
@@ -121,8 +121,8 @@ def test_servers_and_the_export_get_the_same_merged_weights(actor, models):
         if weight.requires_grad
     }
     describe = functools.partial(describe_model, model, tiny.tokenizer(), None)
-    write_trained(model, trained, describe, Path("exported"), trust_remote_code=False)
-    exported = transformers.AutoModelForCausalLM.from_pretrained("exported")
+    write_trained(model, trained, describe, tmp_path / "exported", trust_remote_code=False)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported")
     runs.assert_identical(dict(merged_weights(model, torch.Tensor.detach)), dict(exported.named_parameters()))
     torch.testing.assert_close(exported(IDS).logits, model(IDS).logits, atol=1e-3, rtol=0)
 
