@@ -81,7 +81,7 @@ def _losses() -> Call:
     objectives = [Objective(entropy_weight=0.01, kl_weight=0.04), Objective(sequence_clipped_loss())]
 
     def call() -> object:
-        loss = ppo_value_loss(values, old, returns, 0.2) + sum(each.actor_loss(tokens) for each in objectives)
+        loss = ppo_value_loss(values, old, returns, 0.2) + sum(each.token_losses(tokens) for each in objectives)
         return torch.autograd.grad(loss.mean(), inputs)
 
     return call

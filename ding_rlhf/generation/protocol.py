@@ -173,6 +173,9 @@ class Sampler(Protocol):
     Attributes:
         chat: The tokenizer and chat template, with which envs encode prompts and decode answers.
         context: The most tokens in a prompt and its answer together.
+
+    A sampler whose log-probs do not come from the learner's own model sets `off_policy = True`, and the loss is then
+    importance-weighted. If it has a `metrics()` method, the dict that this returns is logged in each iteration.
     """
 
     chat: ChatFormat

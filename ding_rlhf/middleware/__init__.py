@@ -1,4 +1,8 @@
-"""The steps of a training loop. Each is a thin function of the context."""
+"""The steps of a training loop. Each is a thin function of the context.
+
+In the order of an RL iteration: collector.py, reward.py, dapo.py, kl.py, advantage.py, trainer.py, control.py,
+evaluator.py, loggers.py and saver.py, all timed by timer.py. supervised.py has the steps of SFT, DPO and reward models.
+"""
 
 from ding_rlhf.middleware.advantage import advantage_estimator, gae_estimator, group_estimator, return_estimator
 from ding_rlhf.middleware.collector import ChatCollector, overlapped

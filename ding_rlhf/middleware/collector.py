@@ -77,7 +77,7 @@ class ChatCollector:
     def __call__(self, ctx: OnlineRLContext) -> None:
         sampler, prompts = self.policy.sampler, self.draw()
         batch = self.play(sampler, prompts.draws, self.policy.engine.steps)
-        batch.sampled_apart = getattr(sampler, "remote", False)
+        batch.sampled_apart = getattr(sampler, "off_policy", False)
         self.deliver(ctx, prompts, batch, self.env.waited)
 
     def draw(self) -> PromptBatch:

@@ -69,9 +69,9 @@ class CkptSaver:
         self._digests: dict[str, str] | None = None  # of what the steps depend on, by name
         self._template_time = template_clock.now()  # what chat templates see as the current time
 
-    def describe_run(self, scale: str, about: Mapping[str, Any]) -> None:
-        """Take the evaluation's scale and the model card's facts from a run that checks its own identity."""
-        self._digests, self._best.scale, self._card.about = {}, scale, about
+    def describe_run(self, eval_digest: str, about: Mapping[str, Any]) -> None:
+        """Take what a run from a config knows of itself: the digest of its evaluation, and its model card's facts."""
+        self._digests, self._best.eval_digest, self._card.about = {}, eval_digest, about
 
     def attach(self, task: Task) -> None:
         task.resuming = task.resuming or self._resume
@@ -101,7 +101,7 @@ class CkptSaver:
             raise InputError(f"{self._run.path} already holds a run. Resume it, or choose another folder.")
         if self._digests is None:
             self._digests = ranks.on_main(lambda: _digest_dependencies(task))
-            self._best.scale = digest(self._digests)
+            self._best.eval_digest = digest(self._digests)
         self._template_time = ranks.on_main(template_clock.now)
         if self._resume:
             self._restore(task)
@@ -122,8 +122,8 @@ class CkptSaver:
         self._best.selection = state.get("best") and Selection(**state["best"])
         if "template_time" in state:
             self._template_time = datetime.datetime.fromisoformat(state["template_time"])
-        if state.get("scale") != self._best.scale:
-            task.ctx.eval_value = task.ctx.eval_value_std = None  # or a score on the old scale could reach `stop_value`
+        if state.get("scale") != self._best.eval_digest:
+            task.ctx.eval_value = task.ctx.eval_value_std = None  # or an outdated score could reach `stop_value`
             self._is_new_scale = "scale" in state
         self._resumed_from = checkpoint
         self._saved_iteration = task.ctx.total_step
@@ -181,7 +181,7 @@ class CkptSaver:
             "random": random_state(),
             "depends_on": self._digests,
             "template_time": self._template_time.isoformat(),
-            "scale": self._best.scale,
+            "scale": self._best.eval_digest,
             "best": self._best.selection and dataclasses.asdict(self._best.selection),
         }
 

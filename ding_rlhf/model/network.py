@@ -28,7 +28,7 @@ from ding_rlhf.model.backbone import (
     padded_inputs,
     padded_states,
 )
-from ding_rlhf.model.kernels.head import OutputHead, TokenLoss, TokenScores, score_logits
+from ding_rlhf.model.kernels.head import OutputHead, ChunkLoss, TokenScores, score_logits
 from ding_rlhf.model.loading import ModelSource, context_length, prepare_model, stop_ids_of
 from ding_rlhf.model.lora import LoRA, add_adapters, lora_for
 from ding_rlhf.model.pairs import Pair, answer_tokens
@@ -206,7 +206,7 @@ class CausalLM(Network):
         pairs: Sequence[Pair],
         temperature: float = 1.0,
         entropy: bool = False,
-        token_loss: TokenLoss | None = None,
+        chunk_loss: ChunkLoss | None = None,
         masks: SamplingMasks | None = None,
     ) -> tuple[TokenScores, Tensor]:
         """Return the answer tokens' log-probs and entropies, and the hidden states that predict those tokens.
@@ -218,9 +218,9 @@ class CausalLM(Network):
         count_pass(self.head_flops * len(targets) * products, self.hf)
         if self.chunked:
             states = self.states(pairs)
-            return self.head.score(states, targets, temperature, entropy, token_loss, masks), states
+            return self.head.score(states, targets, temperature, entropy, chunk_loss, masks), states
         logits, states = self.stock_outputs(pairs)
-        return score_logits(logits, targets, temperature, token_loss, masks), states
+        return score_logits(logits, targets, temperature, chunk_loss, masks), states
 
 
 class ScalarHead(nn.Module):

@@ -13,7 +13,7 @@ from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.hardware import Precision
 from ding_rlhf.errors import InputError, suggestion
-from ding_rlhf.model.kernels.head import TokenLoss
+from ding_rlhf.model.kernels.head import ChunkLoss
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.lora import LoRA, lora_for
 from ding_rlhf.model.network import CausalLM, ComputePath, ScalarHead, ScalarModel, TrainableModel
@@ -33,7 +33,7 @@ class VACOutput(NamedTuple):  # a tuple, because ZeRO-3 must find the tensors in
         log_probs: Each token's log-prob under the full softmax, at the given temperature.
         entropy: The entropy of that softmax.
         values: The critic's value of the state before each token.
-        loss: A scalar: `token_loss` summed over all tokens. When it is set, `log_probs` and `entropy` may be detached.
+        loss: A scalar: `chunk_loss` summed over all tokens. When it is set, `log_probs` and `entropy` may be detached.
         masked_log_probs: Each token's log-prob under the sampling `masks`.
     """
 
@@ -105,7 +105,7 @@ class LanguageVAC(TrainableModel):
         *,
         temperature: float = 1.0,
         entropy: bool = True,
-        token_loss: TokenLoss | None = None,
+        chunk_loss: ChunkLoss | None = None,
         masks: SamplingMasks | None = None,
     ) -> VACOutput:
         """Run the actor, the critic or both on one micro-batch.
@@ -115,7 +115,7 @@ class LanguageVAC(TrainableModel):
             mode: Which of the two to run.
             temperature: What the logits are divided by.
             entropy: Whether to return the entropies.
-            token_loss: The loss of a chunk of tokens. The output layer calls it, and takes its gradient, while the
+            chunk_loss: The loss of a chunk of tokens. The output layer calls it, and takes its gradient, while the
                 chunk's logits are in memory. Without it, backward must compute the logits a second time.
             masks: The sampler's truncation of each token's distribution, to compute `masked_log_probs` under.
         """
@@ -126,7 +126,7 @@ class LanguageVAC(TrainableModel):
         pairs = [Pair(*pair) for pair in pairs]
         if mode == "compute_critic":
             return VACOutput(values=self._values(pairs))
-        scores, states = self.actor(pairs, temperature, entropy, token_loss, masks)
+        scores, states = self.actor(pairs, temperature, entropy, chunk_loss, masks)
         values = self._values(pairs, states) if mode == "compute_actor_critic" else None
         output = VACOutput(**scores._asdict(), values=values)
         return output if entropy else output._replace(entropy=None)

@@ -1,4 +1,12 @@
-"""Training a model: the learners that hold it with its optimizer, the losses, and the update in `update.py`."""
+"""Training a model: its losses, and the update.
+
+update.py      The loop of forward, loss, backward and step. Start here.
+objective.py   The RL loss. losses.py has its policy losses and aggregations.
+supervised.py  The losses of SFT, DPO and reward models.
+learner.py     A model with its optimizer. language.py adds a sampler and a reference, for RL.
+sampler.py     The default sampler, which runs the actor on every rank.
+gguf_file.py   Exports a model for llama.cpp.
+"""
 
 from ding_rlhf.policy.language import LanguagePolicy
 from ding_rlhf.policy.learner import RewardLearner

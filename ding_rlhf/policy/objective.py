@@ -52,7 +52,7 @@ class Objective:
         """Whether the policy loss is marked with `whole_answers`."""
         return getattr(self.policy_loss, "whole_answers", False)
 
-    def actor_loss(self, tokens: Tokens) -> Tensor:
+    def token_losses(self, tokens: Tokens) -> Tensor:
         """Return each token's policy loss, plus the KL term, minus the entropy bonus: [tokens]."""
         loss, _ = self.surrogate_loss(tokens)
         if self.kl_weight:
@@ -123,23 +123,23 @@ class PolicyTerm(LossTerm):
     masks: SamplingMasks | None
     value_term: ValueTerm | None = None
 
-    def token_loss(self, log_probs: Tensor, entropy: Tensor, chunk: slice, unmasked: Tensor | None = None) -> Tensor:
+    def chunk_loss(self, log_probs: Tensor, entropy: Tensor, chunk: slice, unmasked: Tensor | None = None) -> Tensor:
         """Return the weighted sum of the actor's loss over a chunk of the answer tokens."""
         targets = self.targets.select(chunk)
-        return (targets.weights * self.objective.actor_loss(targets.tokens(log_probs, entropy, unmasked))).sum()
+        return (targets.weights * self.objective.token_losses(targets.tokens(log_probs, entropy, unmasked))).sum()
 
     def forward(self, model: Engine) -> VACOutput:
         # Given the loss, the output layer takes each chunk's gradient at once, and so computes the logits only once.
         is_chunkable = self.masks is None and not self.objective.needs_whole_answers
-        token_loss = self.token_loss if is_chunkable else None
+        chunk_loss = self.chunk_loss if is_chunkable else None
         mode = "compute_actor" if self.value_term is None else "compute_actor_critic"
-        return model(self.pairs, mode, temperature=self.temperature, token_loss=token_loss, masks=self.masks)
+        return model(self.pairs, mode, temperature=self.temperature, chunk_loss=chunk_loss, masks=self.masks)
 
     def loss(self, output: Any) -> tuple[Tensor, Tensor]:
         log_probs = output.log_probs if self.masks is None else output.masked_log_probs
         loss = output.loss
         if loss is None:
-            loss = self.token_loss(log_probs, output.entropy, slice(None), unmasked=output.log_probs)
+            loss = self.chunk_loss(log_probs, output.entropy, slice(None), unmasked=output.log_probs)
         kept = [log_probs, output.log_probs, output.entropy]
         if self.value_term is not None:
             value_loss, values = self.value_term.loss(output)

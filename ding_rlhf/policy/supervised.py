@@ -164,12 +164,12 @@ class LikelihoodTerm(LossTerm):
     weight: float
     name: str = "loss"
 
-    def token_loss(self, log_probs: Tensor, entropy: Tensor, chunk: slice) -> Tensor:
+    def chunk_loss(self, log_probs: Tensor, entropy: Tensor, chunk: slice) -> Tensor:
         """Return the weighted sum of the loss over a chunk of the answer tokens."""
         return -(self.weight * self.trained[chunk] * log_probs).sum()
 
     def forward(self, model: Engine) -> VACOutput:
-        return model(self.pairs, "compute_actor", token_loss=self.token_loss)
+        return model(self.pairs, "compute_actor", chunk_loss=self.chunk_loss)
 
     def loss(self, output: Any) -> tuple[Tensor, Tensor]:
         return output.loss, output.log_probs.detach()

@@ -2,7 +2,7 @@
 
 Every kind of training runs this loop, and differs only in its `LossTerm`s:
 
-- `PolicyTerm` and `ValueTerm` in `objective.py`, for RL. `PolicyTerm.token_loss` is where a token's loss is computed;
+- `PolicyTerm` and `ValueTerm` in `objective.py`, for RL. `Objective.token_losses` there computes each token's loss;
 - `LikelihoodTerm` in `supervised.py`, for SFT and for PPO's ptx term;
 - `RewardTerm` and `DPOTerm` in `supervised.py`, for preferences.
 """

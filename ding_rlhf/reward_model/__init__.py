@@ -1,4 +1,11 @@
-"""Scores for answers: from models, functions, judges and servers, and from weighted sums of those."""
+"""Scores for answers: from models, functions, judges and servers, and from weighted sums of those.
+
+base.py      The `Reward` protocol. Start here.
+function.py  A user's function, with its arguments.py, and the calls.py that run it under a deadline.py.
+language.py  A trained reward model. served.py puts one behind a URL.
+judge.py     A language model as judge, with its rubric.py. local_judge.py runs one in this process.
+weighted.py  The sum of several parts.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -58,7 +58,7 @@ class BestModel:
 
     def __init__(self, policy: Learner, run: RunFolder, describe_model: Callable[[Path], None]) -> None:
         self._policy, self._run, self._describe_model = policy, run, describe_model
-        self.scale = ""  # of the reward and evaluation in force
+        self.eval_digest = ""  # of the reward and evaluation in force
         self.selection: Selection | None = None  # what this run last wrote; a checkpoint keeps it
 
     def save_if_best(self, ctx: Context) -> None:
@@ -68,14 +68,14 @@ class BestModel:
             self._select(ctx.iteration, getattr(ctx, "eval_value", None))
 
     def rescore_if_stale(self, task: Task, checkpoint: Checkpoint) -> None:
-        """After a resume from `checkpoint`, score best/ again if the scale is new or a kill has left a later model.
+        """After a resume from `checkpoint`, score best/ again if the evaluation changed or a kill left a later model.
 
         It emits "rescore" with a function. The evaluator calls that with its own way to score the policy's current
         weights, and gets back the score that later evaluations must beat.
         """
         exists, on_disk = ranks.on_main(lambda: (self._run.best.exists(), Selection.read(self._run)))
         known = on_disk or self.selection
-        latest_competes = not exists or known is None or known.scale != self.scale
+        latest_competes = not exists or known is None or known.scale != self.eval_digest
         if not latest_competes and on_disk == self.selection:
             return
 
@@ -91,7 +91,7 @@ class BestModel:
         task.emit("rescore", task.ctx, rescore)
 
     def _select(self, iteration: int | None, value: float | None) -> None:
-        self.selection = Selection(iteration, None if value is None else float(value), self.scale)
+        self.selection = Selection(iteration, None if value is None else float(value), self.eval_digest)
         if ranks.is_main():
             write_json(self._run.selection, asdict(self.selection))
 

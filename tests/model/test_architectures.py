@@ -48,7 +48,7 @@ def test_the_path_is_the_expected_one_and_gives_the_stock_gradients_with_and_wit
     sum(tiny.stock_log_probs(stock, *pair).sum() for pair in PAIRS).backward()
     for model.actor.checkpointing in (False, True):
         model.zero_grad()
-        model(PAIRS, "compute_actor", token_loss=lambda log_probs, *_: log_probs.sum()).loss.backward()
+        model(PAIRS, "compute_actor", chunk_loss=lambda log_probs, *_: log_probs.sum()).loss.backward()
         for (name, ours), theirs in zip(model.actor.hf.named_parameters(), stock.parameters(), strict=True):
             torch.testing.assert_close(
                 ours.grad, theirs.grad, atol=5e-4, rtol=1e-3, msg=lambda text, n=name: f"{n}: {text}"

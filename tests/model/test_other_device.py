@@ -49,7 +49,7 @@ def test_a_training_pass_stays_on_the_device_and_never_waits_for_it(kind, flash)
     model = elsewhere(kind)
     model.actor.kernels, model.actor.checkpointing = Kernels(True, flash), flash
     with OneDevice():
-        out = model(PAIRS, token_loss=lambda log_probs, entropy, _: (log_probs + entropy).sum())
+        out = model(PAIRS, chunk_loss=lambda log_probs, entropy, _: (log_probs + entropy).sum())
         (out.loss + out.values.sum()).backward()
     assert {parameter.grad.device.type for parameter in model.parameters()} == {"meta"}
 
@@ -87,5 +87,5 @@ def test_a_large_vocabulary_and_a_long_answer_never_meet_in_one_tensor(sizes, mo
     model = elsewhere("llama", vocab_size=150_000, max_position_embeddings=8192)
     model.actor.vocab_size = 150_000
     with OneDevice() as watch:
-        model([Pair([5], [6] * 4096)], token_loss=lambda log_probs, *_: log_probs.sum()).loss.backward()
+        model([Pair([5], [6] * 4096)], chunk_loss=lambda log_probs, *_: log_probs.sum()).loss.backward()
     assert 150_000 * 32 < watch.largest <= hardware._GPU.head_elements < 4096 * 150_000 / 2

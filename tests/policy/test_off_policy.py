@@ -20,7 +20,7 @@ def test_below_the_cap_the_expected_gradient_is_the_on_policy_one(seed, loss):
     logits.requires_grad_()
     ours, samplers, every = logits.log_softmax(0), others.log_softmax(0), torch.ones(7, dtype=torch.bool)
     tokens = Tokens(ours, ours, ours.detach(), None, advantages, every.long(), every, samplers)
-    expected_loss = (samplers.exp() * Objective(loss, importance_cap=1e9).actor_loss(tokens)).sum()
+    expected_loss = (samplers.exp() * Objective(loss, importance_cap=1e9).token_losses(tokens)).sum()
     (found,) = torch.autograd.grad(expected_loss, logits)
     (wanted,) = torch.autograd.grad(-(logits.softmax(0) * advantages).sum(), logits)
     torch.testing.assert_close(found, wanted)

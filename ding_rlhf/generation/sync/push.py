@@ -71,7 +71,7 @@ class PushingSampler:
         trained: Returns the sampling settings of answers that are trained on, which must have log-probs.
     """
 
-    remote = True  # its log-probs come from another implementation than the learner's
+    off_policy = True  # its log-probs come from another implementation than the learner's
 
     def __init__(
         self,

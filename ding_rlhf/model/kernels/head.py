@@ -1,6 +1,6 @@
 """The output layer, run on a chunk of tokens at a time, so that no [tokens, vocabulary] tensor ever exists.
 
-Backward needs the logits again. If the loss is handed in as a `TokenLoss`, each chunk's gradient is taken during the
+Backward needs the logits again. If the loss is handed in as a `ChunkLoss`, each chunk's gradient is taken during the
 forward pass, while its logits are at hand. Otherwise backward recomputes them, which costs one more matmul.
 """
 
@@ -25,7 +25,7 @@ from ding_rlhf.model.sampling_masks import SamplingMasks
 
 # Takes the log-probs and entropies of some tokens, and the slice of the micro-batch's tokens that those are. Returns
 # their summed loss.
-TokenLoss = Callable[[Tensor, Tensor, slice], Tensor]
+ChunkLoss = Callable[[Tensor, Tensor, slice], Tensor]
 # Takes the same. Returns the loss's gradients for the log-probs and, where it has them, for the entropies and for the
 # masked log-probs.
 _LossGradients = Callable[[Tensor, Tensor, slice], tuple[Tensor, Tensor | None, Tensor | None]]
@@ -39,7 +39,7 @@ class TokenScores(NamedTuple):
 
     log_probs: Tensor  # [tokens]
     entropy: Tensor  # [tokens]; may be zeros unless it was asked for
-    loss: Tensor | None = None  # the sum of a `TokenLoss`, if one was given. Then only this is sure to have a gradient
+    loss: Tensor | None = None  # the sum of a `ChunkLoss`, if one was given. Then only this is sure to have a gradient
     masked_log_probs: Tensor | None = None  # [tokens], under the sampling masks, if they were given
 
 
@@ -47,14 +47,14 @@ def score_logits(
     logits: Tensor,
     targets: Tensor,
     temperature: float,
-    token_loss: TokenLoss | None = None,
+    chunk_loss: ChunkLoss | None = None,
     masks: SamplingMasks | None = None,
 ) -> TokenScores:
     """Score `targets` from all their logits at once. This is the reference implementation of `OutputHead.score`."""
     all_log_probs = (logits.float() / temperature).log_softmax(-1)
     log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
     entropy = -(all_log_probs.exp() * all_log_probs.clamp(min=-1e30)).sum(-1)
-    loss = token_loss(log_probs, entropy, slice(None)) if token_loss else None
+    loss = chunk_loss(log_probs, entropy, slice(None)) if chunk_loss else None
     if masks is None:
         return TokenScores(log_probs, entropy, loss)
     masked_logits, _ = masks.apply(logits.float() / temperature, slice(None))
@@ -91,16 +91,16 @@ class OutputHead:
         targets: Tensor,
         temperature: float = 1.0,
         entropy: bool = False,
-        token_loss: TokenLoss | None = None,
+        chunk_loss: ChunkLoss | None = None,
         masks: SamplingMasks | None = None,
     ) -> TokenScores:
         """Return the log-probs of `targets` [tokens], given the `hidden` states [tokens, hidden size] before them."""
         inputs = hidden.to(self.weight.dtype), self.weight, self.bias
-        scoring = _ChunkedScoring(self, targets, temperature, entropy or bool(token_loss), masks)
-        if token_loss is not None and masks is None and torch.is_grad_enabled():
-            return TokenScores(*_GradientInForward.apply(*inputs, scoring, token_loss))
+        scoring = _ChunkedScoring(self, targets, temperature, entropy or bool(chunk_loss), masks)
+        if chunk_loss is not None and masks is None and torch.is_grad_enabled():
+            return TokenScores(*_GradientInForward.apply(*inputs, scoring, chunk_loss))
         log_probs, entropies, masked_log_probs = _RecomputeInBackward.apply(*inputs, scoring)
-        loss = token_loss(log_probs, entropies, slice(None)) if token_loss else None
+        loss = chunk_loss(log_probs, entropies, slice(None)) if chunk_loss else None
         return TokenScores(log_probs, entropies, loss, None if masks is None else masked_log_probs)
 
     def _project(self, hidden: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -276,7 +276,7 @@ class _GradientInForward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: _ChunkedScoring, token_loss: TokenLoss
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: _ChunkedScoring, chunk_loss: ChunkLoss
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.weight = weight
         total_loss = hidden.new_zeros((), dtype=torch.float32)
@@ -284,7 +284,7 @@ class _GradientInForward(torch.autograd.Function):
         def differentiate_loss(log_probs: Tensor, entropy: Tensor, part: slice) -> tuple[Tensor, Tensor | None, None]:
             with torch.enable_grad():
                 leaves = log_probs.clone().requires_grad_(), entropy.clone().requires_grad_()
-                loss = token_loss(*leaves, part)
+                loss = chunk_loss(*leaves, part)
                 grad_log_probs, grad_entropy = torch.autograd.grad(loss, leaves, allow_unused=True)
             total_loss.add_(loss.detach())
             return torch.zeros_like(log_probs) if grad_log_probs is None else grad_log_probs, grad_entropy, None

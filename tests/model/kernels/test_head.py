@@ -33,16 +33,16 @@ def inputs():
 def test_the_chunked_head_gives_the_reference_values_and_gradients(in_one_pass, scale, softcap, temperature, bonus):
     (hidden, weight, bias), targets, weights = inputs()
 
-    def token_loss(log_probs, entropy, part):
+    def chunk_loss(log_probs, entropy, part):
         return (weights[part] * log_probs.exp()).sum() - (bonus * entropy.square().sum() if bonus else 0)
 
     logits = (hidden @ weight.T + bias)[:, :VOCAB] * scale
     reference = score_logits(
-        (logits / softcap).tanh() * softcap if softcap else logits, targets, temperature, token_loss
+        (logits / softcap).tanh() * softcap if softcap else logits, targets, temperature, chunk_loss
     )
     head = OutputHead(weight, bias, VOCAB, scale, softcap)
-    chunked = head.score(hidden, targets, temperature, entropy=True, token_loss=token_loss if in_one_pass else None)
-    loss = chunked.loss if in_one_pass else token_loss(chunked.log_probs, chunked.entropy, slice(None))
+    chunked = head.score(hidden, targets, temperature, entropy=True, chunk_loss=chunk_loss if in_one_pass else None)
+    loss = chunked.loss if in_one_pass else chunk_loss(chunked.log_probs, chunked.entropy, slice(None))
     torch.testing.assert_close([chunked.log_probs, chunked.entropy, loss], list(reference[:3]))
     torch.testing.assert_close(
         *(torch.autograd.grad(3 * total, [hidden, weight, bias]) for total in (loss, reference.loss))
@@ -61,8 +61,8 @@ def test_no_tensor_is_tokens_by_vocabulary(in_one_pass):
             return result
 
     with Watch():
-        token_loss = (lambda log_probs, *_: log_probs.sum()) if in_one_pass else None
-        scored = OutputHead(weight, bias, VOCAB).score(hidden, targets, token_loss=token_loss)
+        chunk_loss = (lambda log_probs, *_: log_probs.sum()) if in_one_pass else None
+        scored = OutputHead(weight, bias, VOCAB).score(hidden, targets, chunk_loss=chunk_loss)
         (scored.loss if in_one_pass else scored.log_probs.sum()).backward()
     assert max(sizes) == weight.numel() < TOKENS * VOCAB
 
