@@ -49,7 +49,6 @@ class EvalTarget:
     config: dict[str, Any]  # an RL config without the keys that only training reads
     run: Path | None  # the run that the config came from
     checkpoint: Path | None  # where the weights are, if `model.actor` is only a checkpoint's description
-    env: Any = None  # an env built in Python, in place of `data.train`
 
     @property
     def name(self) -> str:
@@ -66,7 +65,7 @@ class EvalTarget:
         return fingerprints.digest([*traits, fingerprints.of_model(weights) if weights.is_dir() else None])
 
 
-def find_target(source: Any, changes: Any, env: Any = None) -> EvalTarget:
+def find_target(source: Any, changes: Any, env: Any) -> EvalTarget:
     """Return the target that `source` names, with `changes` applied. The arguments are those of `evaluate`."""
     check_is_env(env)
     is_path, checkpoint = isinstance(source, str | os.PathLike), None
@@ -86,7 +85,7 @@ def find_target(source: Any, changes: Any, env: Any = None) -> EvalTarget:
     _refuse_ignored_keys(config, changed)
     if checkpoint and prepared["model"]["actor"] != actor:  # a change names another model
         checkpoint = None
-    return EvalTarget(prepared, run, checkpoint, env)
+    return EvalTarget(prepared, run, checkpoint)
 
 
 def _refuse_ignored_keys(base: Mapping[str, Any], changed: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from ding_rlhf.atomic_files import explain_write_errors, lock_folder
 from ding_rlhf.bonus.envs import RunEnvs, open_env
-from ding_rlhf.bonus.eval_target import CountTrained, EvalTarget, apply_changes, find_target, trained_row_counter
+from ding_rlhf.bonus.eval_target import CountTrained, apply_changes, find_target, trained_row_counter
 from ding_rlhf.bonus.rewards import RewardBuilder
 from ding_rlhf.config.files import chat_options
 from ding_rlhf.config.layers import as_dict, section_of
@@ -58,7 +58,15 @@ def evaluate(source: Any, cfg: Any = None, *, env: ChatEnv | None = None, resume
     `cfg` goes on top: a config, or a list of "key=value". `env` takes the place of `data.train`, as in `PPOF`. With
     `resume`, an interrupted evaluation continues if nothing has changed.
     """
-    return _run_all([_Evaluation(find_target(source, cfg, env), resume)])[0]
+    job = _Evaluation(source, cfg, env, resume)
+    job.check()
+    run, folder = job.target.run, job.folder.path
+    if job.is_in_a_run and not (run and run.samefile(folder)):
+        raise InputError(
+            f"{folder} (exp_name) holds a training run, but this would evaluate {job.target.name}. "
+            "Evaluate that folder for the trained model, or choose another exp_name."
+        )
+    return _run_all([job])[0]
 
 
 def compare(
@@ -68,18 +76,19 @@ def compare(
 
     The arguments are as for `evaluate`. Either source may also be an earlier evaluation's samples.json.
     """
-    sides = [_find_samples(source) or _Evaluation(find_target(source, cfg, env), resume) for source in (first, second)]
-    stored = [side for side in sides if isinstance(side, Path)]
+    sides = [_find_samples(source) or _Evaluation(source, cfg, env, resume) for source in (first, second)]
     jobs = [side for side in sides if isinstance(side, _Evaluation)]
-    reports: dict[Path | _Evaluation, EvalReport] = {samples: _read_report(samples) for samples in stored}
+    reports: dict[object, EvalReport] = {side: _read_report(side) for side in sides if isinstance(side, Path)}
     pass_score = jobs[-1].cfg.eval.pass_score if jobs else _pass_score_of(cfg)
     if len(jobs) == 2:
         _check_comparable(*jobs)
+    for job in jobs:
+        job.check()
     # Two results that would share a folder each get a subfolder of it.
     folders = {(side.parent if isinstance(side, Path) else side.folder.eval.path).resolve() for side in sides}
     for name, side in zip(("first", "second"), sides, strict=True):
-        if isinstance(side, _Evaluation):
-            side.is_compared, side.subfolder = True, name if len(folders) == 1 else ""
+        if isinstance(side, _Evaluation) and len(folders) == 1:
+            side.subfolder = name
     reports.update(zip(jobs, _run_all(jobs), strict=True))
 
     before, after = (reports[side] for side in sides)
@@ -96,9 +105,7 @@ def compare(
 
 
 def _run_all(jobs: Sequence[_Evaluation]) -> list[EvalReport]:
-    """Check every job before any begins, and keep each one's progress until all are done."""
-    for job in jobs:
-        job.check()
+    """Run the checked jobs, and keep each one's progress until all are done."""
     reports = [job.run() for job in jobs]
     for job in jobs:
         job.ranks.on_main(functools.partial(shutil.rmtree, job.output / _PROGRESS, ignore_errors=True))
@@ -179,18 +186,16 @@ class _Evaluation:
     """One model's evaluation. Making one checks its config, data and reward functions."""
 
     subfolder = ""  # of eval/, where two evaluations share a folder
-    is_compared = False
-    _are_models_checked = False
     _trained_by: Path | None = None
     _count_trained: CountTrained | None = None
 
-    def __init__(self, target: EvalTarget, resume: bool) -> None:
+    def __init__(self, source: Any, changes: Any, env: ChatEnv | None, resume: bool) -> None:
         show_log()
-        self.target, self._resume = target, resume
-        self.cfg = cfg = validate(target.config, RLConfig)
+        self.target, self._resume = find_target(source, changes, env), resume
+        self.cfg = cfg = validate(self.target.config, RLConfig)
         _, precision = resolve_sharding(cfg)  # nothing is trained, so nothing is sharded, whatever the launcher asks
         self._loading_options = {"precision": precision, "sharding": Sharding(), **chat_options(cfg)}
-        self._envs = RunEnvs(cfg, target.env, only_eval=True)
+        self._envs = RunEnvs(cfg, env, only_eval=True)
         self._rewards = RewardBuilder(cfg, "reward", cfg.reward, self._envs.eval_prompts)
 
     @property
@@ -210,7 +215,6 @@ class _Evaluation:
         """`exp_name`, or else that of an unfinished evaluation of the same target, or else a new runs/eval-<n>."""
         if self.cfg.exp_name:
             return RunFolder(Path(self.cfg.exp_name).expanduser().absolute())
-        self._check_models()  # so that no numbered folder is made for a config that cannot run
         return RunFolder(self._numbered_folder(RUNS, "eval", self._resume).absolute())
 
     @property
@@ -236,33 +240,21 @@ class _Evaluation:
         return Path(self.ranks.on_main(choose))
 
     def check(self) -> None:
-        """Refuse all that can be known to be wrong without loading weights."""
+        """Refuse all that can be known to be wrong without loading weights. Call it before `folder` makes one."""
+        from ding_rlhf.bonus.policy import check_rl_models
         from ding_rlhf.preflight.memory import refuse_many_answers
 
-        cfg, run = self.cfg, self.target.run
-        if self.is_in_a_run and not self.is_compared and not (run and run.samefile(self.folder.path)):
-            raise InputError(
-                f"{self.folder.path} (exp_name) holds a training run, but this would evaluate {self.target.name}. "
-                "Evaluate that folder for the trained model, or choose another exp_name."
-            )
-        available = len(self._envs.eval_prompts)
+        _ = self.ranks  # join the process group first
+        cfg, available = self.cfg, len(self._envs.eval_prompts)
         prompts = min(available, cfg.eval.max_rows or available)
         keys = f"eval.n_samples ({cfg.eval.n_samples:,}) x the prompts ({prompts:,})"
         refuse_many_answers(keys, cfg.eval.n_samples * prompts, cfg.eval_sampling()["max_new_tokens"])
-        self._check_models()
+        check_rl_models(cfg, self._envs)
         # The RL run that trained the weights, also where a config names them, knows which prompts they have seen.
-        run = run or run_of(Path(cfg.model.actor))
+        run = self.target.run or run_of(Path(cfg.model.actor))
         if run and RunFolder(run).has_config() and RunFolder(run).stage() == "rl":
             self._trained_by = run
             self._count_trained = trained_row_counter(run, cfg, self._envs.prompts, self._envs.split)
-
-    def _check_models(self) -> None:
-        from ding_rlhf.bonus.policy import check_rl_models
-
-        if not self._are_models_checked:
-            _ = self.ranks
-            check_rl_models(self.cfg, self._envs)
-            self._are_models_checked = True
 
     def run(self) -> EvalReport:
         """Lock the folder, answer and score the prompts, and write the results. Call `check` first."""

@@ -135,6 +135,15 @@ def test_the_latest_unfinished_folder_is_found_by_its_number(verl):
     assert evaluate(verl).folder == Path("runs/eval-10/eval").absolute()
 
 
+def test_a_refused_evaluation_or_comparison_leaves_no_numbered_folder(verl, tmp_path):
+    nameless = verl | {"exp_name": None}
+    with pytest.raises(InputError, match="cannot fit"):
+        evaluate(nameless, [f"eval.n_samples={10**12}"])
+    with pytest.raises(InputError, match=r"model\.actor"):
+        compare(nameless, merge(nameless, {"model": {"actor": str(tmp_path / "absent")}}))
+    assert not Path("runs").exists()
+
+
 def test_an_env_argument_that_is_no_env_is_refused(config):
     with pytest.raises(InputError, match="env must be a ChatEnv, ToolEnv or MultiTurnEnv, but is a str"):
         evaluate(config, env="prompts.jsonl")
