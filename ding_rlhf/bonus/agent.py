@@ -63,6 +63,7 @@ class Agent(ABC):
         check_targets(self._edits, self.outline())
         self._sharding, precision = resolve_sharding(self.cfg)
         self._loading_options = {"precision": precision, "sharding": self._sharding, **chat_options(self.cfg)}
+        self._data_sets: dict[str, RowSet[Any]] = {}  # the subclass adds what it reads, before any split, by config key
         self._session = RunSession(
             self.cfg, self.stage, name, resume, allow_changes, self._data_sets, self._added_steps, self._count_rows
         )
@@ -108,7 +109,7 @@ class Agent(ABC):
         self.cfg.log.check_installed()
         ranks = self._session.ranks()
         self._check_models()
-        first, *others = ranks.gather({key: rows.digest() for key, rows in self._data_sets().items()})
+        first, *others = ranks.gather({key: rows.digest() for key, rows in self._data_sets.items()})
         for key, digest in first.items():
             if any(other[key] != digest for other in others):
                 raise InputError(f"The ranks have read different rows for {key}. Each must see the same data.")
@@ -177,10 +178,6 @@ class Agent(ABC):
     @abstractmethod
     def _check_models(self) -> None:
         """Refuse what the models' configs and tokenizers show to be wrong."""
-
-    @abstractmethod
-    def _data_sets(self) -> dict[str, RowSet[Any]]:
-        """Return the data that the run reads, before any split, by config key."""
 
     @abstractmethod
     def _count_rows(self) -> int:

@@ -25,46 +25,40 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class EnvFactory:
-    """Makes envs of the kind that a config describes, which share one set of tool servers.
+def env_factory(cfg: RLConfig) -> Callable[..., ChatEnv]:
+    """Load the config's env or tools, and return a function that makes an env for some prompts.
 
-    `given` is an env that the user built. The new envs are then copies of it.
+    The envs that it makes share one set of tool servers.
     """
+    options = cfg.data.model_dump(include={"shuffle", "max_prompt_tokens", "overlong"})
+    if cfg.env is not None:
+        options |= cfg.env.model_dump(include={"max_turns", "max_observation_tokens", "concurrency"})
+        options |= _load_env_arguments(cfg.env)
 
-    def __init__(self, cfg: RLConfig, given: ChatEnv | None) -> None:
-        if given is not None and cfg.env is not None:
-            raise InputError("The config's `env` section cannot apply to an env that is already built. Drop one.")
-        self._cfg, self._given = cfg, given
-        self._arguments = _load_env_arguments(cfg.env) if cfg.env else {}
-
-    def make(self, prompts: PromptSet, max_epochs: int | None = None) -> ChatEnv:
-        """Return a new env that serves `prompts`."""
+    def make(prompts: PromptSet, max_epochs: int | None = None) -> ChatEnv:
         from ding_rlhf.envs import ChatEnv, MultiTurnEnv, ToolEnv
 
-        if self._given is not None:
-            return self._given.with_prompts(prompts, max_epochs)
-        cfg = self._cfg
-        options = cfg.data.model_dump(include={"shuffle", "max_prompt_tokens", "overlong"})
-        options |= {"seed": cfg.seed, "max_epochs": max_epochs}
         if cfg.env is None:
-            return ChatEnv(prompts, **options)
-        options |= cfg.env.model_dump(include={"max_turns", "max_observation_tokens", "concurrency"})
+            return ChatEnv(prompts, seed=cfg.seed, max_epochs=max_epochs, **options)
         env_class = ToolEnv if cfg.env.use is None else MultiTurnEnv
-        return env_class(prompts, **self._arguments, **options)
+        return env_class(prompts, seed=cfg.seed, max_epochs=max_epochs, **options)
+
+    return make
 
 
 class RunEnvs:
     """The prompts of an RL config, split for training and evaluation, and the envs that serve them.
 
     Making one reads and checks the data without torch. `given` is an env that the user built, in place of
-    `data.train`. With `only_eval`, training data is not read if there is `data.eval`.
+    `data.train`. With `only_eval`, training data is not read if there is `data.eval`. `make(prompts)` returns a
+    further env of the same kind.
     """
 
     def __init__(self, cfg: RLConfig, given: ChatEnv | None, only_eval: bool = False) -> None:
         self._cfg, self.given, self.only_eval, data = cfg, given, only_eval, cfg.data
         if given is not None:
             _apply_config(given, cfg)
-        self.factory = EnvFactory(cfg, given)
+        self.make = given.with_prompts if given else env_factory(cfg)
         first = "eval" if only_eval and data.eval is not None else "train"
         self.prompts = given.prompts if given else read_prompts(cfg, first)
         rows_are_tasks = given.rows_are_tasks if given else cfg.env is not None and cfg.env.use is not None
@@ -82,7 +76,7 @@ class RunEnvs:
     @functools.cached_property
     def train(self) -> ChatEnv:
         """The env that serves the training prompts."""
-        env = self.given or self.factory.make(self.prompts)
+        env = self.given or self.make(self.prompts)
         env.train_on(self.split, self._cfg.max_epochs)
         return env
 
@@ -91,7 +85,7 @@ class RunEnvs:
         """The env that serves the evaluation prompts, which is `train` itself if there are no others."""
         if self._cfg.data.eval is None and self.split.held_out is None:
             return self.train
-        return self.factory.make(self.eval_prompts)
+        return self.make(self.eval_prompts)
 
 
 def check_is_env(env: Any, advice: str = "") -> None:
@@ -125,6 +119,8 @@ def _apply_config(env: ChatEnv, cfg: RLConfig) -> None:
         applied |= {"encoding", "quoting"}
     if unused := sorted(changed.keys() - applied):
         raise InputError(f"data.{unused[0]} cannot apply to an env that is already built. Pass it to the env.")
+    if cfg.env is not None:
+        raise InputError("The config's `env` section cannot apply to an env that is already built. Drop one.")
     if env.seed is None:
         env.seed = cfg.seed
 

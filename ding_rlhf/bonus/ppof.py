@@ -21,7 +21,7 @@ from ding_rlhf.config.presets import apply_preset, load_parts
 from ding_rlhf.config.schema import GROUP_ESTIMATORS, HELD_OUT_BESIDE_EVAL, RLConfig, RunConfig
 from ding_rlhf.config.unused_settings import refuse_unused_settings, reset_superseded_settings
 from ding_rlhf.console import show_log
-from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply
+from ding_rlhf.data.layouts.row_set import check_text_options_apply
 from ding_rlhf.errors import InputError, check_at_least
 from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.reward_model import WeightedReward
@@ -80,11 +80,9 @@ class PPOF(Agent):
         check_is_env(env, " For a ready task, pass env_id.")
         task = load_layer(env_id and task_config(env_id), RLConfig)
         settings = merge(task, load_layer(cfg, RLConfig))
-        actor = _actor_name(model, settings)
-        arguments = {"seed": seed, "exp_name": exp_name, "data": env and {"train": env}}
+        arguments: dict[str, Any] = {"seed": seed, "exp_name": exp_name, "data": env and {"train": env}}
+        arguments["model"] = _model_section(model, settings)
         settings = merge(settings, {key: value for key, value in arguments.items() if value is not None})
-        if actor is not None:
-            settings = merge(settings, {"model": {"actor": actor}})
         if env_id:
             settings = reset_superseded_settings(settings, task)
         super().__init__(settings, env_id or "run", resume, allow_changes)
@@ -95,8 +93,12 @@ class PPOF(Agent):
             raise InputError(f"In the config, {HELD_OUT_BESIDE_EVAL}.")
         self._model, self._weights = model, policy_state_dict
         self._envs = envs = RunEnvs(cfg, env)
-        self._ptx_rows = None if cfg.data.ptx is None else read_prompts(cfg, "ptx")
-        check_text_options_apply(self._data_sets().values())
+        self._data_sets["data.train"] = envs.prompts
+        if cfg.data.eval is not None:
+            self._data_sets["data.eval"] = envs.eval_prompts
+        if cfg.data.ptx is not None:
+            self._data_sets["data.ptx"] = read_prompts(cfg, "ptx")
+        check_text_options_apply(self._data_sets.values())
         scored = [envs.prompts] if cfg.eval.reward else [envs.prompts, envs.eval_prompts]
         self._rewards = self._eval_rewards = RewardBuilder(cfg, "reward", cfg.reward, *scored)
         if cfg.eval.reward:
@@ -161,7 +163,7 @@ class PPOF(Agent):
         """The language-modelling loss on `data.ptx`, if there is one."""
         from ding_rlhf.policy import ReferenceText
 
-        rows, learn = self._ptx_rows, self.cfg.learn
+        rows, learn = self._data_sets.get("data.ptx"), self.cfg.learn
         if rows is None:
             return None
         return ReferenceText(rows, learn.ptx_weight, learn.ptx_batch_size, learn.ptx_max_tokens, self.cfg.seed)
@@ -266,7 +268,7 @@ class PPOF(Agent):
             path /= "rollouts.jsonl"
         if path.exists():
             raise InputError(f"{path} already exists. Give another save_data_path.")
-        env = self._envs.factory.make(self._envs.prompts)
+        env = self._envs.make(self._envs.prompts)
         env.train_on(self._envs.split)
         with open_env(env, env_num), self._session.template_clock():
             policy, count = self._trained_policy(), n_sample or collect.n_answers
@@ -298,14 +300,6 @@ class PPOF(Agent):
     def _validate(self, settings: dict[str, Any]) -> RunConfig:
         return super()._validate(apply_preset(settings))
 
-    def _data_sets(self) -> dict[str, RowSet[Any]]:
-        sets: dict[str, RowSet[Any]] = {"data.train": self._envs.prompts}
-        if self.cfg.data.eval is not None:
-            sets["data.eval"] = self._envs.eval_prompts
-        if self._ptx_rows is not None:
-            sets["data.ptx"] = self._ptx_rows
-        return sets
-
     def _count_rows(self) -> int:
         return len(self._envs.prompts)
 
@@ -330,14 +324,14 @@ class PPOF(Agent):
         return self.policy
 
 
-def _actor_name(model: Any, settings: Mapping[str, Any]) -> str | None:
+def _model_section(model: Any, settings: Mapping[str, Any]) -> dict[str, str] | None:
     """Return `model.actor` for the `model` argument, or None to keep the config's. It also locates the tokenizer."""
     if isinstance(model, str | os.PathLike):
-        return os.fspath(model)
+        return {"actor": os.fspath(model)}
     if hasattr(model, "actor"):
-        return str(model.actor.name)
+        return {"actor": str(model.actor.name)}
     if model is None or "actor" in section_of(settings, "model"):
         return None
     if not getattr(model, "name_or_path", None):
         raise InputError("This model does not say where its tokenizer is. Pass LanguageVAC(model, tokenizer=...).")
-    return str(model.name_or_path)
+    return {"actor": str(model.name_or_path)}

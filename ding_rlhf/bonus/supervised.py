@@ -16,7 +16,7 @@ from ding_rlhf.config.schema import DPOConfig, RewardConfig, SFTConfig
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, split_by_prompt
 from ding_rlhf.data.chat.overlong import keep_filter, refuse_if_none_fits
 from ding_rlhf.data.chat.training_ids import demonstration_fits, exchanges_fit, preference_fits
-from ding_rlhf.data.layouts.row_set import RowSet, check_text_options_apply
+from ding_rlhf.data.layouts.row_set import check_text_options_apply
 from ding_rlhf.errors import blaming
 
 if TYPE_CHECKING:
@@ -51,19 +51,17 @@ class SupervisedAgent(Agent):
         arguments = {key: value for key, value in (("seed", seed), ("exp_name", exp_name)) if value is not None}
         super().__init__(merge(load_layer(cfg, self.schema), arguments), self.stage, resume, allow_changes)
         data, self.eval_rows = self.cfg.data, None
-        reading = {"encoding": data.encoding, "quoting": data.quoting}
+        read = functools.partial(self._row_set, layout=data.layout, encoding=data.encoding, quoting=data.quoting)
         with blaming("data.train"):
-            self._all_rows = self.train_rows = self._row_set(data.train, data.layout, **reading)
+            self.train_rows = self._data_sets["data.train"] = read(data.train)
             if data.held_out:
-                split = split_by_prompt(self._all_rows, data.held_out, self.cfg.seed, data.split_by)
-                self.train_rows, self.eval_rows = split
-                log.info(
-                    "%d rows are held out, by prompt, and %d trained on.", len(self.eval_rows), len(self.train_rows)
-                )
+                trained, held_out = split_by_prompt(self.train_rows, data.held_out, self.cfg.seed, data.split_by)
+                log.info("%d rows are held out, by prompt, and %d trained on.", len(held_out), len(trained))
+                self.train_rows, self.eval_rows = trained, held_out
         if data.eval is not None:
             with blaming("data.eval"):
-                self.eval_rows = self._row_set(data.eval, data.layout, held_out=True, **reading)
-        check_text_options_apply(self._data_sets().values())
+                self.eval_rows = self._data_sets["data.eval"] = read(data.eval, held_out=True)
+        check_text_options_apply(self._data_sets.values())
 
     @functools.cached_property
     def loss(self) -> SupervisedLoss:
@@ -83,12 +81,6 @@ class SupervisedAgent(Agent):
         steps_per_epoch = math.ceil(len(self.train_rows) / self.cfg.learn.batch_size)
         return self._run(self._count_iterations(steps_per_epoch, 1, default=steps_per_epoch))
 
-    def _data_sets(self) -> dict[str, RowSet[Any]]:
-        sets = {"data.train": self._all_rows}
-        if self.cfg.data.eval is not None:
-            sets["data.eval"] = self.eval_rows
-        return sets
-
     def _count_rows(self) -> int:
         return len(self.train_rows)
 
@@ -105,7 +97,7 @@ class SupervisedAgent(Agent):
             with blaming("The rows for evaluation"):
                 refuse_if_none_fits(self.eval_rows, is_kept, limit, MORE_ROOM)
         if not self._has_checkpoint_to_resume():
-            base.refuse_unused_settings(self._all_rows)
+            base.refuse_unused_settings(self._data_sets["data.train"])
 
 
 class SFT(SupervisedAgent):

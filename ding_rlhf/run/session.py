@@ -53,7 +53,7 @@ class _Plan:
 class RunSession:
     """One agent's use of a run folder, over all its calls of `train`. Making one touches nothing.
 
-    The last three fields are functions, so that no data is read before it is needed.
+    The agent makes it before it reads any data, so it fills `data_sets` later, and the last two fields are functions.
     """
 
     cfg: RunConfig
@@ -61,7 +61,7 @@ class RunSession:
     name: str  # without an exp_name, the folder is runs/<name>-<n>
     resume: bool
     allow_changes: bool
-    data_sets: Callable[[], Mapping[str, RowSet[Any]]]  # the run's data before any split, by config key
+    data_sets: Mapping[str, RowSet[Any]]  # the run's data before any split, by config key
     added_steps: Callable[[], Iterable[Middleware]]  # what a script has put into the list, which no config key names
     count_rows: Callable[[], int]  # the training rows, counted as release 0.2.0 did
 
@@ -141,7 +141,7 @@ class RunSession:
 
     @functools.cached_property
     def _config_parts(self) -> dict[str, str]:
-        return fingerprint_config(self.cfg, self.data_sets())
+        return fingerprint_config(self.cfg, self.data_sets)
 
     def _lock_and_plan(self, task: Task) -> _Plan:
         self.folder.check_writable(self.resume or self.has_started)  # before the lock file is made in it

@@ -195,7 +195,7 @@ def test_settings_that_would_do_nothing_are_refused(config, stage):
 
 def test_a_supervised_split_does_not_depend_on_evaluation_being_on(stage):
     agent = RewardTrainer(merge(stage, {"data": {"train": PAIRS}, "eval": {"freq": 0}}))
-    assert (len(agent.train_rows), len(agent._data_sets()["data.train"])) == (36, 40)
+    assert (len(agent.train_rows), len(agent._data_sets["data.train"])) == (36, 40)
 
 
 def test_a_supervised_evaluation_samples_every_file_and_counts_shared_prompts(stage):

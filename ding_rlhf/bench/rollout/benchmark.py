@@ -18,7 +18,7 @@ import numpy as np
 import ding_rlhf
 from ding_rlhf.atomic_files import lock_folder
 from ding_rlhf.bench.rollout.results import Batch, Measurement, ResultFolder, is_unfinished, refuse_to_overwrite
-from ding_rlhf.bonus.envs import EnvFactory, open_env, read_prompts
+from ding_rlhf.bonus.envs import env_factory, open_env, read_prompts
 from ding_rlhf.config.files import chat_options
 from ding_rlhf.config.layers import apply_overrides, as_dict, load_layer
 from ding_rlhf.config.presets import apply_preset
@@ -54,7 +54,7 @@ class RolloutBenchmark:
         cfg = validate(waive_secrets(given, "reward", "eval", "middleware"), RolloutConfig)
         data = cfg.data.model_copy(update={"shuffle": False})
         self._cfg, self._max_rows = cfg.model_copy(update={"data": data}), max_rows
-        self._envs = EnvFactory(self._cfg, None)
+        self._make_env = env_factory(self._cfg)
         prompts = read_prompts(cfg, "train")
         self._prompts = prompts.select(np.arange(max_rows)) if max_rows and max_rows < len(prompts) else prompts
 
@@ -92,7 +92,7 @@ class RolloutBenchmark:
     def _timer(self) -> BatchTimer:
         from ding_rlhf.bench.rollout.timing import BatchTimer
 
-        return BatchTimer(self._cfg, self._envs.make(self._prompts, max_epochs=1))
+        return BatchTimer(self._cfg, self._make_env(self._prompts, max_epochs=1))
 
     def _settings(self) -> dict[str, Any]:
         """Return all that must stay the same from one batch to the next, under the names that an error shows."""
