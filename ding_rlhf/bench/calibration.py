@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import timeit
 from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
@@ -43,12 +44,7 @@ class Calibration:
 
     def _time_workload(self) -> float:
         """Return the median seconds of a call. Calls are so short that few are interrupted."""
-        seconds = []
-        for _ in range(_CALLS):
-            began = perf_counter()
-            self._workload()
-            seconds.append(perf_counter() - began)
-        return statistics.median(seconds)
+        return statistics.median(timeit.repeat(self._workload, timer=perf_counter, repeat=_CALLS, number=1))
 
     def _workload(self) -> None:
         """Do some of what training spends its time on: Python, calls of small operators, and arithmetic."""
@@ -64,7 +60,7 @@ class Calibration:
             torch.autograd.grad(loss, list(self._layer.parameters()))
 
 
-def typical_speed(rates: Sequence[float], laps: Sequence[float]) -> Speed:
+def typical_speed(intervals: Sequence[tuple[float, float]]) -> Speed:
     """Return the median speed, from the rate of each interval of work and its `Calibration.lap`."""
-    ratios = [rate / lap for rate, lap in zip(rates, laps, strict=True)]
-    return Speed(rate=statistics.median(rates), calibrated=statistics.median(ratios))
+    rate = statistics.median(rate for rate, _ in intervals)
+    return Speed(rate=rate, calibrated=statistics.median(rate / lap for rate, lap in intervals))

@@ -95,7 +95,7 @@ class Comparison:
             for name, each in own.items():
                 if each.verdict != "passed":
                     alert = "**New failure.** " if side == "head" and name in self.new_failures else ""
-                    problem = f" {code(each.problem)}" if each.problem else ""
+                    problem = f" {code(each.runs[-1].problem)}" if each.runs and each.runs[-1].problem else ""
                     yield f"{alert}In the {side}, {code(name)}: {each.verdict}.{problem}"
                 if name not in other:
                     yield f"Only in the {side}: {code(name)}."

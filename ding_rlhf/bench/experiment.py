@@ -34,7 +34,7 @@ class _Meter:
     def __init__(self, seconds: float | None) -> None:
         self._seconds, self._deadline, self._calibration = seconds or math.inf, math.inf, Calibration()
         self.rows: list[dict[str, float]] = []
-        self._laps: list[float] = []
+        self._intervals: dict[str, list[tuple[float, float]]] = {}  # each iteration's rate and lap, by figure
 
     def attach(self, task: Task) -> None:
         task.on("report", self._record)  # between iterations, so that the calibration is in no step's time
@@ -48,17 +48,13 @@ class _Meter:
             self._deadline = monotonic() + self._seconds
             return
         self.rows.append({key: float(value) for key, value in ctx.metrics.items() if isinstance(value, numbers.Real)})
-        self._laps.append(lap)
+        for figure, key in _SPEEDS.items():
+            if (rate := self.rows[-1].get(key, 0)) > 0:
+                self._intervals.setdefault(figure, []).append((rate, lap))
 
     def speeds(self) -> dict[str, Speed]:
         """Return the sampler's and the learner's speed, leaving out the first iteration, which warms up."""
-        speeds = {}
-        for figure, key in _SPEEDS.items():
-            timed = [(row[key], lap) for row, lap in zip(self.rows, self._laps, strict=True) if row.get(key, 0) > 0]
-            if timed:
-                rates, laps = zip(*(timed[1:] or timed), strict=True)
-                speeds[figure] = typical_speed(rates, laps)
-        return speeds
+        return {figure: typical_speed(timed[1:] or timed) for figure, timed in self._intervals.items()}
 
 
 def run_experiment(cell: Cell, seed: int, folder: Path) -> Run:

@@ -121,5 +121,4 @@ def time_microbenchmark(name: str) -> Run:
     for _ in range(2):
         measure_rate()  # to warm up
     calibration = Calibration()
-    rates, laps = zip(*((measure_rate(), calibration.lap()) for _ in range(_INTERVALS)), strict=True)
-    return Run(speeds={CALLS: typical_speed(rates, laps)})
+    return Run(speeds={CALLS: typical_speed([(measure_rate(), calibration.lap()) for _ in range(_INTERVALS)])})

@@ -80,11 +80,6 @@ class Benchmark(_Record):
         noun = "retry" if self.retries == 1 else "retries"
         return f"{self.status} after {self.retries} {noun}" if self.retries else self.status
 
-    @property
-    def problem(self) -> str | None:
-        """Why the last run did not pass."""
-        return self.runs[-1].problem if self.runs else None
-
 
 class Result(_Record):
     """One run of a whole suite, with the code and the machine that it ran on."""

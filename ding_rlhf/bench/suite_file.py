@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +22,7 @@ from ding_rlhf.config.stored import storable
 from ding_rlhf.config.unused_settings import reset_superseded_settings
 from ding_rlhf.config.validation import validate
 from ding_rlhf.console import quiet_logs
-from ding_rlhf.errors import InputError, blaming, suggestion
+from ding_rlhf.errors import InputError, blaming, check_choice, suggestion
 from ding_rlhf.tasks.catalog import task_config
 
 SMOKE_ITERATIONS, SMOKE_ROUNDS = 2, 3
@@ -180,15 +179,14 @@ def _expand_matrix(experiment: Experiment) -> Iterator[tuple[str, dict[str, Any]
 def _check_names(spec: SuiteFile, cells: list[str], only: Sequence[str]) -> None:
     """Refuse unknown and repeated names."""
     for name in spec.microbenchmarks:
-        if name not in MICROBENCHMARKS:
-            raise InputError(f"There is no microbenchmark named '{name}'. {suggestion(name, MICROBENCHMARKS)}")
+        check_choice("microbenchmark", name, MICROBENCHMARKS)
     for each in spec.experiments:
         if (shape := each.random_model) and shape not in SHAPES:
             raise InputError(f"experiment '{each.name}': Unknown random_model '{shape}'. {suggestion(shape, SHAPES)}")
     names = [each.name for each in spec.experiments] + spec.microbenchmarks + [_ALL_MICRO]
     names += [cell for cell in cells if cell.endswith("]")]
-    for name, count in Counter(names).items():
-        if count > 1:
+    for name in names:
+        if names.count(name) > 1:
             raise InputError(f"The name '{name}' is there twice.")
     for name in only:
         if name not in names:

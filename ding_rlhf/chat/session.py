@@ -9,13 +9,12 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ding_rlhf.chat.target import ChatTarget
-from ding_rlhf.config.files import is_template_file
+from ding_rlhf.chat.target import ChatTarget, is_model_folder
+from ding_rlhf.config.files import chat_options, is_template_file
 from ding_rlhf.data.batch import FinishReason
 from ding_rlhf.data.chat.detokenize import TextStream
 from ding_rlhf.data.chat.overlong import drop_old_turns
 from ding_rlhf.data.messages import Messages, Rendered, said
-from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.distributed.randomness import stable_key
 from ding_rlhf.envs.chat import room_for_prompt
 from ding_rlhf.errors import InputError, blaming
@@ -89,16 +88,14 @@ def conversations(target: ChatTarget, start: str | None, is_text: bool | None) -
 
     Both get the same template, stop ids and sampling noise. If `is_text` is None, they are asked as in training.
     """
-    settings = target.settings
-    sampling = settings.sampling()
-    options = settings.model_dump(exclude={*sampling, "seed"})
-    if settings.chat_template and is_template_file(settings.chat_template):
+    settings, template = target.settings, target.settings.chat_template
+    if template and is_template_file(template) and template == target.config.get("chat_template"):
         # The run's own file may have changed since, and the model was saved with the text that it had.
-        is_from_run = settings.chat_template == target.config.get("chat_template")
-        with blaming("chat_template"):
-            options["chat_template"] = None if is_from_run else read_text(Path(settings.chat_template))
+        settings = settings.model_copy(update={"chat_template": None})
+    sampling = settings.sampling()
+    options = settings.model_dump(exclude={*sampling, "seed"}) | chat_options(settings)
     with tempfile.TemporaryDirectory(prefix="ding-rlhf-chat-") as scratch:
-        folder = _export_latest(target, Path(scratch, "model")) if target.needs_export() else target.weights
+        folder = target.weights if is_model_folder(target.weights) else _export_latest(target, Path(scratch, "model"))
         trained = LocalSampler(str(folder), **options)
         samplers = {"trained": trained}
         if start:

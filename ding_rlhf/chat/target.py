@@ -7,15 +7,12 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
-
 from ding_rlhf.config.files import read_mapping
 from ding_rlhf.config.layers import apply_overrides, section_of
-from ding_rlhf.config.schema import Count, NonNegative, NonNegativeInt, SamplingOptions, Text, as_list
+from ding_rlhf.config.schema import Count, NonNegative, SamplingOptions, SharedOptions, as_list
 from ding_rlhf.config.validation import validate
 from ding_rlhf.data import ChatFormat, DemonstrationSet, PreferenceSet, PromptSet
 from ding_rlhf.data.messages import Rendered
@@ -26,23 +23,19 @@ _ROWS_CHECKED = 20  # of the training data, to tell whether it is plain text
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)  # what reading a missing or damaged file raises
 
 
-class ChatSettings(SamplingOptions):
+class ChatSettings(SharedOptions, SamplingOptions):
     """All that the command's overrides may set: sampling, the seed, and the arguments of `LocalSampler`."""
 
     max_new_tokens: Count | None = None  # type: ignore[assignment]  # None: chosen to fit the model's context
     temperature: NonNegative = 1.0  # 0 is greedy, which training does not allow
-    seed: NonNegativeInt = 0
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
     path: Literal["auto", "plain"] = "auto"
     trust_remote_code: bool = False
-    chat_template: Text | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    system_prompt: str | None = None
 
 
-@dataclass(frozen=True)
 class ChatTarget:
-    """The model to talk to.
+    """The model to talk to, found in a run, a checkpoint or a model's folder.
+
+    An override such as "temperature=0.7" may name its key with its section in the run's config, or without it.
 
     Attributes:
         weights: A model's folder, a checkpoint, or a run's folder of checkpoints, meaning the latest intact one.
@@ -51,14 +44,29 @@ class ChatTarget:
         config: That run's config, or {}.
     """
 
-    weights: Path
-    settings: ChatSettings
-    run: RunFolder | None
-    config: dict[str, Any]
-
-    def needs_export(self) -> bool:
-        """Return whether the weights are in a checkpoint, which must become a Hugging Face folder to be loaded."""
-        return not _is_model_folder(self.weights)
+    def __init__(self, source: Path, overrides: Sequence[str] = ()) -> None:
+        path = Path(os.path.abspath(source.expanduser()))
+        if not path.is_dir():
+            fault = "is a file" if path.exists() else "does not exist"
+            hint = suggest_run(source) or " Give a run folder, a checkpoint or a model's folder."
+            raise InputError(f"{source} {fault}.{hint}")
+        if (path / "adapter_config.json").is_file() and (path.parent / "config.json").is_file():
+            path = path.parent  # the same weights, merged, and with the tokenizer that they were trained with
+        run_path = run_of(path)
+        self.run = run = RunFolder(run_path) if run_path else None
+        if (run and run.stage() == "reward") or _is_classifier(weights := _find_weights(path)):
+            raise InputError(
+                f"{source} holds a reward model, which scores text and cannot write any. Train with it as "
+                "`reward: [{model: ...}]`, or serve it with `ding-rlhf serve-reward`."
+            )
+        self.weights = weights
+        self.config = config = read_mapping(run.config) if run else {}
+        evaluation = {key: value for key, value in section_of(config, "eval").items() if value is not None}
+        stored = config | section_of(config, "model") | section_of(config, "collect") | evaluation
+        stored.pop("trust_remote_code", None)  # a model's own code runs only when this command is told to run it
+        settings = {key: value for key, value in stored.items() if key in ChatSettings.model_fields}
+        flat = [re.sub(r"^(collect|eval|model)\.", "", override) for override in overrides]
+        self.settings = validate(apply_overrides(settings, flat, ChatSettings), ChatSettings)
 
     def starting_model(self) -> str:
         """Return the name or path of the model that the run started from."""
@@ -98,54 +106,27 @@ def _evaluated_prompts(run: RunFolder) -> list[Any]:
     return [sample["input"] for sample in json.loads(run.eval.samples_before.read_bytes())]
 
 
-def find_chat_target(source: Path, overrides: Sequence[str] = ()) -> ChatTarget:
-    """Find the weights in a run, a checkpoint or a model's folder, and the settings to sample from them with.
-
-    An override such as "temperature=0.7" may name its key with its section in the run's config, or without it.
-    """
-    path = Path(os.path.abspath(source.expanduser()))
-    if not path.is_dir():
-        fault = "is a file" if path.exists() else "does not exist"
-        hint = suggest_run(source) or " Give a run folder, a checkpoint or a model's folder."
-        raise InputError(f"{source} {fault}.{hint}")
-    if (path / "adapter_config.json").is_file() and (path.parent / "config.json").is_file():
-        path = path.parent  # the same weights, merged, and with the tokenizer that they were trained with
-    run_path = run_of(path)
-    run = RunFolder(run_path) if run_path else None
-    if (run and run.stage() == "reward") or _is_classifier(weights := _find_weights(path)):
-        raise InputError(
-            f"{source} holds a reward model, which scores text and cannot write any. Train with it as "
-            "`reward: [{model: ...}]`, or serve it with `ding-rlhf serve-reward`."
-        )
-    config = read_mapping(run.config) if run else {}
-    evaluation = {key: value for key, value in section_of(config, "eval").items() if value is not None}
-    stored = config | section_of(config, "model") | section_of(config, "collect") | evaluation
-    stored.pop("trust_remote_code", None)  # code that comes with a model runs only when this command is told to run it
-    settings = {key: value for key, value in stored.items() if key in ChatSettings.model_fields}
-    flat = [re.sub(r"^(collect|eval|model)\.", "", override) for override in overrides]
-    return ChatTarget(weights, validate(apply_overrides(settings, flat, ChatSettings), ChatSettings), run, config)
-
-
-def _is_model_folder(path: Path) -> bool:
+def is_model_folder(path: Path) -> bool:
+    """Return whether transformers can load a folder as it is. A checkpoint must be exported first."""
     return (path / "config.json").is_file() or (path / "adapter_config.json").is_file()
 
 
 def _find_weights(path: Path) -> Path:
     """Return `path` if it holds weights; or a run's final model, else its checkpoints, else its best model."""
-    if is_checkpoint(path) or _is_model_folder(path):
+    if is_checkpoint(path) or is_model_folder(path):
         return path
     run = RunFolder(path.parent if path == RunFolder(path.parent).checkpoints else path)  # it need not have a config
     try:
         return run.model if weights_in(path, run.path) == run.model else run.checkpoints
     except InputError:
-        if path == run.path and _is_model_folder(run.best):
+        if path == run.path and is_model_folder(run.best):
             return run.best
         raise
 
 
 def _is_classifier(weights: Path) -> bool:
     """Return whether the model in a folder, a checkpoint or the latest of a run's checkpoints is a reward model."""
-    folder = weights if _is_model_folder(weights) else CheckpointFolder(weights_in(weights, weights.parent)).description
+    folder = weights if is_model_folder(weights) else CheckpointFolder(weights_in(weights, weights.parent)).description
     with contextlib.suppress(*_UNREADABLE):  # loading will name any damage
         return "SequenceClassification" in json.loads((folder / "config.json").read_bytes())["architectures"][0]
     return False

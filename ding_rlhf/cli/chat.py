@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ding_rlhf.chat.target import ChatTarget, find_chat_target
+from ding_rlhf.chat.target import ChatTarget
 from ding_rlhf.console import quiet_logs
 from ding_rlhf.data.messages import check_text
 from ding_rlhf.errors import InputError
@@ -34,7 +34,7 @@ def chat(source: Path, overrides: tuple[str, ...], compare: bool, is_text: bool 
     RUN is a run, a checkpoint or a model's folder. It samples as the run's evaluation does, unless you override
     keys, as in temperature=0.7 max_new_tokens=200.
     """
-    target = find_chat_target(source, overrides)
+    target = ChatTarget(source, overrides)
     start = target.starting_model() if compare else None
     from ding_rlhf.chat.session import conversations  # late: it loads torch
 

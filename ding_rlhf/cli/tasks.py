@@ -12,7 +12,7 @@ import click
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.extras import REQUIREMENTS, install_command
-from ding_rlhf.tasks.catalog import summarise_task, task_names
+from ding_rlhf.tasks.catalog import TaskSummary, task_names
 from ding_rlhf.tasks.copying import copy_task
 from ding_rlhf.text import escape_controls
 
@@ -25,7 +25,7 @@ def tasks() -> None:
     """
     for name in task_names():
         try:
-            task = summarise_task(name)
+            task = TaskSummary(name)
         except InputError as error:
             _print_task(name, [f"Broken: {error}"])
             continue
@@ -62,14 +62,13 @@ def init(task: str, folder: Path | None) -> None:
 
     FOLDER is my-TASK by default. Nothing is overwritten.
     """
-    missing = summarise_task(task).missing
+    missing = TaskSummary(task).missing
     folder = (folder or Path(f"my-{task}")).expanduser()  # not the task's own name, which `train` takes for the task
-    copy, config = copy_task(task, folder), str(folder / "config.yaml")
-    file, _, function = copy.reward.rpartition(":")
+    files, reward = copy_task(task, folder)
+    file, _, function = reward.rpartition(":")
+    config = str(folder / "config.yaml")
     commands = [_install_command(missing)] if missing else []
     commands.append(shlex.join(["ding-rlhf", "train", f"./{config}" if config.startswith("-") else config]))
-    click.echo(escape_controls(f"Wrote to {folder}{os.sep}: {', '.join(map(str, copy.files))}"))
-    click.echo(
-        escape_controls(f"Edit the settings in {config}, and the reward `{function}` in {folder / file}. Then run:")
-    )
-    click.echo("".join(f"\n  {escape_controls(command)}" for command in commands))
+    wrote = f"Wrote to {folder}{os.sep}: {', '.join(map(str, files))}"
+    advice = f"Edit the settings in {config}, and the reward `{function}` in {folder / file}. Then run:"
+    click.echo(escape_controls("\n".join([wrote, advice, "", *(f"  {command}" for command in commands)])))

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ding_rlhf.config.schema import RunConfig
+from ding_rlhf.config.schema import SharedOptions
 from ding_rlhf.config.stored import DATA_KEYS, expand_references
 from ding_rlhf.data.containers import is_hub_id
 from ding_rlhf.data.readers.files import read_text
@@ -21,7 +21,7 @@ from ding_rlhf.user_code import load_file
 
 MAX_DEPTH = 32
 _MODEL_KEYS = ("model.actor", "model.base", "model.critic", "reward.model", "reward.judge")
-_CODE_KEYS = (
+CODE_KEYS = (
     *("algorithm", "learn.estimator", "learn.loss", "learn.aggregation", "reward.function", "middleware.use"),
     *("env.use", "env.tools", "env.parser", "env.call_reward"),
 )
@@ -96,6 +96,9 @@ def is_rubric_file(value: str) -> bool:
     return value.lower().endswith((".txt", ".md")) and "\n" not in value
 
 
+TEXT_OR_FILE_KEYS = {"reward.rubric": is_rubric_file, "chat_template": is_template_file}  # each with its test
+
+
 def _is_path(key: str, value: str, base: Path) -> bool:
     """Return whether the text under a dotted key, without list indices, is a path. `file.py:name` counts as one."""
     key = key.removeprefix("eval.")  # `eval.reward` has the keys of `reward`
@@ -104,12 +107,10 @@ def _is_path(key: str, value: str, base: Path) -> bool:
         return is_folder and value not in ("", "shared")
     if key in DATA_KEYS:
         return bool(value) and not is_hub_id(value, base)
-    if key in _CODE_KEYS:
+    if key in CODE_KEYS:
         return value.rpartition(":")[0].endswith(".py")
-    if key == "reward.rubric":
-        return is_rubric_file(value)
-    if key == "chat_template":
-        return is_template_file(value)
+    if key in TEXT_OR_FILE_KEYS:
+        return TEXT_OR_FILE_KEYS[key](value)
     return key in ("env.mcp", "sampler.weights", "distributed.deepspeed_config") or key.startswith("env.paths.")
 
 
@@ -136,7 +137,7 @@ def _resolve(value: Any, base: Path, key: str) -> Any:
     return value
 
 
-def chat_options(cfg: RunConfig) -> dict[str, Any]:
+def chat_options(cfg: SharedOptions) -> dict[str, Any]:
     """Return the config's chat settings, with the template read from its file, as arguments of `ChatFormat`."""
     template = cfg.chat_template
     if template and is_template_file(template):

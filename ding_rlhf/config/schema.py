@@ -185,17 +185,22 @@ class MiddlewareEdit(Section):
         return self
 
 
-class RunConfig(Section):
-    """The top-level keys that every stage has."""
+class SharedOptions(Section):
+    """The top-level keys that a run shares with `ding-rlhf chat`: the seed, and how models are loaded and prompted."""
 
-    exp_name: Text | None = None  # the run folder; None: runs/<task>-<n>
     seed: Annotated[NonNegativeInt, Field(lt=2**63)] = 0
-    max_iter: Count | None = None
-    max_epochs: Count | None = None
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     chat_template: Text | None = None  # Jinja text, or a file of it
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     system_prompt: str | None = None
+
+
+class RunConfig(SharedOptions):
+    """The top-level keys that every stage has."""
+
+    exp_name: Text | None = None  # the run folder; None: runs/<task>-<n>
+    max_iter: Count | None = None
+    max_epochs: Count | None = None
     checkpoint: CheckpointSection = Field(default_factory=CheckpointSection)
     distributed: DistributedSection = Field(default_factory=DistributedSection)
     middleware: Annotated[list[MiddlewareEdit], BeforeValidator(as_list)] = Field(default_factory=list)

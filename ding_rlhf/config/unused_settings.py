@@ -141,11 +141,6 @@ def refuse_unused_settings(cfg: RLConfig) -> None:
         raise InputError("\n".join([*lines, f"Take {'it' if len(lines) == 1 else 'them'} out of the config."]))
 
 
-def reset_unused_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `config` with each unused setting reset and logged, for runs stored before these were refused."""
-    return _reset(config, lambda key: True)
-
-
 def reset_superseded_settings(config: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
     """Return `config`, which is `base` with overrides, with the settings that the overrides made unused reset.
 
@@ -161,17 +156,17 @@ def reset_superseded_settings(config: Mapping[str, Any], base: Mapping[str, Any]
         own = section_of(base, section)
         return key not in unused_before and name in own and own[name] == section_of(config, section).get(name)
 
-    return _reset(config, is_superseded)
+    return reset_unused_settings(config, is_superseded)
 
 
-def _reset(config: Mapping[str, Any], is_chosen: Callable[[str], bool]) -> dict[str, Any]:
-    """Reset the unused settings that `is_chosen` picks to their defaults, and log each."""
+def reset_unused_settings(config: Mapping[str, Any], only: Callable[[str], bool] = lambda key: True) -> dict[str, Any]:
+    """Return `config` with its unused settings, or those that `only` picks, reset to their defaults. Each is logged."""
     result = dict(config)
     cfg = _validate_partly(config)
     if cfg is None:
         return result
     for key, reason in unused_settings(cfg).items():
-        if is_chosen(key):
+        if only(key):
             section, name = key.split(".")
             log.info("%s is left out: %s.", key, reason.partition(". ")[0])
             result = merge(result, {section: {name: _default(cfg, key)}})

@@ -37,17 +37,13 @@ def _types_in(annotation: Any) -> list[Any]:
     return [origin, *inner] if origin in (list, dict) else inner or [annotation]
 
 
-def _section_type(annotation: Any) -> type[BaseModel] | None:
-    classes = (found for found in _types_in(annotation) if isinstance(found, type))
-    return next((cls for cls in classes if issubclass(cls, BaseModel)), None)
-
-
 def all_keys(schema: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:
     """Yield each dotted key of a schema with its field, sections included."""
     for name, field in schema.model_fields.items():
         yield name, field
-        if section := _section_type(field.annotation):
-            yield from ((f"{name}.{key}", inner) for key, inner in all_keys(section))
+        for section in _types_in(field.annotation):
+            if isinstance(section, type) and issubclass(section, BaseModel):
+                yield from ((f"{name}.{key}", inner) for key, inner in all_keys(section))
 
 
 def takes_only_text(schema: type[BaseModel], path: Sequence[str]) -> bool:

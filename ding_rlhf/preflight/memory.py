@@ -7,10 +7,9 @@ and the micro-batches shrink to fit.
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -72,33 +71,30 @@ def estimate_config(cfg: RLConfig | SFTConfig, ranks: int) -> MemoryEstimate:
     """Return what a config needs on each of `ranks` ranks, with this machine's kind of device."""
     sharding, precision = resolve_sharding(cfg)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return estimate(_describe_job(cfg, compute_dtype(precision, device), device), sharding, ranks, device)
+    budget = cfg.model.token_budget or tuning(device).token_budget
+    job = Job(*_read_shapes(cfg), compute_dtype(precision, device), budget, cfg.model.gradient_checkpointing)
+    if isinstance(cfg, RLConfig):
+        observation = cfg.env.max_observation_tokens if cfg.env else 0
+        answer = cfg.max_turns * cfg.collect.max_new_tokens + (cfg.max_turns - 1) * observation
+        prompt = cfg.data.max_prompt_tokens or TYPICAL_PROMPT_TOKENS
+        tokens = cfg.collect.n_prompts * prompt + cfg.collect.n_answers * answer
+        job = replace(job, sampled_tokens=tokens, overlap=cfg.overlap, on_servers=cfg.sampler is not None)
+    return estimate(job, sharding, ranks, device)
 
 
-def _describe_job(cfg: RLConfig | SFTConfig, dtype: torch.dtype, device: torch.device) -> Job:
-    """Return the job that a config describes, reading only its models' configs."""
-    model = cfg.model
-    job = functools.partial(
-        Job,
-        dtype=dtype,
-        token_budget=model.token_budget or tuning(device).token_budget,
-        checkpointing=model.gradient_checkpointing,
-    )
+def _read_shapes(cfg: RLConfig | SFTConfig) -> tuple[tuple[Shape, ...], tuple[Shape, ...]]:
+    """Return the shapes of the trained models and of the frozen ones, reading only their configs."""
     if not isinstance(cfg, RLConfig):
         auto_class = "AutoModelForSequenceClassification" if isinstance(cfg, RewardConfig) else "AutoModelForCausalLM"
-        base = Shape.read(cfg.model.base, model, auto_class)
+        base = Shape.read(cfg.model.base, cfg.model, auto_class)
         needs_reference = isinstance(cfg, DPOConfig) and not base.lora_parameters
-        return job((base,), (base,) if needs_reference else ())
-    actor, critic = Shape.read(cfg.model.actor, model, "AutoModelForCausalLM"), critic_of(cfg)
-    trained = (actor,) if critic is None or critic == "shared" else (actor, Shape.read(critic, model))
+        return (base,), (base,) if needs_reference else ()
+    actor, critic = Shape.read(cfg.model.actor, cfg.model, "AutoModelForCausalLM"), critic_of(cfg)
+    trained = (actor,) if critic is None or critic == "shared" else (actor, Shape.read(critic, cfg.model))
     frozen = [Shape.read(name, part, trained=False) for name, part in cfg.local_reward_models()]
     if cfg.learn.kl_penalty_weight and not actor.lora_parameters:  # under LoRA, the reference is the base weights
         frozen.append(actor)
-    observation = cfg.env.max_observation_tokens if cfg.env else 0
-    answer = cfg.max_turns * cfg.collect.max_new_tokens + (cfg.max_turns - 1) * observation
-    prompt = cfg.data.max_prompt_tokens or TYPICAL_PROMPT_TOKENS
-    tokens = cfg.collect.n_prompts * prompt + cfg.collect.n_answers * answer
-    return job(trained, tuple(frozen), sampled_tokens=tokens, overlap=cfg.overlap, on_servers=cfg.sampler is not None)
+    return trained, tuple(frozen)
 
 
 def estimate(job: Job, sharding: Sharding, ranks: int, device: torch.device) -> MemoryEstimate:

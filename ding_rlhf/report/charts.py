@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any
-
-import numpy as np
 
 from ding_rlhf.diagnosis import Finding
 from ding_rlhf.report.formatting import format_list, round_to
@@ -50,7 +49,7 @@ def reward_against_kl(runs: Sequence[Run]) -> list[dict[str, Any]]:
     for (number, run), prefix in itertools.product(enumerate(runs), ("", "eval/")):
         points = run.points("iter", f"{prefix}kl/mean", f"{prefix}reward/mean")
         if size := math.ceil(len(points[0]) / _points_per_curve(8 * len(runs))):
-            iterations, kl, reward = (_pool_means(values, size) for values in points)
+            iterations, kl, reward = (_pool(values, size) for values in points)
             curve = {"run": number, "heldOut": bool(prefix), "pooled": size, "iterations": list(map(round, iterations))}
             curves.append(curve | {"x": _round_all(kl), "y": _round_all(reward), "best": pareto_front(kl, reward)})
     return curves
@@ -112,17 +111,15 @@ def _downsample(points: list[list[float]], most: int) -> dict[str, Any]:
     """Average neighbours down to `most` points. Their extremes are kept too, so that a spike still shows."""
     x, y = points
     size = math.ceil(len(x) / most)
-    curve = {"pooled": size, "x": list(map(round, _pool_means(x, size))), "y": _round_all(_pool_means(y, size))}
+    curve = {"pooled": size, "x": list(map(round, _pool(x, size))), "y": _round_all(_pool(y, size))}
     if size > 1:
-        pools = [y[start : start + size] for start in range(0, len(y), size)]
-        curve |= {"low": _round_all(list(map(min, pools))), "high": _round_all(list(map(max, pools)))}
+        curve |= {"low": _round_all(_pool(y, size, min)), "high": _round_all(_pool(y, size, max))}
     return curve
 
 
-def _pool_means(values: Sequence[float], size: int) -> list[float]:
-    """Return the mean of each `size` neighbours."""
-    starts = np.arange(0, len(values), size)
-    return list((np.add.reduceat(np.array(values, float), starts) / np.diff([*starts, len(values)])).tolist())
+def _pool(values: list[float], size: int, reduce: Callable[[list[float]], float] = fmean) -> list[float]:
+    """Return the mean of each `size` neighbours, or what `reduce` makes of them."""
+    return [reduce(values[start : start + size]) for start in range(0, len(values), size)]
 
 
 def _round_all(values: Sequence[float]) -> list[float | None]:

@@ -7,7 +7,6 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,9 +43,8 @@ class LogLine(NamedTuple):
         return InputError(f"{self.path}, line {self.number}: {cause}.")
 
 
-@dataclass
 class Run:
-    """What the report knows of one run.
+    """What the report knows of one run. Making one reads its folder.
 
     Attributes:
         folder: The paths of its files.
@@ -60,15 +58,27 @@ class Run:
         new_scales: The iterations after which the scoring changed, so that scores before and after do not compare.
     """
 
-    folder: RunFolder
-    name: str
-    stage: str | None = None
-    config: dict[str, Any] = field(default_factory=dict)
-    rows: list[dict[str, float]] = field(default_factory=list)
-    metrics: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    changes: list[tuple[int, str]] = field(default_factory=list)
-    new_scales: set[int] = field(default_factory=set)
+    def __init__(self, path: Path, name: str) -> None:
+        if not os.path.isdir(path):
+            fault = "is a file, not a run folder" if os.path.exists(path) else "does not exist"
+            raise InputError(f"{path} {fault}.{suggest_run(path)}")
+        self.folder = folder = RunFolder(path)
+        self.name = name
+        self.stage = folder.stage() if os.path.exists(folder.versions) else None
+        # Older releases stored secrets.
+        self.config = _flatten(with_secrets_hidden(read_mapping(folder.config))) if folder.has_config() else {}
+        self.rows: list[dict[str, float]] = []
+        self.metrics: list[str] = []
+        self.notes: list[str] = []
+        if os.path.exists(folder.metrics):
+            self._read_metrics()
+        elif self.stage is None:
+            inside = sorted(str(log.parent) for log in path.glob(f"*/{folder.metrics.name}"))
+            hint = f" Name a run in it: {format_list(inside)}." if inside else suggest_run(path)
+            raise InputError(f"{path} holds no {folder.metrics.name}, so it is not the folder of a training run.{hint}")
+        records = [line.parse() for line in self.read_log(folder.changes)] if os.path.exists(folder.changes) else []
+        self.changes = [(record["iter"], hide_secrets(str(record.get("change")))) for record in records]
+        self.new_scales = {record["iter"] for record in records if record.get("new_scale")}
 
     @property
     def iterations(self) -> int:
@@ -127,13 +137,40 @@ class Run:
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}.") from error
 
+    def _read_metrics(self) -> None:
+        """Fill in `rows` and `metrics`, with a note on any values that are left out."""
+        # Earlier releases held none of data.train out, and did not count the evaluated prompts that are trained on.
+        has_eval_data = self.config.get("data.eval") not in (None, self.config.get("data.train"))
+        may_lack_count = self.stage == "rl" and self.config and not has_eval_data
+        not_finite, not_numbers, names = Counter[str](), set[str](), dict[str, float]()
+        for line in self.read_log(self.folder.metrics):
+            record = line.parse()
+            if record["iter"] < self.iterations:
+                raise line.error(f"iteration {record['iter']} comes after iteration {self.iterations}")
+            row = {sys.intern(key): value for key, value in record.items() if is_number(value)}
+            for key in record.keys() - row.keys() if len(row) < len(record) else ():
+                if isinstance(record[key], str | list | dict):
+                    not_numbers.add(key)
+                else:
+                    not_finite[key] += 1
+            names |= row
+            if may_lack_count and "eval/reward/mean" in row:
+                row.setdefault("eval/data/also_trained", row.get("eval/data/rows", 1))
+            self.rows.append(row)
+        self.metrics = list(names)
+        if not_finite:
+            counts = [f"{key} ({count:,} of {len(self.rows):,} rows)" for key, count in sorted(not_finite.items())]
+            self.notes.append(f"Values that are null or not finite are left out of {format_list(counts)}.")
+        if not_numbers:
+            self.notes.append(f"Values that are not numbers are left out of {format_list(sorted(not_numbers))}.")
+
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
     """Read each run folder once, however often it is named."""
     if not paths:
         raise InputError("Name at least one run folder.")
     given = {Path(os.path.abspath(path)): path for path in paths}
-    return [_read_run(path, _short_name(absolute, list(given))) for absolute, path in given.items()]
+    return [Run(path, _short_name(absolute, list(given))) for absolute, path in given.items()]
 
 
 def _short_name(path: Path, paths: Sequence[Path]) -> str:
@@ -141,56 +178,6 @@ def _short_name(path: Path, paths: Sequence[Path]) -> str:
         if sum(other.parts[-size:] == path.parts[-size:] for other in paths) == 1:
             return "/".join(path.parts[-size:])
     return str(path)
-
-
-def _read_run(path: Path, name: str) -> Run:
-    if not os.path.isdir(path):
-        fault = "is a file, not a run folder" if os.path.exists(path) else "does not exist"
-        raise InputError(f"{path} {fault}.{suggest_run(path)}")
-    folder = RunFolder(path)
-    run = Run(folder, name, folder.stage() if os.path.exists(folder.versions) else None)
-    if folder.has_config():
-        run.config = _flatten(with_secrets_hidden(read_mapping(folder.config)))  # older releases stored secrets
-    if os.path.exists(folder.metrics):
-        _read_metrics(run)
-    elif run.stage is None:
-        inside = sorted(str(log.parent) for log in path.glob(f"*/{folder.metrics.name}"))
-        hint = f" Name a run in it: {format_list(inside)}." if inside else suggest_run(path)
-        raise InputError(f"{path} holds no {folder.metrics.name}, so it is not the folder of a training run.{hint}")
-    if os.path.exists(folder.changes):
-        for record in map(LogLine.parse, run.read_log(folder.changes)):
-            run.changes.append((record["iter"], hide_secrets(str(record.get("change")))))
-            if record.get("new_scale"):
-                run.new_scales.add(record["iter"])
-    return run
-
-
-def _read_metrics(run: Run) -> None:
-    """Fill in `run.rows` and `run.metrics`, with a note on any values that are left out."""
-    # Earlier releases held none of data.train out, and did not count the evaluated prompts that are trained on.
-    has_eval_data = run.config.get("data.eval") not in (None, run.config.get("data.train"))
-    may_lack_count = run.stage == "rl" and run.config and not has_eval_data
-    not_finite, not_numbers, names = Counter[str](), set[str](), dict[str, float]()
-    for line in run.read_log(run.folder.metrics):
-        record = line.parse()
-        if record["iter"] < run.iterations:
-            raise line.error(f"iteration {record['iter']} comes after iteration {run.iterations}")
-        row = {sys.intern(key): value for key, value in record.items() if is_number(value)}
-        for key in record.keys() - row.keys() if len(row) < len(record) else ():
-            if isinstance(record[key], str | list | dict):
-                not_numbers.add(key)
-            else:
-                not_finite[key] += 1
-        names |= row
-        if may_lack_count and "eval/reward/mean" in row:
-            row.setdefault("eval/data/also_trained", row.get("eval/data/rows", 1))
-        run.rows.append(row)
-    run.metrics = list(names)
-    if not_finite:
-        counts = [f"{key} ({count:,} of {len(run.rows):,} rows)" for key, count in sorted(not_finite.items())]
-        run.notes.append(f"Values that are null or not finite are left out of {format_list(counts)}.")
-    if not_numbers:
-        run.notes.append(f"Values that are not numbers are left out of {format_list(sorted(not_numbers))}.")
 
 
 def _is_half_written(line: bytes) -> bool:

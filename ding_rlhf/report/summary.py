@@ -9,7 +9,7 @@ import bisect
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
@@ -160,16 +160,15 @@ def notes(runs: Sequence[Run]) -> dict[str, list[int]]:
     return found
 
 
-def _notes(run: Run) -> list[str]:
-    found = list(run.notes)
+def _notes(run: Run) -> Iterator[str]:
+    yield from run.notes
     if run.training_note:
-        found.append("The evaluation is measured on training prompts, so it does not show how new prompts would fare.")
+        yield "The evaluation is measured on training prompts, so it does not show how new prompts would fare."
     if "eval/reward/mean" in run.metrics and any(key.startswith("eval.reward") for key in settings(run)):
-        found.append("The evaluation's reward is eval.reward, so its scale may differ from the training reward's.")
-    found += ranking_verdicts(run.latest_evaluation)
+        yield "The evaluation's reward is eval.reward, so its scale may differ from the training reward's."
+    yield from ranking_verdicts(run.latest_evaluation)
     for iteration in sorted(run.new_scales):
-        found.append(f"The scoring changed after iteration {iteration:,}: scores before and after it do not compare.")
-    return found
+        yield f"The scoring changed after iteration {iteration:,}: scores before and after it do not compare."
 
 
 # Where the time goes

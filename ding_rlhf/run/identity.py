@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_rlhf.atomic_files import reading_stored, write_json
-from ding_rlhf.config.files import is_rubric_file, is_template_file
+from ding_rlhf.config.files import CODE_KEYS, TEXT_OR_FILE_KEYS
 from ding_rlhf.config.layers import as_dict
 from ding_rlhf.config.schema import RunConfig
 from ding_rlhf.config.stored import storable, without_indices
@@ -26,11 +26,6 @@ from ding_rlhf.tools.mcp_config import read_servers
 MODEL_TEMPLATE = "the model's chat template"
 ADDED_STEP = "the added step "  # followed by the name of a step that a script has put into `agent.middleware`
 
-_CODE_KEYS = (
-    *("algorithm", "learn.estimator", "learn.loss", "learn.aggregation", "reward.function", "middleware.use"),
-    *("env.use", "env.tools", "env.parser", "env.call_reward"),
-)
-_TEXT_OR_FILE_KEYS = {"reward.rubric": is_rubric_file, "chat_template": is_template_file}
 _SCRIPT_SUFFIXES = (".py", ".sh", ".js", ".mjs", ".cjs", ".ts")
 
 
@@ -90,10 +85,10 @@ def _fingerprint_value(value: Any, key: str, section: Mapping[str, Any]) -> Iter
     is_served_judge = kind == "reward.judge" and section["url"]  # then it is only the server's name for its model
     if value is None or is_served_judge or (isinstance(value, list) and not value):
         return
-    if kind in _CODE_KEYS:
+    if kind in CODE_KEYS:
         yield key, _of_code(value)
-    elif kind in _TEXT_OR_FILE_KEYS:
-        yield key, digest(read_text(Path(value)) if _TEXT_OR_FILE_KEYS[kind](value) else value)
+    elif kind in TEXT_OR_FILE_KEYS:
+        yield key, digest(read_text(Path(value)) if TEXT_OR_FILE_KEYS[kind](value) else value)
     elif kind in ("reward.model", "reward.judge"):
         yield key, _of_local_or_hub_model(value)
     elif kind == "env.mcp":

@@ -9,7 +9,6 @@ import itertools
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -100,29 +99,29 @@ def is_task(source: str) -> bool:
     return False
 
 
-@dataclass(frozen=True)
 class TaskSummary:
-    """What `ding-rlhf tasks` shows of a task."""
+    """What `ding-rlhf tasks` shows of the task with this name.
 
-    purpose: str  # the config's opening comment
-    publisher: str | None  # None for a built-in task
-    downloads: list[str]  # hub ids of models and datasets
-    packages: list[str]  # optional packages that the task needs
+    Attributes:
+        purpose: The config's opening comment.
+        publisher: The package that publishes it, or None for a built-in task.
+        downloads: The hub ids of its models and datasets.
+        packages: The optional packages that it needs.
+    """
+
+    def __init__(self, name: str) -> None:
+        file = task_folder(name) / "config.yaml"
+        comment, config = _opening_comment(file), load_layer(file, RLConfig)
+        self.purpose = " ".join(itertools.takewhile(lambda line: line and not line.startswith(_NEEDS), comment))
+        package = None if name in _built_in() else _published()[name].dist
+        self.publisher = None if package is None else package.name
+        self.downloads = _downloads(config, file.parent)
+        self.packages = _packages(config, comment)
 
     @property
     def missing(self) -> list[str]:
         """The needed packages that are not installed."""
         return [name for name in self.packages if not any(importlib.metadata.distributions(name=name))]
-
-
-def summarise_task(name: str) -> TaskSummary:
-    """Return the summary of the task with this name."""
-    file = task_folder(name) / "config.yaml"
-    comment, config = _opening_comment(file), load_layer(file, RLConfig)
-    purpose = " ".join(itertools.takewhile(lambda line: line and not line.startswith(_NEEDS), comment))
-    package = None if name in _built_in() else _published()[name].dist
-    publisher = None if package is None else package.name
-    return TaskSummary(purpose, publisher, _downloads(config, file.parent), _packages(config, comment))
 
 
 def _opening_comment(file: Path) -> list[str]:

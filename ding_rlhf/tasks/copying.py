@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import yaml
 from ding_rlhf.atomic_files import explain_write_errors
 from ding_rlhf.config.files import parse_yaml, read_mapping, resolve_paths
 from ding_rlhf.config.schema import as_list
+from ding_rlhf.config.stored import values_by_path
 from ding_rlhf.data.readers.files import read_text
 from ding_rlhf.errors import InputError
 from ding_rlhf.tasks.catalog import task_folder
@@ -33,16 +33,11 @@ def bonus(prompt, response):
 '''
 
 
-@dataclass(frozen=True)
-class TaskCopy:
-    """What `copy_task` wrote."""
+def copy_task(name: str, folder: Path) -> tuple[list[Path], str]:
+    """Copy a task into `folder`: every file or none. A task with no reward function of its own gains a stub.
 
-    files: list[Path]  # relative to the new folder
-    reward: str  # the function to edit, as "file.py:name"
-
-
-def copy_task(name: str, folder: Path) -> TaskCopy:
-    """Copy a task into `folder`: every file or none. A task with no reward function of its own gains a stub."""
+    Return the files, relative to `folder`, and the reward function to edit, as "file.py:name".
+    """
     source = task_folder(name)
     config = read_mapping(source / _CONFIG)
     _check_self_contained(name, config, source, folder)
@@ -60,7 +55,7 @@ def copy_task(name: str, folder: Path) -> TaskCopy:
     for path in files:
         if os.access(source / path, os.X_OK):
             (folder / path).chmod((folder / path).stat().st_mode | 0o100)
-    return TaskCopy(sorted(files), reward)
+    return sorted(files), reward
 
 
 def _task_files(source: Path) -> Iterator[Path]:
@@ -72,17 +67,10 @@ def _task_files(source: Path) -> Iterator[Path]:
 
 def _check_self_contained(name: str, config: Any, source: Path, folder: Path) -> None:
     """Refuse a task whose config has relative paths that leave its folder."""
-
-    def check(here: Any, there: Any) -> None:
-        if isinstance(here, dict):
-            here, there = list(here.values()), list(there.values())
-        if isinstance(here, list):
-            for pair in zip(here, there, strict=True):
-                check(*pair)
-        elif here != there and os.path.isabs(str(here)) and not Path(os.path.normpath(here)).is_relative_to(source):
-            raise InputError(f"The task '{name}' uses {here}, outside its folder, so a copy would not find it.")
-
-    check(resolve_paths(config, source), resolve_paths(config, folder.absolute()))
+    here, there = (values_by_path(resolve_paths(config, base)) for base in (source, folder.absolute()))
+    for key, path in here.items():
+        if path != there[key] and os.path.isabs(str(path)) and not Path(os.path.normpath(path)).is_relative_to(source):
+            raise InputError(f"The task '{name}' uses {path}, outside its folder, so a copy would not find it.")
 
 
 def _add_reward(text: str, config: dict[str, Any], parts: list[Any], reward: str) -> str:

@@ -137,7 +137,7 @@ def test_calibration_takes_out_a_slower_processor_and_time_spent_waiting_for_one
         work(0.1)
         clock["now"], clock["queued"] = clock["now"] + queued, clock["queued"] + queued
         rate = 1 / (clock["now"] - began)
-        assert calibration.typical_speed([rate], [meter.lap()]).calibrated == pytest.approx(0.01)
+        assert calibration.typical_speed([(rate, meter.lap())]).calibrated == pytest.approx(0.01)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import tiny
 from ding_rlhf.bonus import PPOF
 from ding_rlhf.cli import main
 from ding_rlhf.extras import install_command
-from ding_rlhf.tasks.catalog import summarise_task, task_folder
+from ding_rlhf.tasks.catalog import TaskSummary, task_folder
 
 INSTALL = install_command(["not-installed-here"])
 BUILT_IN = sorted(file.parent.name for file in Path(__file__).parents[2].glob("dizoo/*/config.yaml"))
@@ -50,7 +50,7 @@ def test_a_tasks_summary_has_all_that_it_downloads_and_every_extra_that_its_conf
         "log": {"tensorboard": True, "wandb": {}},
     }
     publish("full", "full = full", {"full/config.yaml": yaml.safe_dump(config)})
-    summary = summarise_task("full")
+    summary = TaskSummary("full")
     assert summary.downloads == ["a/actor", "a/held-out", "a/first", "a/second"]
     assert summary.packages == ["deepspeed", "gguf", "tensorboard", "wandb"]
 
