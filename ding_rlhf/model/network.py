@@ -28,7 +28,7 @@ from ding_rlhf.model.backbone import (
     padded_inputs,
     padded_states,
 )
-from ding_rlhf.model.kernels.head import OutputHead, ChunkLoss, TokenScores, score_logits
+from ding_rlhf.model.kernels.head import ChunkLoss, OutputHead, TokenScores, score_logits
 from ding_rlhf.model.loading import ModelSource, context_length, prepare_model, stop_ids_of
 from ding_rlhf.model.lora import LoRA, add_adapters, lora_for
 from ding_rlhf.model.pairs import Pair, answer_tokens
