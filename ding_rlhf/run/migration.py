@@ -128,14 +128,14 @@ def _migrate_supervised(config: dict[str, Any], stored: Mapping[str, Any]) -> di
 
 
 def _migrate_rl(config: dict[str, Any]) -> dict[str, Any]:
-    config["eval"] = evaluation = dict(section_of(config, "eval"))
-    if evaluation.get("freq") == 0:
-        evaluation["stop_value"] = None
+    if section_of(config, "eval").get("freq") == 0:
+        config = merge(config, {"eval": {"stop_value": None}})
     if isinstance(config.get("env"), dict):
         config["env"] = migrate_env(config["env"])
-    for section in (config, evaluation):
-        if section.get("reward"):
-            section["reward"] = list(map(migrate_reward_part, as_list(section["reward"])))
+    if parts := section_of(config, "eval").get("reward"):
+        config["eval"] = config["eval"] | {"reward": list(map(migrate_reward_part, as_list(parts)))}
+    if parts := config.get("reward"):
+        config["reward"] = list(map(migrate_reward_part, as_list(parts)))
     with contextlib.suppress(InputError):  # code that does not load is refused where it is needed
         config = _turn_off_unread_shaping(config)
     return unused_settings.reset_unused_settings(config)

@@ -14,6 +14,7 @@ import yaml
 
 import runs
 from ding_rlhf.bonus import evaluate
+from ding_rlhf.run.migration import migrate_config
 from faulting import contents, invoke
 
 HERE = Path(__file__).parent
@@ -134,3 +135,8 @@ def test_the_folder_evaluates_reports_and_exports_with_no_migration():
     invoke("export", "rl", "exported")
     assert runs.weights("exported").keys() == runs.weights("rl/best").keys()
     assert before.items() <= contents("rl").items()
+
+
+def test_the_migration_leaves_a_malformed_section_to_be_refused():
+    given = yaml.safe_load(Path("rl.yaml").read_text()) | {"eval": 5}
+    assert migrate_config(given, Path("rl"))["eval"] == 5
