@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import itertools
 import json
 import logging
 import math
@@ -12,6 +11,7 @@ import queue
 import re
 import shlex
 import struct
+import sys
 import threading
 import zlib
 from abc import ABC, abstractmethod
@@ -28,7 +28,7 @@ from ding_rlhf.distributed import ranks
 from ding_rlhf.errors import RunError, check_at_least, describe
 from ding_rlhf.evaluation.summary import training_note
 from ding_rlhf.framework import Context, Task
-from ding_rlhf.redaction import hide_secrets
+from ding_rlhf.redaction import HIDDEN, hide_secrets
 from ding_rlhf.strict_json import plain
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,9 @@ class Entry:
     tables: dict[str, list[dict[str, Any]]]  # the rows of each, by name
 
 
+_Send = Callable[[Entry], None]
+
+
 @dataclass(eq=False)
 class DashboardLogger(ABC):
     """A step that sends each completed iteration to a dashboard, from rank 0.
@@ -63,7 +66,7 @@ class DashboardLogger(ABC):
     """
 
     folder: Path  # for the dashboard's own files
-    read_history: Callable[[], Iterable[Mapping[str, Any]]]  # gives the rows of the run's metrics.jsonl
+    read_history: Callable[[], Iterable[dict[str, Any]]]  # gives the rows of the run's metrics.jsonl
     samples: int  # answers in a table; 0 sends no table at all
     sample_freq: int  # iterations between two tables of training answers
 
@@ -72,28 +75,21 @@ class DashboardLogger(ABC):
 
     def __post_init__(self) -> None:
         check_at_least(0, samples=self.samples, sample_freq=self.sample_freq)
-        self._has_failed = self._has_finished = False
+        self._connection, self._has_failed = contextlib.ExitStack(), False
 
     def __call__(self, ctx: Context) -> None:  # noqa: B027
         """Do nothing: the work is in the listeners, which run between iterations."""
 
     def attach(self, task: Task) -> None:
         if ranks.is_main():
-            task.on("start", lambda ctx: self._start(ctx, task.resuming or ctx.iteration > 0))
-            task.on("report", self._report)
+            task.on("start", lambda ctx: self._guard(self._start, task))
+            task.on("report", lambda ctx: self._guard(self._report, ctx))
             task.on("finish", lambda ctx: setattr(self, "_has_finished", True))
-            task.on("exit", lambda ctx: self._guard(self._close, ctx))
+            task.on("exit", lambda ctx: self._guard(self._connection.close))
 
     @abstractmethod
-    def _open(self, ctx: Context, is_resume: bool, history: Iterable[Entry]) -> None:
-        """Open the dashboard's run, and send it those of the earlier iterations in `history` that it lacks."""
-
-    @abstractmethod
-    def _write(self, ctx: Context, entry: Entry) -> None: ...
-
-    @abstractmethod
-    def _close(self, ctx: Context) -> None:
-        """Called however the run ends, even if `_open` failed or never ran."""
+    def _connect(self, task: Task) -> contextlib.AbstractContextManager[_Send]:
+        """Open the dashboard's run, and give a function that sends it an entry, unless it has that one already."""
 
     def _guard(self, function: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -104,14 +100,12 @@ class DashboardLogger(ABC):
                 log.warning("%s has failed, which does not affect training. %s", self.__name__, cause)
             self._has_failed = True
 
-    def _start(self, ctx: Context, is_resume: bool) -> None:
+    def _start(self, task: Task) -> None:
         self._has_failed = self._has_finished = False
-        self._guard(self._open, ctx, is_resume, self._history_up_to(ctx.iteration))
-
-    def _history_up_to(self, last: int) -> Iterator[Entry]:
-        for row in self.read_history() if last else ():
-            if row["iter"] <= last:
-                yield self._entry(row["iter"], {name: value for name, value in row.items() if name != "iter"}, {})
+        self._send = self._connection.enter_context(self._connect(task))
+        for row in self.read_history() if task.ctx.iteration else ():
+            if row["iter"] <= task.ctx.iteration:
+                self._send(self._entry(row.pop("iter"), row, {}))
 
     def _report(self, ctx: Context) -> None:
         counters = {name: getattr(ctx, name) for name in ("env_step", "train_iter") if hasattr(ctx, name)}
@@ -119,7 +113,7 @@ class DashboardLogger(ABC):
         if self.sample_freq and (ctx.iteration % self.sample_freq == 0 or ctx.is_last):
             batches["samples/train"] = getattr(ctx, "train_data", None)
         if not self._has_failed and (ctx.iteration or ctx.metrics):
-            self._guard(lambda: self._write(ctx, self._entry(ctx.iteration, counters | ctx.metrics, batches)))
+            self._send(self._entry(ctx.iteration, counters | ctx.metrics, batches))
 
     def _entry(self, iteration: int, metrics: Mapping[str, Any], batches: Mapping[str, Any]) -> Entry:
         numbers = {}
@@ -136,38 +130,32 @@ class TensorBoardLogger(DashboardLogger):
     """Writes event files through torch's `SummaryWriter`."""
 
     __name__ = "online_logger"
-    _writer: Any = None
 
-    def _open(self, ctx: Context, is_resume: bool, history: Iterable[Entry]) -> None:
+    @contextlib.contextmanager
+    def _connect(self, task: Task) -> Iterator[_Send]:
         from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-        from torch.utils.tensorboard import SummaryWriter
-
-        first_missing = 0
-        for file in sorted(self.folder.glob("events.out.tfevents.*.ding_rlhf")) if ctx.iteration else ():
-            for event in LegacyEventFileLoader(str(file)).Load():
-                if event.HasField("summary") or event.HasField("session_log"):  # a session's start is a purge
-                    first_missing = min(event.step + event.HasField("summary"), ctx.iteration + 1)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        # TensorBoard drops what it has from `purge_step` on, which is whatever came after the checkpoint.
-        self._writer = SummaryWriter(str(self.folder), purge_step=first_missing, filename_suffix=".ding_rlhf")
-        for entry in history:
-            if entry.iteration >= first_missing:
-                self._write(ctx, entry)
-
-    def _write(self, ctx: Context, entry: Entry) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
         from tensorboard.plugins.text.summary_v2 import text_pb
+        from torch.utils.tensorboard import SummaryWriter
 
-        # One event for the iteration, not `add_scalar`'s one for each value, so that a kill cannot leave half of it.
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in entry.metrics.items()]
-        values += [text_pb(name, as_code_block(rows)).value[0] for name, rows in entry.tables.items()]
-        self._writer.file_writer.add_summary(Summary(value=values), entry.iteration)
-        self._writer.flush()
+        first_missing, done = 0, task.ctx.iteration
+        for file in sorted(self.folder.glob("events.out.tfevents.*.ding_rlhf")) if done else ():
+            for event in LegacyEventFileLoader(str(file)).Load():
+                if event.HasField("summary") or event.HasField("session_log"):  # a session's start is a purge
+                    first_missing = min(event.step + event.HasField("summary"), done + 1)
 
-    def _close(self, ctx: Context) -> None:
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            writer.close()
+        def send(entry: Entry) -> None:
+            if entry.iteration >= first_missing:
+                # One event for the iteration, not `add_scalar`'s one for each value, so a kill cannot leave half of it.
+                values = [Summary.Value(tag=name, simple_value=value) for name, value in entry.metrics.items()]
+                values += [text_pb(name, as_code_block(rows)).value[0] for name, rows in entry.tables.items()]
+                writer.file_writer.add_summary(Summary(value=values), entry.iteration)
+                writer.flush()
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        # TensorBoard drops what it has from `purge_step` on, which is whatever came after the checkpoint.
+        with SummaryWriter(str(self.folder), purge_step=first_missing, filename_suffix=".ding_rlhf") as writer:
+            yield send
 
 
 @dataclass(eq=False)
@@ -178,44 +166,43 @@ class WandbLogger(DashboardLogger):
     timeout: float  # seconds that the end of the run waits for wandb. The start waits a quarter of that for the URL
 
     __name__ = "wandb_online_logger"
-    _thread = None  # while a run is open
 
-    def _open(self, ctx: Context, is_resume: bool, history: Iterable[Entry]) -> None:
-        self._queue = queue.SimpleQueue[Entry | None]()  # None ends it
+    @contextlib.contextmanager
+    def _connect(self, task: Task) -> Iterator[_Send]:
+        is_resume = task.resuming or task.ctx.iteration > 0
         self._url: str | None = None
+        entries = queue.SimpleQueue[Entry | None]()  # None ends it
         self._is_open = threading.Event()  # or has failed to open
-        entries = itertools.chain(history, iter(self._queue.get, None))
-        self._thread = threading.Thread(target=self._guard, args=[self._upload, is_resume, entries], daemon=True)
-        self._thread.start()
-        self._is_open.wait(self.timeout / 4)
-        ctx.wandb_url = self._url
+        thread = threading.Thread(target=self._guard, args=[self._upload, is_resume, entries], daemon=True)
+        thread.start()
+        try:
+            self._is_open.wait(self.timeout / 4)
+            task.ctx.wandb_url = self._url
 
-    def _write(self, ctx: Context, entry: Entry) -> None:
-        ctx.wandb_url = self._url
-        self._queue.put(entry)
+            def send(entry: Entry) -> None:
+                task.ctx.wandb_url = self._url
+                entries.put(entry)
 
-    def _close(self, ctx: Context) -> None:
-        thread, self._thread = self._thread, None
-        if thread is None:
-            return
-        self._queue.put(None)
-        atexit.register(_kill_wandb_service_if_busy, thread)
+            yield send
+        finally:
+            entries.put(None)
+            atexit.register(_kill_wandb_service_if_busy, thread)
         thread.join(self.timeout)
-        ctx.wandb_url = self._url
+        task.ctx.wandb_url = self._url
         if thread.is_alive():
             advice = "It never opened the run: check the network, or set its mode to offline."
             if self._is_open.is_set():
                 advice = f"Upload what it has with: {self._sync_command()}"
             raise RunError(f"wandb did not finish in {self.timeout:g} s. {advice}")
 
-    def _upload(self, is_resume: bool, entries: Iterable[Entry]) -> None:
+    def _upload(self, is_resume: bool, entries: queue.SimpleQueue[Entry | None]) -> None:
         """Open the run, log each entry that it lacks, and finish it. This is the thread's work."""
         try:
             run, first_missing = self._init_run(is_resume)
         finally:
             self._is_open.set()
         try:
-            for entry in entries:
+            for entry in iter(entries.get, None):
                 if entry.iteration >= first_missing:  # wandb's history cannot be rewritten
                     run.log(_wandb_row(entry), step=entry.iteration, commit=True)
                     first_missing = entry.iteration + 1
@@ -232,7 +219,7 @@ class WandbLogger(DashboardLogger):
         file = self.folder / "run.json"
         record = json.loads(file.read_bytes()) if is_resume and file.exists() else {}
         check_format(record.get("format_version", 0), WANDB_FORMAT_VERSION, file)
-        is_online = self.options["mode"] != "offline" and wandb.setup().settings.mode == "online"
+        is_online = _set_up_wandb().mode == "online" and self.options["mode"] != "offline"
         if is_online and not wandb.login(prompt=False, verify=False):  # `init` would ask on the terminal
             raise RunError("There is no API key. Run `wandb login`, or set WANDB_API_KEY.")
         run = wandb.init(
@@ -247,8 +234,8 @@ class WandbLogger(DashboardLogger):
         if run.offline:
             log.info("wandb is offline. Upload the run later with: %s", self._sync_command())
             return run, self._next_step_on_disk(run.id)
-        self._url = run.url
-        log.info("The run is on Weights & Biases at %s", run.url)
+        self._url = re.sub(r"//[^/]*@", "//", run.url, count=1)  # checkpoints keep it, so without a login
+        log.info("The run is on Weights & Biases at %s", self._url)
         return run, run.step
 
     def _next_step_on_disk(self, run_id: str) -> int:
@@ -259,6 +246,25 @@ class WandbLogger(DashboardLogger):
 
     def _sync_command(self) -> str:
         return f"wandb sync {shlex.quote(str(self.folder))}/*run-*"
+
+
+class _WandbConsole:
+    """Prints wandb's messages without secrets. They quote its URL, login included, and words of a faulty .netrc."""
+
+    def info(self, msg: str) -> None:
+        print(hide_secrets(re.sub(r"(bad \w+ token) .*", rf"\1 {HIDDEN}", msg)), file=sys.stderr)
+
+    warning = error = info
+
+
+def _set_up_wandb() -> Any:
+    """Have wandb load its settings, and return them. All that it prints in this process is filtered from now on."""
+    import wandb
+
+    wandb.termsetup(wandb.Settings(silent=True), _WandbConsole())  # when silent, it hands its messages to a logger
+    settings = wandb.setup().settings  # which undoes that, once it has reported any faulty settings
+    wandb.termsetup(wandb.Settings(silent=True), None if settings.silent else _WandbConsole())
+    return settings
 
 
 def _wandb_row(entry: Entry) -> dict[str, Any]:

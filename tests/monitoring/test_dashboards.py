@@ -427,6 +427,28 @@ def test_a_service_that_refuses_the_metrics_is_said_once(capfd, monkeypatch):
 
 
 @pytest.mark.slow
+def test_what_wandb_prints_holds_no_password_or_key(capfd, monkeypatch):
+    with wandb_server(history_status=404) as (url, _):
+        monkeypatch.setenv("WANDB_BASE_URL", url.replace("//", "//me:swordfish42@"))
+        monkeypatch.setenv("WANDB_API_KEY", KEY)
+        ctx = count(wandb_online_logger("run", mode="online", timeout=PATIENCE))
+    printed = capfd.readouterr().err
+    assert "View run at" in printed
+    assert "swordfish42" not in printed
+    assert ctx.wandb_url.startswith(url)
+
+
+def test_wandb_does_not_quote_the_key_in_a_faulty_netrc(capfd, monkeypatch):
+    Path("netrc").write_text(f"machine 127.0.0.1\nlogin user\n{KEY}\n")
+    monkeypatch.setenv("NETRC", "netrc")
+    monkeypatch.delenv("WANDB_MODE")
+    count(wandb_online_logger("run", timeout=PATIENCE))
+    printed = capfd.readouterr().err
+    assert "Failed to read netrc" in printed
+    assert KEY not in printed
+
+
+@pytest.mark.slow
 def test_the_parts_of_a_resumed_offline_run_upload_as_one(monkeypatch):
     count(wandb_online_logger("run", timeout=PATIENCE), until=4)
     time.sleep(1)  # `wandb sync` orders the parts by the second in which they began
