@@ -40,10 +40,8 @@ def report_full_disk(path: Path) -> Iterator[None]:
     """Turn any library's error for a full disk into a `DiskFullError` that names `path`."""
     try:
         yield
-    except RunError:
-        raise
     except Exception as error:
-        if (number := _error_number(error)) not in _NO_ROOM:
+        if isinstance(error, RunError) or (number := _error_number(error)) not in _NO_ROOM:
             raise
         raise DiskFullError(f"There is no room to write {path} ({os.strerror(number)}).", number) from error
 
@@ -59,10 +57,8 @@ def explain_write_errors(path: Path, what: str | None = None, advice: str = "") 
     try:
         with report_full_disk(path):
             yield
-    except RunError:
-        raise
     except Exception as error:
-        if not isinstance(error, OSError) and not _error_number(error):
+        if isinstance(error, RunError) or not (isinstance(error, OSError) or _error_number(error)):
             raise
         what = what or f"to the run folder {path} (exp_name)"
         cause = getattr(error, "strerror", None) or error

@@ -99,21 +99,20 @@ def log_to_file(path: str | os.PathLike[str]) -> Iterator[None]:
     """
     show_log()
     logger, handler = logging.getLogger(_PACKAGE), _FileHandler(Path(path).absolute())
-    with _info_enabled():
+    with ExitStack() as undo:
+        _enable_info(undo)
         logger.addHandler(handler)
+        undo.callback(logger.removeHandler, handler)
         try:
             yield
         except Exception as error:
             trace = None if isinstance(error, RunError) else (type(error), error, error.__traceback__)
             handler.handle(logger.makeRecord(_PACKAGE, logging.ERROR, "", 0, "%s", (error,), trace))
             raise
-        finally:
-            logger.removeHandler(handler)
 
 
-@contextmanager
-def _info_enabled() -> Iterator[None]:
-    """Make the package emit INFO records during the block, while the existing handlers see only what they did."""
+def _enable_info(undo: ExitStack) -> None:
+    """Make the package emit INFO records until `undo` closes, while the existing handlers see only what they did."""
     package = logging.getLogger(_PACKAGE)
     level = package.getEffectiveLevel()
     loggers = [logging.getLogger(name) for name in list(logging.root.manager.loggerDict) if _is_ours(name)]
@@ -127,17 +126,15 @@ def _info_enabled() -> Iterator[None]:
         has_own_level = logging.getLogger(record.name).getEffectiveLevel() != package.getEffectiveLevel()
         return has_own_level or record.levelno >= level
 
-    with ExitStack() as undo:
-        for handler in {handler for logger in (logging.root, *loggers) for handler in logger.handlers}:
-            handler.addFilter(passed_before)
-            undo.callback(handler.removeFilter, passed_before)
-        for name in disabled:
-            logging.getLogger(name).disabled = False
-            undo.callback(setattr, logging.getLogger(name), "disabled", True)
-        if level > logging.INFO:
-            undo.callback(package.setLevel, package.level)
-            package.setLevel(logging.INFO)
-        yield
+    for handler in {handler for logger in (logging.root, *loggers) for handler in logger.handlers}:
+        handler.addFilter(passed_before)
+        undo.callback(handler.removeFilter, passed_before)
+    for name in disabled:
+        logging.getLogger(name).disabled = False
+        undo.callback(setattr, logging.getLogger(name), "disabled", True)
+    if level > logging.INFO:
+        undo.callback(package.setLevel, package.level)
+        package.setLevel(logging.INFO)
 
 
 def _is_ours(logger_name: str) -> bool:

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote, unquote
 
 HIDDEN = "<hidden>"
@@ -163,17 +163,12 @@ _WHOLE_ASSIGNMENT = re.compile(rf"([\w-]+)=(?:{_SCHEME})?([^\s;&]+)")
 _PROSE_KEYS = ("system_prompt", "chat_template", "rubric", "inline_results")  # settings that are text for a model
 
 
-class _Span(NamedTuple):
-    """Where a secret stands in a text."""
-
-    start: int
-    end: int
-    name: str  # what the text calls it, such as "password"
+_Span = tuple[int, int, str]  # where a secret starts and ends in a text, and what the text calls it, such as "password"
 
 
 def _secret_spans(text: str, is_prose: bool = False) -> list[_Span]:
     """Return, in order, the secrets that their shape or place in `text` gives away. They do not overlap."""
-    found: list[tuple[int, int, str]] = []
+    found: list[_Span] = []
     for url in _URL.finditer(text):
         found += [(url.start() + start, url.start() + end, name) for start, end, name in _spans_in_url(url[0])]
     if not is_prose:  # where "Password: swordfish" may be a part of the task
@@ -187,12 +182,12 @@ def _secret_spans(text: str, is_prose: bool = False) -> list[_Span]:
     is_taken = bytearray(len(text))
     for start, end, name in found:  # where two overlap, the one found first stays
         if not any(is_taken[start:end]) and not _STAND_IN.fullmatch(text[start:end]):
-            spans.append(_Span(start, end, name))
+            spans.append((start, end, name))
             is_taken[start:end] = b"\1" * (end - start)
     return sorted(spans)
 
 
-def _assigned_spans(text: str) -> Iterator[tuple[int, int, str]]:
+def _assigned_spans(text: str) -> Iterator[_Span]:
     """Yield the start, end and name of each secret that `text` assigns to a name."""
     for match in _ASSIGNED_NAME.finditer(text):
         name, sign = match.groups()
@@ -206,7 +201,7 @@ def _assigned_spans(text: str) -> Iterator[tuple[int, int, str]]:
             yield *assigned.span("value"), name
 
 
-def _spans_in_url(url: str) -> Iterator[tuple[int, int, str]]:
+def _spans_in_url(url: str) -> Iterator[_Span]:
     """Yield the start, end and name of each secret in a URL's login, query and path."""
     if login := _URL_TOKEN.search(url) or _URL_PASSWORD.search(url):
         yield *login.span(1), "password"
@@ -271,8 +266,8 @@ def _secret_patterns() -> list[re.Pattern[str]]:
 def _hide(text: str, patterns: list[re.Pattern[str]]) -> str:
     for pattern in patterns:
         text = pattern.sub(rf"\g<1>{HIDDEN}", text)
-    for span in reversed(_secret_spans(text)):
-        text = text[: span.start] + HIDDEN + text[span.end :]
+    for start, end, _ in reversed(_secret_spans(text)):
+        text = text[:start] + HIDDEN + text[end:]
     return text
 
 
@@ -369,8 +364,8 @@ class _Replacer:
         last_word = text.rpartition(" ")[2]
         if _is_secret(last_word, risk) or _looks_like_a_key(last_word):  # "debug" is left out, but not hidden in logs
             remember_secret(last_word)
-        for span in _secret_spans(text):
-            remember_secret(text[span.start : span.end])
+        for start, end, _ in _secret_spans(text):
+            remember_secret(text[start:end])
         return self.stand_in(Secret(text, path))
 
     def _visit_text(self, text: str, path: KeyPath) -> str:
@@ -380,8 +375,8 @@ class _Replacer:
         if is_prose or "args" in path or "chat_template_kwargs" in path:
             for key in sorted(self.repeated_keys, key=len, reverse=True):
                 for match in re.finditer(re.escape(key), text):
-                    if all(match.end() <= span.start or match.start() >= span.end for span in spans):
-                        spans.append(_Span(*match.span(), ""))
+                    if all(match.end() <= start or match.start() >= end for start, end, _ in spans):
+                        spans.append((*match.span(), ""))
         pieces, done = [], 0
         for start, end, name in sorted(spans):
             pieces += [text[done:start], self._replace(Secret(text[start:end], path, name))]

@@ -34,7 +34,8 @@ from ding_rlhf.run.folder import RUNS, EvalFolder, RunFolder, new_numbered_folde
 from ding_rlhf.run.identity import fingerprint_config, template_time
 
 if TYPE_CHECKING:
-    from ding_rlhf.envs import ChatEnv
+    from ding_rlhf.data.batch import EpisodeBatch
+    from ding_rlhf.envs.chat import ChatEnv, Draw
     from ding_rlhf.generation import Sampler
 
 log = logging.getLogger(__name__)
@@ -280,8 +281,8 @@ class _Evaluation:
 
     def _answer_and_write(self, progress: Path) -> EvalReport:
         from ding_rlhf.generation import SamplingParams
-        from ding_rlhf.middleware.evaluator import answer_and_score, eval_metrics, prompt_metrics
-        from ding_rlhf.middleware.reward import finish_evaluation
+        from ding_rlhf.middleware.evaluator import eval_metrics
+        from ding_rlhf.middleware.reward import add_scores, finish_evaluation
         from ding_rlhf.run.eval_progress import answer_in_parts
         from ding_rlhf.run.evaluation import write_evaluation
 
@@ -292,7 +293,12 @@ class _Evaluation:
         count = f"{len(draws)} of {len(env.prompts)}" if len(draws) < len(env.prompts) else len(draws)
         kind = "held-out prompts" if self._envs.split.held_out is not None else "prompts"
         log.info("Evaluating %s on %s %s of %s.", self.target.name, count, kind, env.prompts.name)
-        answer = functools.partial(answer_and_score, sampler, env, reward, section.n_samples, params)
+
+        def answer(part: Sequence[Draw]) -> EpisodeBatch:
+            answers = env.play(sampler, part, section.n_samples, params, "eval")
+            add_scores(answers, reward, is_eval=True)
+            return answers
+
         batch = answer_in_parts(draws, section.n_prompts or self.cfg.collect.n_prompts, answer, progress)
 
         def write() -> EvalReport:
@@ -307,7 +313,7 @@ class _Evaluation:
             heading = {"model": self.target.name, "data": env.prompts.name, "sampling": settings}
             if servers := self.cfg.sampler:
                 heading["sampler"] = {"server": servers.server, "urls": servers.urls, "pushed": bool(servers.weights)}
-            metrics = eval_metrics(batch, overlong) | prompt_metrics(env, draws, batch, overlong, self._count_trained)
+            metrics = eval_metrics(env, draws, batch, overlong, self._count_trained)
             written = write_evaluation(self.output, batch, heading | metrics, section.pass_score)
             return EvalReport(self.output, *written)
 

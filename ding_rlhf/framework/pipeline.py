@@ -69,8 +69,8 @@ class _Access(NamedTuple):
     """The context's fields that a step reads and writes. One that has not `declared` them may touch any."""
 
     name: str
-    reads: tuple[str, ...]
-    writes: tuple[str, ...]
+    reads: list[str]
+    writes: list[str]
     declared: bool
 
 
@@ -82,16 +82,15 @@ def check_order(steps: dict[str, Middleware], kept: Collection[str]) -> None:
     accesses = []
     for name, middleware in steps.items():
         reader, writer = owner_of(middleware, "reads"), owner_of(middleware, "writes")
-        reads, writes = tuple(getattr(reader, "reads", ())), tuple(getattr(writer, "writes", ()))
+        reads = [field for field in getattr(reader, "reads", ()) if field.partition(".")[0] not in kept]
+        writes = [field for field in getattr(writer, "writes", ()) if field.partition(".")[0] not in kept]
         accesses.append(_Access(name, reads, writes, declared=reader is not None or writer is not None))
     for index, step in enumerate(accesses):
         for field in step.reads:
-            if field.partition(".")[0] not in kept:
-                _check_read(step, field, accesses[:index], accesses[index + 1 :])
+            _check_read(step, field, accesses[:index], accesses[index + 1 :])
     for index, step in enumerate(accesses):
         for field in step.writes:
-            if field.partition(".")[0] not in kept:
-                _check_write(step, field, accesses[:index], accesses[index + 1 :])
+            _check_write(step, field, accesses[:index], accesses[index + 1 :])
 
 
 def _check_read(step: _Access, field: str, before: list[_Access], after: list[_Access]) -> None:

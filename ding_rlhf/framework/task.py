@@ -99,13 +99,10 @@ class Task:
             raise InputError(f"Middleware must be callable with the context, but got {middleware!r}.")
         self._steps.append(middleware)
         for step in flatten([middleware]):
-            listener = owner_of(step, "attach")
-            if listener is not None:
+            if (owner := owner_of(step, "attach")) is not None:
                 self._attaching = step
-                try:
-                    listener.attach(self)
-                finally:
-                    self._attaching = None
+                owner.attach(self)
+        self._attaching = None
         return self
 
     def use_wrapper(self, wrapper: Callable[[Middleware], Middleware]) -> Self:

@@ -24,7 +24,6 @@ from ding_rlhf.envs.chat import MORE_ROOM, Draw
 from ding_rlhf.errors import InputError, check_at_least
 from ding_rlhf.evaluation.summary import source_name
 from ding_rlhf.framework import Middleware, OnlineRLContext, declare
-from ding_rlhf.generation import Sampler, SamplingParams
 from ding_rlhf.middleware.collector import answer_metrics
 from ding_rlhf.middleware.control import stop_together
 from ding_rlhf.middleware.kl import add_reference
@@ -51,12 +50,14 @@ def evaluate(
     params = dataclasses.replace(policy.sampling, **sampling)
     with preserve_random_state():
         draws, overlong = env.sample(max_rows, policy.sampler, params, shuffle)
-        batch = answer_and_score(policy.sampler, env, as_reward(reward), n_samples, params, draws, policy.engine.steps)
+        batch = env.play(policy.sampler, draws, n_samples, params, "eval")
+        batch.policy_versions.fill_(policy.engine.steps)
+        add_scores(batch, as_reward(reward), is_eval=True)
     training_env = policy.training_env
     count_trained = None if training_env is None else training_env.count_trained
     if training_env is env and not env.holds_out:
         count_trained = len  # every evaluated row is also trained on
-    metrics = eval_metrics(batch, overlong) | prompt_metrics(env, draws, batch, overlong, count_trained)
+    metrics = eval_metrics(env, draws, batch, overlong, count_trained)
     if batch.log_probs.isnan().any():  # a server cannot give them at every setting
         batch.log_probs = policy.log_probs(batch)
     if policy.has_reference:
@@ -64,46 +65,28 @@ def evaluate(
     return batch, metrics
 
 
-def answer_and_score(
-    sampler: Sampler,
-    env: ChatEnv,
-    reward: WeightedReward,
-    n_samples: int,
-    params: SamplingParams,
-    draws: Sequence[Draw],
-    policy_version: int = 0,
-) -> EpisodeBatch:
-    """Play `n_samples` evaluation episodes for each drawn prompt, and score them."""
-    batch = env.play(sampler, draws, n_samples, params, "eval")
-    batch.policy_versions.fill_(policy_version)
-    add_scores(batch, reward, is_eval=True)
-    return batch
-
-
-def eval_metrics(batch: EpisodeBatch, overlong: Counter[str]) -> dict[str, float]:
-    """Return a scored batch's reward and length metrics, and the mean reward of each data source."""
-    assert batch.scores is not None
-    by_source: dict[str, list[float]] = {}
-    for row, score in zip(batch.rows, batch.scores.tolist(), strict=True):
-        if row.get("data_source") is not None and not math.isnan(score):
-            by_source.setdefault(source_name(row["data_source"]), []).append(score)
-    means = {f"source/{name}/mean": statistics.fmean(scores) for name, scores in by_source.items()}
-    return score_metrics(batch) | answer_metrics(batch, overlong) | means
-
-
-def prompt_metrics(
+def eval_metrics(
     env: ChatEnv,
     draws: Sequence[Draw],
     batch: EpisodeBatch,
     overlong: Counter[str],
     count_trained: Callable[[Sequence[PromptRow]], int] | None,
 ) -> dict[str, float]:
-    """Count the rows that were available, those skipped as overlong, and those evaluated that training also uses."""
+    """Return a scored batch's reward and length metrics, the mean reward of each data source, and counts of prompts.
+
+    `count_trained` says how many of the evaluated rows training also uses.
+    """
     played = set(batch.group_ids.tolist())  # an env leaves a draw out if its reset gives an overlong prompt
     rows = [draw.row for draw in draws if draw.number in played]
     if not rows:
         raise InputError(f"Every prompt from the env's reset was overlong, so nothing was evaluated. {MORE_ROOM}")
-    return {
+    by_source: dict[str, list[float]] = {}
+    for row, score in zip(batch.rows, batch.require("scores").tolist(), strict=True):
+        if row.get("data_source") is not None and not math.isnan(score):
+            by_source.setdefault(source_name(row["data_source"]), []).append(score)
+    metrics = score_metrics(batch) | answer_metrics(batch, overlong)
+    metrics |= {f"source/{name}/mean": statistics.fmean(scores) for name, scores in by_source.items()}
+    return metrics | {
         "data/available": len(env.prompts),
         "data/skipped": overlong["skipped"] + len(draws) - len(rows),
         "data/also_trained": 0 if count_trained is None else count_trained(rows),

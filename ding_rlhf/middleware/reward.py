@@ -181,10 +181,8 @@ def _give_worst_scores(batch: EpisodeBatch) -> None:
     Left out, it would cost the policy nothing, and flatter an evaluation. Without the 0, it would pass for right
     where all the others are right. If no other answer has a score, there is no scale, and it stays unscored.
     """
-    if batch.score_notes is None:
-        return
     scores = batch.require("scores")
-    ceilings = torch.tensor([float(notes.get(_CEILING, math.nan)) for notes in batch.score_notes])
+    ceilings = torch.tensor([float(notes.get(_CEILING, math.nan)) for notes in batch.score_notes or ()])
     has_overrun = ~ceilings.isnan()
     others = scores[~has_overrun & ~scores.isnan()]
     worst = others.min().clamp(max=0) if len(others) else torch.tensor(math.nan)

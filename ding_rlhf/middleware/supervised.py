@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ding_rlhf import defaults
@@ -28,10 +28,9 @@ MORE_ROOM = "Raise data.max_tokens if the model's context allows, or set data.ov
 
 
 def _encode_rows(
-    loss: SupervisedLoss, rows: Any, indices: Iterable[int], overlong: Overlong
+    loss: SupervisedLoss, rows: Any, indices: Sequence[int], overlong: Overlong
 ) -> tuple[list[Example], dict[str, float]]:
     """Return the rows at `indices` as examples, and counts of them. Ties and rows that do not fit are skipped."""
-    indices = list(indices)
     kept = []
     for row in rows.take(indices):
         with blaming(row.origin):

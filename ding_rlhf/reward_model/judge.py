@@ -140,8 +140,6 @@ class JudgeReward(Reward):
         if isinstance(verdict, ScoringError):
             return verdict
         notes = {"verdict": hide_secrets(verdict.text)}
-        if verdict.failure is not None:
-            return ScoringError(hide_secrets(str(verdict.failure)), verdict.failure.kind, notes)
         if verdict.is_cut:  # its last score need not be its final one
             return ScoringError("the verdict was cut off. Raise the judge's max_new_tokens", "too_long", notes)
         reminded = {} if self._client else {"reminded": float(verdict.was_reminded)}
@@ -151,18 +149,19 @@ class JudgeReward(Reward):
             return ScoringError(f"{error} (it ends {notes['verdict'][-120:]!r})", notes=notes)
 
 
-def _read_verdict(request: Any, reply: Any) -> Verdict:
+def _read_verdict(request: Any, reply: Any) -> Verdict | ScoringError:
     """Read a chat completion. `HttpClient` takes an exception from here for a broken reply, and retries."""
     choice = reply["choices"][0]
     message, reason = choice["message"], (choice.get("finish_reason") or "stop").lower()
     text = message.get("content") or ""  # null after a refusal, or if reasoning took every token
     if not isinstance(text, str):
         raise TypeError
-    failure = None
     if message.get("refusal"):
-        failure = ScoringError(f"the judge refused: {message['refusal']!r}")
-    elif reason not in (*_FINISHED, "length"):
+        cause = hide_secrets(f"the judge refused: {message['refusal']!r}")
+        return ScoringError(cause, "refused", {"verdict": hide_secrets(text)})
+    if reason not in (*_FINISHED, "length"):
         kind: base.FailureKind = "outage" if reason in ("abort", "error") else "refused"
-        failure = ScoringError(f"the server ended the verdict with {reason!r}", kind)
+        cause = hide_secrets(f"the server ended the verdict with {reason!r}")
+        return ScoringError(cause, kind, {"verdict": hide_secrets(text)})
     has_reasoned = not text or "<think>" in text or bool(message.get("reasoning") or message.get("reasoning_content"))
-    return Verdict(text, is_cut=reason == "length", has_reasoned=has_reasoned, failure=failure)
+    return Verdict(text, is_cut=reason == "length", has_reasoned=has_reasoned)

@@ -38,7 +38,6 @@ class Verdict(NamedTuple):
     is_cut: bool  # it reached the limit on tokens
     was_reminded: bool = False  # a local judge gave no score, and was made to add one
     has_reasoned: bool = False  # a served judge spent tokens on reasoning
-    failure: ScoringError | None = None  # the server refused, or broke the verdict off
 
 
 class Rubric:

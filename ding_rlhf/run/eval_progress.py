@@ -27,19 +27,17 @@ def answer_in_parts(
 ) -> EpisodeBatch | None:
     """Call `answer` on `size` prompts at a time, skipping the parts that `folder` holds. Only rank 0 gets the batch."""
     parts = [draws[start : start + size] for start in range(0, len(draws), size)]
-    batches: dict[int, EpisodeBatch] = {}
+    batches: list[EpisodeBatch | None] = []
 
-    def load_finished() -> list[int]:
-        for index, part in enumerate(parts):
-            if (batch := _load_part(part, folder)) is not None:
-                batches[index] = batch
-        return list(batches)
+    def find_missing() -> list[int]:
+        batches.extend(_load_part(part, folder) for part in parts)
+        return [index for index, batch in enumerate(batches) if batch is None]
 
-    finished = ranks.on_main(load_finished)
-    done, last_log = sum(len(parts[index]) for index in finished), time.monotonic()
+    missing = ranks.on_main(find_missing)
+    done, last_log = len(draws) - sum(len(parts[index]) for index in missing), time.monotonic()
     if done:
         log.info("Continuing an interrupted evaluation: %d of %d prompts are done.", done, len(draws))
-    for index in sorted(set(range(len(parts))) - set(finished)):
+    for index in missing:
         batch = answer(parts[index])
         if ranks.is_main():
             batches[index] = batch
@@ -48,7 +46,7 @@ def answer_in_parts(
         if time.monotonic() - last_log > _SECONDS_BETWEEN_LOGS:
             last_log = time.monotonic()
             log.info("%d of %d prompts are done.", done, len(draws))
-    return EpisodeBatch.concat([batches[index] for index in sorted(batches)]) if ranks.is_main() else None
+    return EpisodeBatch.concat([batch for batch in batches if batch is not None]) if ranks.is_main() else None
 
 
 def _file_of(part: Sequence[Draw], folder: Path) -> Path:

@@ -94,7 +94,6 @@ def _samples_of(batch: EpisodeBatch) -> list[dict[str, Any]]:
 
     What a reward part reports under `key` becomes extra_<part>/<key>, and also extra_<key> if that is unambiguous.
     """
-    assert batch.scores is not None
     notes = batch.score_notes or [{}] * len(batch)
     names = dict.fromkeys([*batch.score_parts, *(name for note in notes for name in note)])
     short_names = {name: name.partition("/")[2] or name for name in names}
@@ -106,7 +105,7 @@ def _samples_of(batch: EpisodeBatch) -> list[dict[str, Any]]:
         sample = {
             "input": batch.prompts[row],
             "output": batch.responses[row],
-            "score": batch.scores[row],
+            "score": batch.require("scores")[row],
             "data_source": batch.rows[row].get("data_source"),
             "batch_index": group,
             "sample_index": row - first_rows.setdefault(group, row),

@@ -174,14 +174,16 @@ class RunSession:
             _warn_if_rate_jumps(self.folder, self.cfg, ctx.iteration, ctx.last_iteration)
 
     def _record(self, plan: _Plan, is_resume: bool, iteration: int) -> None:
-        run = self.folder
-        # In this order, a kill in between can repeat a change's row, but never lose it or its new scale.
-        if is_resume:
-            _append_changes(run, iteration, [*plan.migration, *plan.changes])
-            plan.identity.write(run)
+        """Write the changes, the identity and the config. In that order, a kill can repeat a change but not lose it."""
+        run, time = self.folder, datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+        if changes := [*plan.migration, *plan.changes]:
+            text = run.changes.read_text(encoding="utf-8") if run.changes.exists() else ""
+            for one in changes:
+                row = {"iter": iteration, "time": time, "key": one.key, "change": one.text, "new_scale": one.new_scale}
+                text += json.dumps(row, ensure_ascii=False) + "\n"
+            write_file(run.changes, text)
+        plan.identity.write(run)
         run.write_config(self.stage, as_dict(self.cfg) | {"exp_name": self.cfg.exp_name or str(run.path)}, is_resume)
-        if not is_resume:
-            plan.identity.write(run)
 
     def _for_model_card(self) -> dict[str, Any]:
         """Return the algorithm's name and the settings that affect the weights, for `ModelCard.about`."""
@@ -191,17 +193,6 @@ class RunSession:
         return {"algorithm": algorithm, "settings": settings}
 
 
-def _append_changes(run: RunFolder, iteration: int, changes: list[ResumeChange]) -> None:
-    """Add a row to changes.jsonl for each change of a resume after `iteration`."""
-    text = run.changes.read_text(encoding="utf-8") if run.changes.exists() else ""
-    time = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
-    for change in changes:
-        row = {"iter": iteration, "time": time, "key": change.key, "change": change.text, "new_scale": change.new_scale}
-        text += json.dumps(row, ensure_ascii=False) + "\n"
-    if changes:
-        write_file(run.changes, text)
-
-
 def _warn_if_rate_jumps(run: RunFolder, cfg: Any, done: int, total: int) -> None:
     """Warn if making the run `total` iterations long raises its learning rate: a schedule spans the whole run."""
     from ding_rlhf.rl_utils.schedule import rate_factor
@@ -209,10 +200,8 @@ def _warn_if_rate_jumps(run: RunFolder, cfg: Any, done: int, total: int) -> None
     learn = cfg.learn
     if learn.lr_schedule == "constant" or not learn.warmup_iters <= done < total:
         return
-    logged = [
-        row["learn/rate"] for row in read_metrics(run) if row["iter"] <= done and row.get("learn/rate") is not None
-    ]
-    before = logged[-1] if logged else 0
+    logged = [row.get("learn/rate") for row in read_metrics(run) if row["iter"] <= done]
+    before = next((rate for rate in reversed(logged) if rate is not None), 0)
     after = learn.learning_rate * rate_factor(learn.lr_schedule, done + 1, total, learn.warmup_iters)
     if before and after >= before * _NOTICEABLE_RATE_JUMP:
         rates = {key: getattr(learn, key, None) for key in ("learning_rate", "critic_learning_rate")}

@@ -157,13 +157,7 @@ def read_calls(parser: Parser, text: str) -> list[ToolCall]:
             f"A tool-call parser must return a list of ToolCall, or of dicts with 'name' and 'arguments', but returned "
             f"{found!r:.80}."
         )
-    return list(map(_check_call, found))
-
-
-def _check_call(call: ToolCall | Mapping[str, Any]) -> ToolCall:
-    if isinstance(call, ToolCall):
-        return call if call.malformed else _as_call(vars(call))
-    return _as_call(call)
+    return list(map(_as_call, found))
 
 
 def _json_call(text: str, start: int, name: str | None = None) -> tuple[ToolCall, int]:
@@ -189,7 +183,9 @@ def _python_call(name: str, text: str) -> ToolCall:
 
 
 def _as_call(value: Any) -> ToolCall:
-    """Turn a JSON value into a call, which is a malformed one unless it has a name and an object of arguments."""
+    """Return a JSON value or a parser's call, checked: it is malformed without a name and an object of arguments."""
+    if isinstance(value, ToolCall):
+        return value if value.malformed else _as_call(vars(value))
     if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
         return _malformed("it must be a JSON object with a name and arguments")
     arguments = value.get("arguments", value.get("parameters"))

@@ -67,10 +67,8 @@ class ServerClient:
 
     async def _connect(self) -> _Connection:
         """Return the connection, once it is open or has failed to open. One that has ended is replaced."""
-        connection = self._connection
-        if connection is None:
-            self._connection = _Connection(self.server, self._start_timeout)
-        elif connection.ended.is_set():
+        connection = self._connection = self._connection or _Connection(self.server, self._start_timeout)
+        if connection.ended.is_set():
             await asyncio.shield(connection.task)  # the new server may need the old one's port or lock
             if self._connection is connection:  # or another call has replaced or closed it meanwhile
                 self._restarts += 1
@@ -79,7 +77,6 @@ class ServerClient:
                     log.warning("Restart %d of the MCP server '%s': %s", self._restarts, name, connection.failure)
                 self._connection = _Connection(self.server, self._start_timeout)
         connection = self._connection or connection
-        assert connection is not None
         await connection.ready.wait()
         return connection
 

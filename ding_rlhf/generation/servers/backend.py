@@ -268,16 +268,17 @@ class Backend(ABC):
         return None
 
 
+def openai_fields(params: SamplingParams) -> dict[str, Any]:
+    """Return the sampling fields that every server has taken over from OpenAI's API."""
+    return {"temperature": params.temperature, "top_p": params.top_p, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+
+
 def sampling_fields(params: SamplingParams) -> dict[str, Any]:
     """Return the fields of a request that vLLM and SGLang name alike."""
-    return {
-        "temperature": params.temperature,
-        "top_p": params.top_p,
+    return openai_fields(params) | {
         "top_k": params.top_k,
         "min_p": 0.0,
         "repetition_penalty": params.repetition_penalty,
-        "frequency_penalty": 0.0,
-        "presence_penalty": 0.0,
         "stop": list(params.stop_strings),
         "stop_token_ids": list(params.stop_ids),
     }

@@ -10,7 +10,7 @@ from typing import Any
 
 from ding_rlhf.errors import InputError
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.generation.servers.backend import Backend, GenerateRequest, GenerateResponse
+from ding_rlhf.generation.servers.backend import Backend, GenerateRequest, GenerateResponse, openai_fields
 from ding_rlhf.generation.servers.verification import ExpectedModel, WeightVersion
 from ding_rlhf.net.client import NoServerError, RequestError
 
@@ -70,15 +70,12 @@ class LlamaCpp(Backend):
             "n_predict": params.min_new_tokens or params.max_new_tokens,
             "logit_bias": [[token, False] for token in params.stop_ids if params.min_new_tokens],
             "samplers": [name for name, is_used in samplers.items() if is_used],
-            "temperature": params.temperature,
+            **openai_fields(params),
             "dynatemp_range": 0.0,
             "mirostat": 0,
-            "top_p": params.top_p,
             "top_k": params.top_k,
             "repeat_penalty": params.repetition_penalty,
             "repeat_last_n": len(request.prompt) + params.max_new_tokens,
-            "frequency_penalty": 0.0,
-            "presence_penalty": 0.0,
             "ignore_eos": False,
             "stop": [] if stream or params.min_new_tokens else list(params.stop_strings),
             "seed": request.seed,

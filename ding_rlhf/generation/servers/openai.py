@@ -7,7 +7,7 @@ from typing import Any
 import httpx
 
 from ding_rlhf.generation.protocol import SamplingParams
-from ding_rlhf.generation.servers.backend import Backend, GenerateRequest, GenerateResponse
+from ding_rlhf.generation.servers.backend import Backend, GenerateRequest, GenerateResponse, openai_fields
 from ding_rlhf.generation.servers.verification import ExpectedModel
 from ding_rlhf.net.client import NoRouteError
 
@@ -46,10 +46,7 @@ class OpenAI(Backend):
             "model": self.model,
             "prompt": chat.decode(prompt, specials=True),
             "max_tokens": request.params.max_new_tokens,
-            "temperature": request.params.temperature,
-            "top_p": request.params.top_p,
-            "frequency_penalty": 0.0,
-            "presence_penalty": 0.0,
+            **openai_fields(request.params),
             "seed": request.seed,
             "stream": request.stream,
             **({"stream_options": {"include_usage": True}} if request.stream else {}),

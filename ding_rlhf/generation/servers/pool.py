@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ding_rlhf import defaults
-from ding_rlhf.errors import InputError, ResourceError, RunError, suggestion
+from ding_rlhf.errors import InputError, ResourceError, RunError, check_choice
 from ding_rlhf.generation.protocol import SamplingParams
 from ding_rlhf.generation.servers.backend import Backend, GenerateRequest, GenerateResponse
 from ding_rlhf.generation.servers.llama_cpp import LlamaCpp
@@ -86,8 +86,7 @@ class ServerPool:
         patience: float = defaults.SERVER_PATIENCE,
         tolerance: float = defaults.SERVER_TOLERANCE,
     ) -> None:
-        if server not in BACKENDS:
-            raise InputError(f"Unknown server '{server}'. {suggestion(server, BACKENDS)}")
+        check_choice("server", server, BACKENDS)
         urls = [urls] if isinstance(urls, str) else list(urls)
         keys = [api_key_env] if api_key_env is None or isinstance(api_key_env, str) else list(api_key_env)
         if not urls or len(keys) not in (1, len(urls)):
