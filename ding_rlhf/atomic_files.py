@@ -3,8 +3,6 @@
 It also words the errors for a write that fails, and for a stored file that cannot be read back.
 """
 
-from __future__ import annotations
-
 import errno
 import json
 import os

@@ -3,8 +3,6 @@
 `diagnose` reads a whole run, and `Monitor` does the same a row at a time. `monitoring/signs.py` has the rules.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 

@@ -3,8 +3,6 @@
 Exit code 2 is for a fault in the user's input, 75 for one of the machine or of a service, and 1 for anything else.
 """
 
-from __future__ import annotations
-
 import difflib
 import errno
 import re

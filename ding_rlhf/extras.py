@@ -1,7 +1,5 @@
 """Checks that an optional package is installed, and gives the command that installs it."""
 
-from __future__ import annotations
-
 import importlib.machinery
 import importlib.metadata
 import importlib.util

@@ -1,7 +1,5 @@
 """JSON that any parser accepts, from metrics and rows that may hold tensors or NaN."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping

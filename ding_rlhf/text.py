@@ -1,7 +1,5 @@
 """Showing users' and models' text in a terminal, a page or Markdown, so that it stays text and stays short."""
 
-from __future__ import annotations
-
 import re
 
 # Control characters other than tab and line feed, bidirectional overrides, and lone surrogates.

@@ -1,7 +1,5 @@
 """The user's own code: loading what a config names as "file.py:name", and pointing to its lines in messages."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools

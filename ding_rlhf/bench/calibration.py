@@ -1,7 +1,5 @@
 """Measures the machine's speed at the moment, on a fixed workload that uses nothing of this package."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import timeit

@@ -1,7 +1,5 @@
 """One run of a suite's experiment: it trains within a budget, measures speed, and checks the criteria."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import statistics

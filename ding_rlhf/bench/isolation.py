@@ -1,7 +1,5 @@
 """Runs each benchmark in a process of its own, so that a crash, a hang or a leak in one does not reach the next."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

@@ -1,7 +1,5 @@
 """A suite's results as Markdown tables, which read well in a terminal and on GitHub. Users' text stays text."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ding_rlhf.bench.results import LABELS, Benchmark, Result

@@ -1,7 +1,5 @@
 """The result of a suite as it is stored, and the history of results. docs/guides/benchmarks.md describes the files."""
 
-from __future__ import annotations
-
 import logging
 import statistics
 from pathlib import Path

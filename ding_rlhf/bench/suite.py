@@ -1,7 +1,5 @@
 """Runs a suite in rounds. Each round runs every benchmark once, so that a slow period affects all of them alike."""
 
-from __future__ import annotations
-
 import datetime
 import functools
 import importlib.metadata

@@ -1,7 +1,5 @@
 """Reads and checks a suite's file, and expands its matrices into cases. docs/guides/benchmarks.md has the keys."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import re

@@ -1,7 +1,5 @@
 """A config's `middleware` entries: applying them to the built-in list, and checking them before any model loads."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence

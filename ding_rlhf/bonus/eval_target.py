@@ -1,7 +1,5 @@
 """What to evaluate: the weights and config that a run, checkpoint, task or file names, and the rows it trained on."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence

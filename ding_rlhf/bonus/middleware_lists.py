@@ -5,8 +5,6 @@ rewards on first use. They are arguments so that `edits.Outline` can stand in fo
 names and order without loading torch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -3,8 +3,6 @@
 `loading_options` are what every model of a run is loaded with: the precision, the sharding and the chat settings.
 """
 
-from __future__ import annotations
-
 import itertools
 import logging
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """What `ding-rlhf chat` talks to, and with which settings. Finding it imports no torch."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """`ding-rlhf bench`: its commands `suite`, `compare` and `rollout`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from pathlib import Path

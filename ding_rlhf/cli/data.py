@@ -1,7 +1,5 @@
 """`ding-rlhf data`: showing how a data file is read, before any training."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import random

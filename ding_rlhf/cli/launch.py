@@ -4,8 +4,6 @@ torch's elastic launcher is not used: importing it took 1.7 s and 220 MB before 
 the ranks' exit codes, which tell a scheduler whether to retry, with its own.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

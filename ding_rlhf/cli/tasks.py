@@ -1,7 +1,5 @@
 """The commands `tasks` and `init`."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import shutil

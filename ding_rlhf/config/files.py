@@ -1,7 +1,5 @@
 """Reading config files, and resolving the paths in them."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Combining the layers of a config: a task's or a file's, then a dict, then `key=value` overrides."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """The RL algorithms as presets. Each is a layer under the user's config, so any of its keys can be changed."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Mapping
 from typing import Any

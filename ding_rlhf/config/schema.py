@@ -4,8 +4,6 @@
 supervised stages. Keys typed `Any` take a Python object as well as the text that names one.
 """
 
-from __future__ import annotations
-
 import os
 from typing import Annotated, Any, ClassVar, Literal, Self
 

@@ -1,7 +1,5 @@
 """What a user's middleware needs, found by inspecting its code before any model is loaded."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

@@ -1,7 +1,5 @@
 """Validating a config against its schema, with errors that name the key and suggest a fix."""
 
-from __future__ import annotations
-
 import difflib
 import typing
 from collections.abc import Iterator, Mapping, Sequence

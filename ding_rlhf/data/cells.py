@@ -1,7 +1,5 @@
 """`Cells`: one row, with typed access to its columns, however their names are capitalised."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import math

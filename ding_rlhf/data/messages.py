@@ -3,8 +3,6 @@
 Checkpoints pickle `Rendered` and `WithTools` by this module's path, so they must stay here.
 """
 
-from __future__ import annotations
-
 import bisect
 import re
 from collections.abc import Iterable, Mapping, Sequence

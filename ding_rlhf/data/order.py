@@ -1,7 +1,5 @@
 """The order in which rows are drawn: shuffled by epoch for training, and as a stratified sample for evaluation."""
 
-from __future__ import annotations
-
 import bisect
 import functools
 import itertools

@@ -4,8 +4,6 @@
 the prompt, so every rank makes the same choice, whatever the order of the rows.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import logging

@@ -1,7 +1,5 @@
 """Messages that call tools and return their results, and how to write them as text for templates without tools."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any

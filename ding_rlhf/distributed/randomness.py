@@ -4,8 +4,6 @@ Built-in steps derive all their randomness from `stable_key`. The global generat
 across the ranks for the sake of a user's own rewards and middleware.
 """
 
-from __future__ import annotations
-
 import hashlib
 import random
 from collections.abc import Iterator

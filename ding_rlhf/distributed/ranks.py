@@ -4,8 +4,6 @@ Every function here also works in a single process. Those from `gather` on, exce
 rank must call them, in the same order.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import datetime

@@ -1,7 +1,5 @@
 """The settings for how weights and optimizer state are spread over the ranks. This module does not import torch."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args

@@ -1,7 +1,5 @@
 """Reads and writes a parameter that ZeRO-3 may have sharded. If it has, every rank must make the same call."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 
 import torch

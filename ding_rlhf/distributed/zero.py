@@ -1,7 +1,5 @@
 """DeepSpeed's ZeRO: the `Engine` that trains on it, the placing of frozen models, and the config that both give it."""
 
-from __future__ import annotations
-
 import copy
 import importlib
 import math

@@ -1,7 +1,5 @@
 """What a user implements to train against a game or simulator: an `Env`, whose `step` returns a `Step`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field

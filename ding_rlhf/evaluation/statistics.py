@@ -1,7 +1,5 @@
 """Estimates from one prompt's scores, 95% intervals over prompts, and tests of how well a model ranks answers."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import defaultdict

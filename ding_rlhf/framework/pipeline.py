@@ -1,7 +1,5 @@
 """A list of middleware: `Pipeline` edits it by name, and `check_order` checks that each step gets what it reads."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """`Task`: the loop that runs a list of middleware once per iteration, and emits events around it."""
 
-from __future__ import annotations
-
 import logging
 from collections import defaultdict
 from collections.abc import Callable

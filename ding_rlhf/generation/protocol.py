@@ -1,7 +1,5 @@
 """The interface that every sampler implements: its requests, its results and its protocols."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager

@@ -1,7 +1,5 @@
 """A sequence being generated, and its stop conditions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field

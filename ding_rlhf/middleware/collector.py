@@ -1,7 +1,5 @@
 """The steps that sample each iteration's rollouts: `ChatCollector`, and `overlapped`, which runs one on a thread."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import Counter, deque
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Loads Hugging Face configs, tokenizers and weights, and turns every failure into a message that names the model."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

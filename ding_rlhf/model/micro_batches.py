@@ -1,7 +1,5 @@
 """Micro-batches: cutting pairs to a token budget, sharing them among the ranks, and backing off from out-of-memory."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections import deque

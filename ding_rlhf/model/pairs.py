@@ -1,7 +1,5 @@
 """`Pair`, the unit of input to every model, and what a list of pairs has in common."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Writes trained models as ordinary Hugging Face folders."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`LanguageVAC`: the actor-critic that RL, SFT and DPO train."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args

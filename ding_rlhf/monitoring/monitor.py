@@ -1,7 +1,5 @@
 """Turns rows of metrics into findings, one row at a time, so that the training loop and the report find the same."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass

@@ -1,7 +1,5 @@
 """Metrics of a batch that the signs of trouble read. Each function returns its metric, or {} where it is undefined."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

@@ -1,7 +1,5 @@
 """The package's one retry loop for requests, its backoff, and the parsing of `Retry-After`."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import email.utils

@@ -1,7 +1,5 @@
 """Exporting a model as a GGUF file for llama.cpp. `generation.sync.gguf_writer` holds the format."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """`Learner`: a model with its optimizer, and the tensors and state that checkpoints and exports take from them."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import math

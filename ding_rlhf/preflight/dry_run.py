@@ -1,7 +1,5 @@
 """Checks that only a dry run makes, because a real start finds these faults by itself: folders and servers."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path

@@ -4,8 +4,6 @@ docs/guides/scaling.md gives the formula in words. A refusal counts only what a 
 and the micro-batches shrink to fit.
 """
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

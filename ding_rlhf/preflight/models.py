@@ -1,7 +1,5 @@
 """Checks of a run's models that need only their configs and tokenizers, and load no weights."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import logging

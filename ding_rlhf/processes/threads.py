@@ -3,8 +3,6 @@
 A user's tools and envs keep state in this process. On threads they cannot hold up sampling, a timeout or the exit.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import ctypes

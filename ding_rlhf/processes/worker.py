@@ -7,8 +7,6 @@ unguarded script again, a timed-out call's children lived on, a scheduler's SIGT
 iteration, and a call that held the GIL took 3 s past its limit to kill.
 """
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import math

@@ -1,7 +1,5 @@
 """Formatting numbers, texts and prompts for the page, and cutting them down to what it can hold."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from typing import Any

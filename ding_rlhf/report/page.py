@@ -1,7 +1,5 @@
 """Assembling the page. Users' text reaches it only through the template's escaping, or as JSON for the scripts."""
 
-from __future__ import annotations
-
 import os
 from datetime import datetime
 from importlib import resources

@@ -1,7 +1,5 @@
 """Reading a run's metrics, config and logs for the report. It takes no lock, so the run may still be writing them."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -3,8 +3,6 @@
 The template, assets/page.jinja, calls these functions.
 """
 
-from __future__ import annotations
-
 import bisect
 import json
 import math

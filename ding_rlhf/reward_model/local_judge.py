@@ -1,7 +1,5 @@
 """A judge's model that runs in this process. Each rank holds a whole copy, and takes a share of the questions."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 from typing import Any

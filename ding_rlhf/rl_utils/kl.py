@@ -1,7 +1,5 @@
 """Estimators of the KL divergence from the reference model, and the controller of its weight."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The clipped losses of PPO (Schulman et al. 2017), token by token. Every tensor is [tokens]."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

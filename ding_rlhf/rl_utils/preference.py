@@ -3,8 +3,6 @@
 `gaps` are [comparisons]: the preferred answer's score, or other figure, minus the other answer's.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Whitening, running moments and explained variance."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

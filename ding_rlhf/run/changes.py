@@ -4,8 +4,6 @@
 a setting, a `Verdict`.
 """
 
-from __future__ import annotations
-
 import enum
 import os
 from collections.abc import Iterator, Mapping

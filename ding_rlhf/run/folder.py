@@ -5,8 +5,6 @@ Only `redaction`, which lies below it, spells one: versions.json.
 Nothing here imports torch, so the command line can inspect a folder at once.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.metadata

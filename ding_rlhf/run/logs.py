@@ -1,7 +1,5 @@
 """A run folder's logs: run.log for people, and JSON Lines files that a resume cuts back to its checkpoint."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import logging

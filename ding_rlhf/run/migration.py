@@ -4,8 +4,6 @@ Such a run continues with the data split, decoding and settings that it began wi
 The command that began it still lacks those settings, so the migration applies at each of its resumes.
 """
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import inspect

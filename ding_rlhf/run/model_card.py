@@ -3,8 +3,6 @@
 model_card.jinja has the layout. Whatever comes from the user is redacted, and goes into code spans or fences.
 """
 
-from __future__ import annotations
-
 import json
 import numbers
 import os

@@ -1,7 +1,5 @@
 """The rows of rollouts.jsonl: one JSON object for each answer in a batch."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a run from a config does with its folder: choose it, check it, lock it, and record each start and resume."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import functools

@@ -1,7 +1,5 @@
 """The ready tasks, in dizoo/ or published by other packages: finding one, and summarising it from its config."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import importlib.util

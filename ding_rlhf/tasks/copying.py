@@ -1,7 +1,5 @@
 """Copying a task's files into a folder of the user's, to be edited."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Tool calls: their types, and the parsers that read them from a model's turn. A turn with none is the final answer."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import json

@@ -4,8 +4,6 @@ Three files have the format of PaddleNLP's rollout benchmark, with one line for 
 each batch's `Measurement`. It is written last, and a batch counts only once it is there, so a resume is exact.
 """
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import io

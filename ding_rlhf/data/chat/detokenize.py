@@ -3,8 +3,6 @@
 A byte-level token may hold only part of a character, which decodes to U+FFFD until the rest of it follows.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ Some templates, such as Llama 3.2's, write today's date into every prompt. A run
 its prompts are the same on every rank, after midnight, and after a resume.
 """
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import functools

@@ -3,8 +3,6 @@
 The second half reads the conversation in one column, in any of its usual spellings.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`RowSet`: what the sets of prompts, demonstrations and preferences share. It reads, checks and counts their rows."""
 
-from __future__ import annotations
-
 import bisect
 import copy
 import functools

@@ -1,7 +1,5 @@
 """The sets that training reads: prompts for RL, demonstrations for SFT, and preferences for DPO and reward models."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

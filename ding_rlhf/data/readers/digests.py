@@ -3,8 +3,6 @@
 They are the same in every process and on every machine. Stored runs hold them, so their values must never change.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Mapping, Set

@@ -8,8 +8,6 @@ The libraries were measured on an array of a million rows (204 MB), which this i
   It refuses NaN and integers past 64 bits, which Python writes, and silently reads half a surrogate pair as "?".
 """
 
-from __future__ import annotations
-
 import json
 import re
 from array import array

@@ -1,7 +1,5 @@
 """Refusing rows with images, video or audio. The models read only text, and would be trained on half of such a row."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """`Table`, which every reader returns; the limits on a row; and the index of a file that has a row on each line."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ Two levels need noise for a few hundred candidates, not for the whole vocabulary
 key and the token's position, so an answer does not depend on its batch or its rank.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

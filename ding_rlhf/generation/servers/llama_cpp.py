@@ -1,7 +1,5 @@
 """The backend for llama.cpp's `llama-server`: its native `/completion` API, and its router mode for new weights."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import math

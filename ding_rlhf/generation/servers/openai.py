@@ -1,7 +1,5 @@
 """The backend for any server with OpenAI's `/v1/completions`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import httpx

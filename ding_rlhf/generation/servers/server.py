@@ -1,7 +1,5 @@
 """One server of a pool: the checks that it must pass to get requests, at the start and after any failure."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

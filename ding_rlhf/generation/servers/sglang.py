@@ -1,7 +1,5 @@
 """The backend for SGLang: its native `/generate` API, and `/update_weights_from_disk`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ding_rlhf.generation.protocol import SamplingParams

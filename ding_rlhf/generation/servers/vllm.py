@@ -1,7 +1,5 @@
 """The backend for vLLM: its completions API with token ids, and its development routes for loading weights."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ding_rlhf.errors import InputError

@@ -1,7 +1,5 @@
 """Writes a Hugging Face model as a GGUF file, with which llama.cpp takes and returns token ids, but no real text."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

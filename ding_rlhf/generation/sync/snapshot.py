@@ -1,7 +1,5 @@
 """Sampling in process from a snapshot of the actor's weights, on a thread that runs while the learner trains."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError

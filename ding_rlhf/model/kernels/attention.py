@@ -3,8 +3,6 @@
 `FlashAttention` is the fast implementation on a GPU. `PackedAttention` runs anywhere, and is its reference.
 """
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence

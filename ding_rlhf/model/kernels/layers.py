@@ -4,8 +4,6 @@ They keep fewer activations for backward, and add each weight's gradient straigh
 temporary of the weight's size. The stock layers are their reference implementation.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -8,8 +8,6 @@
     "transposed"  For a few dozen rows: the weight on the left, where MKL reads it in place. Strips for fewer.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
