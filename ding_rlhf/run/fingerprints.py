@@ -369,9 +369,13 @@ def _closure_of(function: FunctionType) -> dict[str, Any]:
 def _operands(functions: Iterable[Any], *operations: str) -> set[str]:
     """Return the names that these bytecode operations act on, in any of the functions or those nested in them."""
     codes = [function.__code__ for function in functions if isinstance(function, FunctionType)]
-    for code in codes:  # it grows as we go
-        codes += filter(inspect.iscode, code.co_consts)
-    return {step.argval for code in codes for step in dis.get_instructions(code) if step.opname in operations}
+    return {name for code in codes for name in _operands_of_code(code, operations)}
+
+
+@functools.lru_cache(4096)  # each function of a script is searched again for every other
+def _operands_of_code(code: CodeType, operations: tuple[str, ...]) -> frozenset[str]:
+    own = frozenset(step.argval for step in dis.get_instructions(code) if step.opname in operations)
+    return own.union(*(_operands_of_code(inner, operations) for inner in filter(inspect.iscode, code.co_consts)))
 
 
 def _syntax_trees(function: FunctionType) -> list[ast.AST]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import jinja2
 import yaml
 
 import ding_rlhf
@@ -25,6 +26,8 @@ from ding_rlhf.redaction import redacted
 from ding_rlhf.run.folder import MODEL_CARD, library_versions
 from ding_rlhf.text import backticks, code
 
+# huggingface_hub's `ModelCard.from_template` would compile the template anew for every save. This keeps it.
+_TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent))
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SHOWN_METRIC = re.compile(
     r"(reward|source)/(.+/)?mean|(kl|length)/mean|loss|(length/)?accuracy(/low|/high)?|calibration_error", re.DOTALL
@@ -96,9 +99,8 @@ class ModelCard:
         headings = {now: f"These weights (iteration {now})", 0: "Before training"}
         # Earlier releases kept no note on the evaluation's prompts, and held none out in RL.
         assumed_note = "on training prompts" if "collect" in settings and settings["data"].get("eval") is None else ""
-        card = huggingface_hub.ModelCard.from_template(
-            front_matter,
-            template_path=str(Path(__file__).with_suffix(".jinja")),
+        card = _TEMPLATES.get_template("model_card.jinja").render(
+            card_data=front_matter.to_yaml(),
             auto_class=auto_class,
             is_scorer=is_scorer,
             has_own_code="auto_map" in config,
@@ -116,7 +118,7 @@ class ModelCard:
             fence=_fence,
             repr=repr,
         )
-        (folder / MODEL_CARD).write_text(str(card), encoding="utf-8", errors="backslashreplace")
+        (folder / MODEL_CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
 
 
 def _shown_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:

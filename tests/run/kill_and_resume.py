@@ -13,9 +13,8 @@ import sys
 from pathlib import Path
 
 from ding_rlhf.cli import main
-from ding_rlhf.middleware import ChatCollector, CkptSaver, loggers, trainer
+from ding_rlhf.middleware import ChatCollector, CkptSaver, loggers, saver, trainer
 from ding_rlhf.policy.learner import Learner
-from ding_rlhf.run import checkpoint
 from ding_rlhf.run.checkpoint import Checkpoint
 from ding_rlhf.run.folder import RunFolder
 from ding_rlhf.run.logs import JsonLinesLog
@@ -79,7 +78,7 @@ if __name__ == "__main__":
     watch(loggers, "write_evaluation", "eval")
     watch(CkptSaver, "_restore", "restore")
     watch(Checkpoint, "write", "save")
-    watch(checkpoint, "remove_folder", "prune")
+    watch(saver, "remove_folder", "prune")
     watch(Learner, "export", lambda policy, folder, describe: folder.name)
     train("exp_name=whole")
     train("exp_name=whole", "--resume")
