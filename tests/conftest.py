@@ -75,3 +75,9 @@ def config(models, tmp_path, monkeypatch):
         "learn": {"learning_rate": 1e-3},
         "eval": {"freq": 2},
     }
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fail the test if any model's weights are loaded."""
+    monkeypatch.setattr("ding_rlhf.model.loading.ModelSource.load", lambda *_, **__: pytest.fail("weights were loaded"))

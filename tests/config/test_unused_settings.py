@@ -8,18 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from click.testing import CliRunner
 
 import runs
 from ding_rlhf import InputError
 from ding_rlhf import middleware as mw
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.cli import main
 from ding_rlhf.config.layers import merge
 from ding_rlhf.config.presets import PRESETS
 from ding_rlhf.framework import declare
 from ding_rlhf.framework.step import by_name, flatten
-from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.rl_utils.kl import kl_loss
 
 QUICK = {"eval": {"freq": 0}, "checkpoint": {"freq": 0}}
@@ -33,16 +30,6 @@ def last_kl(config, name, **learn):
     changes = {**QUICK, "max_iter": 12, "collect": {"n_prompts": 8, "answers_per_question": 4}}
     PPOF(cfg=merge(config, {**changes, "learn": {"learning_rate": 3e-3, **learn}}), exp_name=name).train()
     return sum(row["kl/mean"] for row in runs.lines(f"{name}/metrics.jsonl")[-3:]) / 3
-
-
-def command(config, *arguments):
-    Path("config.yaml").write_text(yaml.safe_dump(config))
-    return CliRunner().invoke(main, ["train", "config.yaml", *arguments])
-
-
-@pytest.fixture
-def no_weights(monkeypatch):
-    monkeypatch.setattr(ModelSource, "load", lambda *args, **options: pytest.fail("weights were loaded"))
 
 
 def test_a_kl_weight_in_the_loss_holds_ppo_back(config):
@@ -240,10 +227,10 @@ def test_a_key_of_a_step_that_is_taken_out_is_refused(step, section, name, confi
 def test_an_override_leaves_behind_the_files_settings_that_it_makes_unused_but_not_its_own(config, caplog):
     caplog.set_level(logging.INFO, "ding_rlhf")
     config = merge(config, {"max_iter": 1, "learn": {"gae_lambda": 0.9, "kl_target": 5, "kl_horizon": 64}})
-    assert command(config, "algorithm=grpo").exit_code == 0
+    assert runs.train_command(config, "algorithm=grpo").exit_code == 0
     assert all(f"learn.{key} is left out" in caplog.text for key in ("gae_lambda", "kl_target", "kl_horizon"))
     assert yaml.safe_load(Path("run/config.yaml").read_text())["learn"]["gae_lambda"] == 0.95
-    refused = command(config, "algorithm=grpo", "learn.gae_lambda=0.8", "exp_name=other")
+    refused = runs.train_command(config, "algorithm=grpo", "learn.gae_lambda=0.8", "exp_name=other")
     assert (refused.exit_code, "learn.gae_lambda would have no effect" in refused.output) == (2, True)
 
 
@@ -277,7 +264,7 @@ MAKER = "def make(policy):\n    def step(ctx):\n        pass\n    step.__name__ 
 )
 def test_a_wrong_place_for_a_step_is_refused_before_any_weights_load(edits, dry_run, config, no_weights):
     Path("mine.py").write_text(MAKER)
-    result = command({**config, "middleware": edits}, *dry_run)
+    result = runs.train_command({**config, "middleware": edits}, *dry_run)
     assert (result.exit_code, "There is no middleware named" in result.output) == (2, True)
 
 

@@ -5,33 +5,20 @@ from pathlib import Path
 import peft
 import pytest
 import transformers
-import yaml
-from click.testing import CliRunner
 
+import runs
 import tiny
 from ding_rlhf import InputError
 from ding_rlhf.bonus import PPOF
-from ding_rlhf.cli import main
 from ding_rlhf.config.layers import merge
-from ding_rlhf.model.loading import ModelSource
 
 QUICK = {"eval": {"freq": 0}, "checkpoint": {"freq": 0}}
-
-
-def command(config, *arguments):
-    Path("config.yaml").write_text(yaml.safe_dump(config))
-    return CliRunner().invoke(main, ["train", "config.yaml", *arguments])
-
-
-@pytest.fixture
-def no_weights(monkeypatch):
-    monkeypatch.setattr(ModelSource, "load", lambda *args, **options: pytest.fail("weights were loaded"))
 
 
 @pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])
 @pytest.mark.parametrize("key", ["collect.n_prompts", "collect.answers_per_question", "eval.n_samples"])
 def test_a_batch_that_cannot_fit_is_refused_with_the_sum_and_the_key(key, dry_run, config, no_weights):
-    result = command(config, f"{key}=1000000000", *dry_run)
+    result = runs.train_command(config, f"{key}=1000000000", *dry_run)
     assert result.exit_code == 2
     assert f"{key} (1,000,000,000)" in result.output
     assert "GiB, and this machine has" in result.output
@@ -47,11 +34,11 @@ def test_a_batch_is_no_larger_than_the_epochs_allow(config):
 def test_a_model_that_cannot_fit_is_refused_but_can_be_planned_for(config, no_weights):
     tiny.config("llama", hidden_size=2**16, intermediate_size=2**20, num_hidden_layers=4).save_pretrained("huge")
     tiny.tokenizer().save_pretrained("huge")
-    result = command(config, "model.actor=./huge")
+    result = runs.train_command(config, "model.actor=./huge")
     assert result.exit_code == 2
     assert all(words in result.output for words in ("GiB (weights) + ", "GiB (optimizer)", "model.lora=true"))
-    assert command(config, "model.actor=./huge", "--dry-run").exit_code == 2
-    assert command(config, "model.actor=./huge", "--dry-run", "--nproc=64").exit_code == 0
+    assert runs.train_command(config, "model.actor=./huge", "--dry-run").exit_code == 2
+    assert runs.train_command(config, "model.actor=./huge", "--dry-run", "--nproc=64").exit_code == 0
 
 
 @pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])
@@ -70,7 +57,7 @@ def test_a_model_that_cannot_fit_is_refused_but_can_be_planned_for(config, no_we
 def test_template_and_lora_settings_that_cannot_act_are_refused_before_any_weights_load(
     settings, cause, dry_run, config, no_weights
 ):
-    result = command(config, *settings, *dry_run)
+    result = runs.train_command(config, *settings, *dry_run)
     assert (result.exit_code, cause in result.output) == (2, True), result.output
 
 

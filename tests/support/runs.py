@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 
 import torch
+import yaml
+from click.testing import CliRunner
 from safetensors.torch import load_file
 
 import tiny
+from ding_rlhf.cli import main
 from ding_rlhf.envs import ChatEnv
 from ding_rlhf.framework import OnlineRLContext, Task
 from ding_rlhf.middleware import ChatCollector, gae_estimator, kl_penalty, reward_estimator
@@ -54,6 +57,12 @@ def backward(policy, batch, objective, *more_terms):
 def gradients(policy):
     """Return a copy of each trained parameter's gradient, by name."""
     return {name: policy.engine.gradient(name).clone() for name in policy.engine.names}
+
+
+def train_command(config, *arguments):
+    """Write `config` to config.yaml, run `ding-rlhf train` on it in this process, and return click's result."""
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    return CliRunner().invoke(main, ["train", "config.yaml", *arguments])
 
 
 def lines(path):
