@@ -54,6 +54,8 @@ class DamagedCheckpointError(InputError):
 class Checkpoint(CheckpointFolder):
     """The checkpoint in the folder `path`, which need not exist yet."""
 
+    is_verified = False  # whether `verify` has passed, which reads every file
+
     @classmethod
     def at(cls, folder: Path, iteration: int) -> Checkpoint:
         """Return the checkpoint of an iteration. `folder` is a run's ckpt/."""
@@ -112,6 +114,7 @@ class Checkpoint(CheckpointFolder):
             changed = [name for name, crc in manifest["crc32"].items() if _crc32(self.path / name) != crc]
         if changed:
             raise DamagedCheckpointError(f"{what} is damaged: {changed[0]} fails its checksum.")
+        self.is_verified = True
 
     def read_state(self) -> dict[str, Any]:
         """Return everything but the weights and the optimizer's tensors."""
@@ -153,7 +156,8 @@ def export_checkpoint(checkpoint: Checkpoint, folder: Path, trust_remote_code: b
     """Write a checkpoint's actor or reward model to a new, plain Hugging Face folder."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists. Give a new or empty folder.")
-    checkpoint.verify()
+    if not checkpoint.is_verified:
+        checkpoint.verify()
     source = ModelSource(checkpoint.description, trust_remote_code)
     skeleton = source.skeleton(auto_class_of(source.config.architectures[0]))
     tensors = (*checkpoint.tensors("weight/actor.hf."), *checkpoint.tensors("weight/scorer.hf."))
