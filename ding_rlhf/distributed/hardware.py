@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ding_rlhf.distributed.ranks import join
-from ding_rlhf.errors import InputError, suggestion
+from ding_rlhf.errors import check_choice
 
 Precision = Literal["auto", "fp32", "bf16"]
 MatmulKernel = Literal["stock", "strips", "transposed", "onednn", "upcast"]  # see model/kernels/matmul.py
@@ -51,8 +51,7 @@ def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
     if precision == "auto":
         return torch.bfloat16 if _has_bf16(device) else torch.float32
-    if precision not in dtypes:
-        raise InputError(f"Unknown precision '{precision}'. {suggestion(precision, ['auto', *dtypes])}")
+    check_choice("precision", precision, ["auto", *dtypes])
     return dtypes[precision]
 
 

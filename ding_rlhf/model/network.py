@@ -19,7 +19,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.hardware import Precision, compute_dtype, default_device
-from ding_rlhf.errors import InputError, check_at_least
+from ding_rlhf.errors import InputError, check_at_least, check_choice
 from ding_rlhf.model.backbone import (
     Kernels,
     checkpointable_layers,
@@ -93,8 +93,7 @@ class Network(nn.Module):
 
     def choose_path(self, path: ComputePath, obstacle: str | None = None) -> None:
         """Take the fast path, unless `path`, a known `obstacle` or the start-up check rules it out. Log the choice."""
-        if path not in ("auto", "plain"):
-            raise InputError(f"Unknown path '{path}'. Choose from: auto, plain.")
+        check_choice("path", path, ("auto", "plain"))
         if path == "plain":
             obstacle = "path is set to 'plain'"
         chosen = obstacle or choose_kernels(self.hf.base_model, self.role)

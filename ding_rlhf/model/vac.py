@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ding_rlhf.data.chat.format import ChatFormat
 from ding_rlhf.distributed import Sharding
 from ding_rlhf.distributed.hardware import Precision
-from ding_rlhf.errors import InputError, suggestion
+from ding_rlhf.errors import InputError, check_choice
 from ding_rlhf.model.kernels.head import ChunkLoss
 from ding_rlhf.model.loading import ModelSource
 from ding_rlhf.model.lora import LoRA, lora_for
@@ -117,8 +117,7 @@ class LanguageVAC(TrainableModel):
                 chunk's logits are in memory. Without it, backward must compute the logits a second time.
             masks: The sampler's truncation of each token's distribution, to compute `masked_log_probs` under.
         """
-        if mode not in MODES:
-            raise InputError(f"Unknown mode '{mode}'. {suggestion(mode, MODES)}")
+        check_choice("mode", mode, MODES)
         if not pairs or not all(len(prompt) and len(answer) for prompt, answer in pairs):
             raise InputError("The model takes one or more (prompt ids, answer ids) pairs, with neither part empty.")
         pairs = [Pair(*pair) for pair in pairs]

@@ -50,7 +50,7 @@ def accuracy(gaps: Tensor) -> float:
 
 def calibration_error(gaps: Tensor, bins: int = 10) -> float:
     """Return the expected calibration error: how far confidence lies from accuracy (Naeini et al. 2015)."""
-    confidence, right = gaps.double().abs().sigmoid(), (gaps.sign() + 1) / 2
+    confidence, right = gaps.double().abs().sigmoid(), credit(gaps)
     bin_index = ((confidence - 0.5) * 2 * bins).long().clamp(max=bins - 1)
     return float(confidence.new_zeros(bins).index_add(0, bin_index, confidence - right).abs().sum() / len(gaps))
 
