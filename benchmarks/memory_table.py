@@ -1,4 +1,4 @@
-"""Print the table of computed memory in docs/guides/scaling.md. It needs no download and no GPU."""
+"""Print the table of computed memory in docs/reference/measurements.md. It needs no download and no GPU."""
 
 from __future__ import annotations
 

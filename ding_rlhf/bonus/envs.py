@@ -55,7 +55,8 @@ class RunEnvs:
     """
 
     def __init__(self, cfg: RLConfig, given: ChatEnv | None, only_eval: bool = False) -> None:
-        self._cfg, self.given, self.only_eval, data = cfg, given, only_eval, cfg.data
+        self._cfg, self.given, self.only_eval = cfg, given, only_eval
+        data = cfg.data
         if given is not None:
             _apply_config(given, cfg)
         self.make = given.with_prompts if given else env_factory(cfg)
@@ -64,7 +65,8 @@ class RunEnvs:
         rows_are_tasks = given.rows_are_tasks if given else cfg.env is not None and cfg.env.use is not None
         with blaming("data.train"):
             self.split = hold_out(self.prompts, data.held_out if data.eval is None else 0, rows_are_tasks)
-        self.eval_prompts, name = self.split.held_out or self.prompts, self.prompts.name
+        self.eval_prompts = self.split.held_out or self.prompts
+        name = self.prompts.name
         if self.split.held_out is not None:
             log.info("%d prompts of %s are held out for evaluation, and never trained on.", len(self.split.keys), name)
         elif data.eval is None and data.held_out is None:

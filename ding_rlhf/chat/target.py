@@ -52,7 +52,8 @@ class ChatTarget:
             path = path.parent  # the same weights, merged, and with the tokenizer that they were trained with
         run_path = run_of(path)
         self.run = run = RunFolder(run_path) if run_path else None
-        if (run and run.stage() == "reward") or _is_classifier(weights := _find_weights(path)):
+        weights = None if run and run.stage() == "reward" else _find_weights(path)
+        if weights is None or _is_classifier(weights):
             raise InputError(
                 f"{source} holds a reward model, which scores text and cannot write any. Train with it as "
                 "`reward: [{model: ...}]`, or serve it with `ding-rlhf serve-reward`."

@@ -34,8 +34,8 @@ class Task:
     - "report", then "checkpoint", after each complete iteration, and "report" also before iteration 1;
     - "finish" after the last iteration, and "exit" however the run ends.
 
-    `CkptSaver` emits two more: "depends_on", with a dict to which listeners add what identifies the run, such as its
-    data; and "new_scale", when a resumed run's reward has changed.
+    `CkptSaver` emits three more: "depends_on", with a dict to which listeners add what identifies the run, such as its
+    data; "new_scale", when a resumed run's reward has changed; and "rescore", when best/ must be scored again.
 
     Attributes:
         ctx: The context of the running iteration.

@@ -88,7 +88,8 @@ def group_estimator(baseline: Callable[[Tensor, Tensor], Tensor] = group_normali
     def step(ctx: OnlineRLContext) -> None:
         batch = ctx.train_data
         groups = len(batch.group_ids.unique())
-        if 0 < groups == len(batch) and ctx.left_out_data is None:
+        has_one_answer_each = groups > 0 and groups == len(batch)
+        if has_one_answer_each and ctx.left_out_data is None:
             raise InputError("A group estimator compares a prompt's answers: answers_per_question must be 2 or more.")
         estimate(ctx)
         if groups and "reward/flat_groups" not in ctx.metrics:  # a user's own reward step has not counted them

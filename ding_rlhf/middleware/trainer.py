@@ -49,7 +49,8 @@ def multistep_trainer(
     """
     check_at_least(1, epochs=epochs, batch_size=batch_size)
     check_at_least(0, critic_warmup_iters=critic_warmup_iters)
-    objective, scheduled_factor = objective or Objective(), rate_schedule(schedule, warmup_iters)
+    objective = objective or Objective()
+    scheduled_factor = rate_schedule(schedule, warmup_iters)
 
     @declare(reads=["train_data.advantages"], writes=["train_output"], name="multistep_trainer")
     def step(ctx: OnlineRLContext) -> None:

@@ -92,9 +92,8 @@ class MicroBatchQueue:
         if world > 1:  # with different plans, the ranks would hang or mix up their results
             ranks.require_same(hash(tuple((*pair.prompt, -1, *pair.answer) for pair in pairs)), "the batch")
         filler_rows = list(groups[0]) if groups else [0]
-        for rows in plan_micro_batches(pairs, batcher.token_budget, batcher.packed, world, groups)[
-            ranks.rank() :: world
-        ]:
+        plan = plan_micro_batches(pairs, batcher.token_budget, batcher.packed, world, groups)
+        for rows in plan[ranks.rank() :: world]:
             self._waiting.append(MicroBatch(len(self._sources), rows or filler_rows, is_filler=not rows))
         self._sources.append((pairs, groups))
 

@@ -142,7 +142,8 @@ class TensorBoardLogger(DashboardLogger):
         for file in sorted(self.folder.glob("events.out.tfevents.*.ding_rlhf")) if done else ():
             for event in LegacyEventFileLoader(str(file)).Load():
                 if event.HasField("summary") or event.HasField("session_log"):  # a session's start is a purge
-                    first_missing = min(event.step + event.HasField("summary"), done + 1)
+                    next_step = event.step + 1 if event.HasField("summary") else event.step
+                    first_missing = min(next_step, done + 1)
 
         def send(entry: Entry) -> None:
             if entry.iteration >= first_missing:

@@ -1,6 +1,6 @@
-"""The layout of a run folder. `RunFolder` names every file in it, and the modules above this one use those names.
+"""The layout of a run folder. `RunFolder` names every file in it, and other modules take their paths from it.
 
-Only `redaction`, which lies below it, spells one: versions.json.
+The exception is `redaction`, which this module depends on, and which therefore hard-codes the names that it needs.
 
 Nothing here imports torch, so the command line can inspect a folder at once.
 """
@@ -121,7 +121,7 @@ class RunFolder:
             raise InputError(f"The run folder {self.path} (exp_name) is a file.")
         outputs = [self.metrics, self.rollouts, self.checkpoints, self.model, self.best, self.eval.path]
         if not self.versions.exists():
-            for path in filter(_has_content, [*outputs, self.config]):
+            if path := next(filter(_has_content, [*outputs, self.config]), None):
                 raise InputError(
                     f"{self.path} already holds {path.name}, which a run would overwrite. Choose another exp_name."
                 )

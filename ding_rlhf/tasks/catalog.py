@@ -149,7 +149,7 @@ def _downloads(config: dict[str, Any], folder: Path) -> list[str]:
 def _packages(config: dict[str, Any], comment: list[str]) -> list[str]:
     """Return the packages that the config's keys imply, and those on a "Needs:" line of its comment."""
     stated = " ".join(line.removeprefix(_NEEDS) for line in comment if line.startswith(_NEEDS))
-    sampler, distributed, logging = (section_of(config, name) for name in ("sampler", "distributed", "log"))
+    sampler, distributed, logs = (section_of(config, name) for name in ("sampler", "distributed", "log"))
     is_needed = {
         "peft": as_section(section_of(config, "model").get("lora")) is not None,
         "mcp": section_of(config, "env").get("mcp"),
@@ -157,7 +157,7 @@ def _packages(config: dict[str, Any], comment: list[str]) -> list[str]:
         "deepspeed": distributed.get("zero_stage")
         or distributed.get("deepspeed_config")
         or distributed.get("frozen") in ("shard", "offload"),
-        "tensorboard": logging.get("tensorboard"),
-        "wandb": as_section(logging.get("wandb")) is not None,
+        "tensorboard": logs.get("tensorboard"),
+        "wandb": as_section(logs.get("wandb")) is not None,
     }
     return sorted({*re.findall(r"\w[\w.-]*", stated), *filter(is_needed.get, is_needed)})

@@ -72,7 +72,7 @@ class ServerClient:
             await asyncio.shield(connection.task)  # the new server may need the old one's port or lock
             if self._connection is connection:  # or another call has replaced or closed it meanwhile
                 self._restarts += 1
-                if math.log10(self._restarts).is_integer():
+                if math.log10(self._restarts).is_integer():  # warn at the 1st, 10th, 100th, ... restart
                     name = self.server.name
                     log.warning("Restart %d of the MCP server '%s': %s", self._restarts, name, connection.failure)
                 self._connection = _Connection(self.server, self._start_timeout)
